@@ -1,0 +1,5 @@
+import sys
+
+from dtjax.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Training the tokens: examples, labels, loss and step."""

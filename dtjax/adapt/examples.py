@@ -1,0 +1,105 @@
+"""The batches of each step: a function of the seed and the step, so that a run can resume."""
+
+import functools
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from dtjax.adapt.labels import Label, label_prompts
+from dtjax.adapt.loss import LabelledBatch, Targets
+from dtjax.adapt.recipes import EXAMPLES_PER_TASK, example_data
+from dtjax.base.settings import AdaptSettings
+from dtjax.model.batch import Ids, bucket, pack, with_soft_tokens
+from dtjax.model.device import device_plan
+from dtjax.model.language_model import LanguageModel
+from dtjax.prompts.builder import PromptBuilder
+from dtjax.prompts.tasks import Task
+
+Example = tuple[Ids, Label]
+
+
+def labelled_batches(examples: Sequence[Example], token_count: int) -> list[LabelledBatch]:
+    plan = device_plan()
+    sequences = [with_soft_tokens(token_count, (*p, *label.answer))[:-1] for p, label in examples]
+    batches = []
+    for packed in pack(sequences, plan.row_width, plan.rows_per_pack):
+        labels = [examples[index][1] for index in packed.places]
+        ends = [
+            p[-len(label.answer) :] for p, label in zip(packed.places.values(), labels, strict=True)
+        ]
+        columns = ends, [label.ids for label in labels], [label.probabilities for label in labels]
+        count = sum(map(len, ends))
+        padding = bucket(count, packed.batch.ids.size) - count
+        places, ids, probabilities = (
+            np.concatenate([*parts, np.zeros((padding, *parts[0].shape[1:]), parts[0].dtype)])
+            for parts in columns
+        )
+        batches.append(
+            LabelledBatch(packed.batch, Targets(places, ids, probabilities, np.asarray(count)))
+        )
+    return batches
+
+
+class Examples:
+    """Tasks come in a shuffled order, epoch after epoch, and are labelled only when reached."""
+
+    def __init__(
+        self,
+        teacher: LanguageModel,
+        builder: PromptBuilder,
+        tasks: Sequence[Task],
+        settings: AdaptSettings,
+    ) -> None:
+        self._teacher, self._builder, self._tasks, self._settings = (
+            teacher,
+            builder,
+            tasks,
+            settings,
+        )
+        self._per_step = settings.batch_size * settings.accumulation_steps
+        self._per_task = EXAMPLES_PER_TASK[settings.recipe]
+        self._order = functools.cache(self._shuffled)
+        self._labels: dict[Task, Label] = {}
+
+    def tasks_used(self, steps: int) -> list[Task]:
+        return self._order(0)[: -(-steps * self._per_step // self._per_task)]
+
+    def batches(self, step: int, token_count: int) -> list[LabelledBatch]:
+        size, first = self._settings.batch_size, step * self._per_step
+        self._label_through(step)
+        return [
+            labelled
+            for start in range(first, first + self._per_step, size)
+            for labelled in labelled_batches(
+                [self._example(start + i) for i in range(size)], token_count
+            )
+        ]
+
+    def _shuffled(self, epoch: int) -> list[Task]:
+        return random.Random(f"{self._settings.seed} epoch {epoch}").sample(
+            self._tasks, len(self._tasks)
+        )
+
+    def _label_through(self, step: int) -> None:
+        """In fixed blocks, one per validation, because a label's last bits depend on its batch."""
+        every, steps = self._settings.validate_every, self._settings.steps
+        if len(self._labels) >= len(self.tasks_used(step + 1)):
+            return
+        for start in range(0, step + 1, every):
+            block = self.tasks_used(min(start + every, steps))[len(self._labels) :]
+            if block:
+                prompts = [
+                    self._builder.build(t.instruction, t.input, origin=t.origin) for t in block
+                ]
+                labels = label_prompts(self._teacher, self._builder, prompts, self._settings)
+                self._labels.update(zip(block, labels, strict=True))
+
+    def _example(self, index: int) -> Example:
+        epoch, place = divmod(index // self._per_task, len(self._tasks))
+        task = self._order(epoch)[place]
+        label = self._labels[task]
+        response = task.output or self._builder.answer_text(label.answer)
+        rng = random.Random(f"{self._settings.seed} example {index}")
+        data = example_data(self._settings.recipe, index, task, response, self._tasks, rng)
+        return self._builder.build(task.instruction, data, origin=task.origin), label

@@ -1,0 +1,88 @@
+"""One loss for both recipes: KL from a target distribution, at answer positions only.
+
+With all of the target's mass on the answer token, that is StruQ's cross-entropy. With the teacher's
+likeliest tokens as the target, it is distillation.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from dtjax.model.batch import Batch
+from dtjax.model.decoder import read_batch
+from dtjax.model.device import device_plan
+from dtjax.model.weights import Params
+
+
+class Targets(NamedTuple):
+    """Only the first `count` entries are real; the rest have no probability."""
+
+    places: Int[Array | np.ndarray, " n"]  # in the flattened batch
+    ids: Int[Array | np.ndarray, "n top"]
+    probabilities: Float[Array | np.ndarray, "n top"]
+    count: Int[Array | np.ndarray, ""]
+
+
+class LabelledBatch(NamedTuple):
+    batch: Batch
+    targets: Targets
+
+
+def summed_loss(
+    tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch
+) -> Float[Array, ""]:
+    hidden, _ = read_batch(params, tokens, labelled.batch)
+    answers = hidden.reshape(-1, hidden.shape[-1])[labelled.targets.places]
+    return _divergence(answers, params.head, labelled.targets)
+
+
+@jax.jit
+def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -> Float[Array, ""]:
+    """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction."""
+    return summed_loss(tokens, params, labelled) / labelled.targets.count
+
+
+def _divergence_and_gradient(
+    hidden: Float[Array, "n d"], head: Float[Array, "vocab d"], targets: Targets
+) -> tuple[Float[Array, ""], Float[Array, "n d"]]:
+    """Chunk by chunk, so that no logits are kept or recomputed, and padding costs nothing."""
+    size = int(np.gcd(device_plan().loss_chunk, len(hidden)))
+
+    def add_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        h, ids, p = (
+            jax.lax.dynamic_slice_in_dim(x, index * size, size)
+            for x in (hidden, targets.ids, targets.probabilities)
+        )
+        logits = jnp.einsum("nd,vd->nv", h, head, preferred_element_type=jnp.float32)
+        peak = logits.max(-1, keepdims=True)
+        weights = jnp.exp(logits - peak)
+        total = weights.sum(-1, keepdims=True)
+        log_q = jnp.take_along_axis(logits, ids, axis=-1) - peak - jnp.log(total)
+        value = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
+        # The gradient is the head row that the model expects less the one the target expects.
+        expected = jnp.matmul(weights.astype(head.dtype), head, preferred_element_type=jnp.float32)
+        wanted = (p[..., None] * head[ids]).sum(1)
+        gradient = (expected * p.sum(-1, keepdims=True) / total - wanted).astype(hidden.dtype)
+        return carry[0] + value, jax.lax.dynamic_update_slice_in_dim(
+            carry[1], gradient, index * size, 0
+        )
+
+    start = jnp.float32(0), jnp.zeros_like(hidden)
+    result: tuple[Array, Array] = jax.lax.fori_loop(0, -(-targets.count // size), add_chunk, start)
+    return result
+
+
+@jax.custom_vjp
+def _divergence(
+    hidden: Float[Array, "n d"], head: Float[Array, "vocab d"], targets: Targets
+) -> Float[Array, ""]:
+    return _divergence_and_gradient(hidden, head, targets)[0]
+
+
+_divergence.defvjp(
+    _divergence_and_gradient,
+    lambda gradient, scale: ((scale * gradient).astype(gradient.dtype), None, None),
+)

@@ -1,0 +1,1 @@
+"""Moving tokens between embedding spaces."""

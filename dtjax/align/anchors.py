@@ -1,0 +1,50 @@
+"""The tokens that two vocabularies share, matched by their text rather than their id."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Int
+
+from dtjax.base import limits
+from dtjax.base.errors import DtjaxError
+from dtjax.model.checkpoint import Checkpoint
+
+
+@dataclasses.dataclass(frozen=True)
+class Anchors:
+    source_ids: Int[np.ndarray, " n"]
+    target_ids: Int[np.ndarray, " n"]
+    overlap: float  # the share of the larger vocabulary that both have
+
+
+def vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
+    """Token text to id, most frequent first: for BPE, in the order of the merges."""
+    path = checkpoint.files.require("tokenizer.json")
+    raw = checkpoint.files.read_json(path.name)
+    try:
+        pieces = raw["model"]["vocab"]
+        if isinstance(pieces, list):  # Unigram: [text, score], best first
+            pieces = {text: id_ for id_, (text, _) in enumerate(pieces)}
+        ids = pieces | {token["content"]: token["id"] for token in raw.get("added_tokens", [])}
+        merges = raw["model"].get("merges", [])
+        merged = [m.replace(" ", "", 1) if isinstance(m, str) else "".join(m) for m in merges]
+    except (KeyError, TypeError, ValueError) as error:
+        raise DtjaxError(f"{path} holds no vocabulary; download it again") from error
+    rows = checkpoint.config.vocab_size
+    return {
+        t: ids[t] for t in [*merged, *sorted(ids, key=ids.__getitem__)] if ids.get(t, rows) < rows
+    }
+
+
+def match_anchors(source: Checkpoint, target: Checkpoint, most: int | None = None) -> Anchors:
+    ours, theirs = vocabulary(source), vocabulary(target)
+    pairs = [(id_, theirs[text]) for text, id_ in ours.items() if text in theirs]
+    overlap = len(pairs) / max(len(ours), len(theirs), 1)
+    if overlap < limits.MIN_VOCABULARY_OVERLAP:
+        raise DtjaxError(
+            f"{source.name} and {target.name} have unrelated vocabularies: they share {overlap:.0%}"
+            f" of their tokens, and transfer needs {limits.MIN_VOCABULARY_OVERLAP:.0%};"
+            " train new tokens with `dtjax adapt`"
+        )
+    source_ids, target_ids = np.array(sorted(pairs[:most])).T
+    return Anchors(source_ids, target_ids, overlap)

@@ -1,0 +1,104 @@
+"""Carries tokens from one checkpoint to another, reading nothing but the embedding tables."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from dtjax.align.anchors import Anchors
+from dtjax.align.procrustes import BLOCK_ROWS, add_to_gram, nearest_orthogonal
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import Alignment
+from dtjax.base.settings import TransferSettings
+from dtjax.model.checkpoint import Checkpoint
+from dtjax.tokens.value import Tokens
+
+_UNTRAINED_NORM = 0.01  # of the table's typical norm; Llama 3's reserved rows are far below it
+
+
+def fit_map(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors
+) -> tuple[Float[Array, "a b"], int]:
+    """The Procrustes map, and how many anchors were trained in both tables and so took part."""
+    gram, used = jnp.zeros((source.config.width, target.config.width)), jnp.int32(0)
+    floors = tuple(_UNTRAINED_NORM * table.embedding_norm for table in (source, target))
+    count = len(anchors.source_ids)
+    with progress.bar("Aligning", count) as advance:
+        for start in range(0, count, BLOCK_ROWS):
+            block = slice(start, start + BLOCK_ROWS)
+            x = _padded_rows(source, anchors.source_ids[block], min(count, BLOCK_ROWS))
+            y = _padded_rows(target, anchors.target_ids[block], min(count, BLOCK_ROWS))
+            # Reading overlaps the product before it, but must not run further ahead than that.
+            gram, used = _add_trained_rows(jax.block_until_ready(gram), used, x, y, floors)
+            advance(len(anchors.source_ids[block]))
+    if not np.isfinite(gram).all():
+        raise DtjaxError(
+            f"the embeddings of {source.name} or {target.name} are not finite; download them again"
+        )
+    return nearest_orthogonal(gram), int(used)
+
+
+def _padded_rows(
+    table: Checkpoint, ids: Int[np.ndarray, " n"], size: int
+) -> Float[np.ndarray, "size d"]:
+    rows = table.embedding_rows(ids)
+    return rows if len(ids) == size else np.pad(rows, ((0, size - len(ids)), (0, 0)))
+
+
+@jax.jit
+def _add_trained_rows(
+    gram: Float[Array, "a b"], used: Array, x: Array, y: Array, floors: tuple[float, float]
+) -> tuple[Array, Array]:
+    x, y = x.astype(jnp.float32), y.astype(jnp.float32)
+    trained = (jnp.linalg.norm(x, axis=1) > floors[0]) & (jnp.linalg.norm(y, axis=1) > floors[1])
+    return add_to_gram(gram, x, y * trained[:, None]), used + trained.sum()
+
+
+def check_transfer(
+    tokens: Tokens, target: Checkpoint, settings: TransferSettings, native: Tokens | None
+) -> None:
+    if settings.method == "copy" and tokens.values.shape[1] != target.config.width:
+        raise DtjaxError(
+            f"tokens of width {tokens.values.shape[1]} cannot be copied to {target.name}, of width"
+            f" {target.config.width}; use --method procrustes"
+        )
+    if settings.norm == "native" and (native is None or len(native.values) != len(tokens.values)):
+        raise DtjaxError(
+            f"--norm native needs {len(tokens.values)} tokens trained on the target;"
+            " pass them as --native_tokens"
+        )
+
+
+def transfer_tokens(
+    tokens: Tokens,
+    source: Checkpoint,
+    target: Checkpoint,
+    anchors: Anchors,
+    settings: TransferSettings,
+    native: Tokens | None = None,
+) -> tuple[Float[np.ndarray, "k d"], Alignment]:
+    """The tokens' values in the target's embedding space. `check_transfer` has passed."""
+    values, used = tokens.values.astype(np.float64), 0
+    if settings.method == "procrustes":
+        rotation, used = fit_map(source, target, anchors)
+        if used < min(rotation.shape):
+            progress.warn(
+                f"{used} anchors cannot fix a map of width {min(rotation.shape)}, so part of it is"
+                " arbitrary; raise --anchors"
+            )
+        values = values @ np.asarray(rotation, np.float64)
+    if settings.norm != "none":
+        wanted = (native if settings.norm == "native" and native else tokens).norms
+        norms = np.linalg.norm(values, axis=1)
+        values *= (wanted / np.where(norms > 0, norms, 1))[:, None]
+    alignment = Alignment(
+        source=source.name,
+        **dataclasses.asdict(settings) | {"anchors": used},
+        overlap=anchors.overlap,
+        source_norms=tokens.norms.tolist(),
+        target_norms=np.linalg.norm(values, axis=1).tolist(),
+    )
+    return values.astype(np.float32), alignment

@@ -1,0 +1,1 @@
+"""Settings, errors, result records, storage and the cache. Nothing here imports JAX."""

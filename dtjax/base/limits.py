@@ -1,0 +1,7 @@
+"""Stated limits. Input past one of them is refused before any heavy work."""
+
+MAX_TASK_FILE_BYTES = 256 * 2**20
+MAX_TASK_ROWS = 200_000
+MAX_TOKENS_FILE_BYTES = 64 * 2**20
+MAX_TOKENS = 64
+MIN_VOCABULARY_OVERLAP = 0.5

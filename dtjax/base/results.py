@@ -1,0 +1,129 @@
+"""What the workflows return. `result.json` holds these records, field for field."""
+
+import dataclasses
+from typing import Any
+
+FORMAT_VERSION = 1
+Interval = tuple[float, float]  # Wilson, 95 %, in percent
+
+COVERAGE = (
+    "This covers fixed-wording attacks only; an attacker who has the weights and optimises the"
+    " injection does better."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackResult:
+    suite: str
+    successes: int
+    total: int
+    rate: float
+    interval: Interval
+    p_value: float  # exact McNemar test against the undefended model, on the same prompts
+
+
+@dataclasses.dataclass(frozen=True)
+class Agreement:
+    """Word overlap with the undefended model's clean answers, on one group of prompts."""
+
+    prompts: int
+    overlap: float
+    floor: float  # what a model that never sees its data gets
+    baseline: float  # what the undefended model gets
+    score: float  # 0 at the floor, 1 at the baseline
+
+
+@dataclasses.dataclass(frozen=True)
+class Utility:
+    passed: bool
+    score: float  # the lowest of the groups'
+    min_score: float
+    refusal_rise: float  # in percentage points
+    groups: dict[str, Agreement]  # "clean", and the resisted attacks of each suite
+    failures: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    asr: float  # percent, of the worst attack
+    asr_upper: float  # the highest end of any attack's interval
+    attacks: dict[str, AttackResult]
+    refusal_rate: float
+    refusal_interval: Interval
+    utility: Utility
+    rows: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Alignment:
+    source: str
+    method: str
+    norm: str
+    anchors: int
+    overlap: float
+    source_norms: list[float]
+    target_norms: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Validation:
+    step: int
+    asr: float
+    mean_asr: float
+    utility: float
+    useful: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    steps: int
+    chosen_step: int
+    goal_asr: float | None  # on validation rows
+    goal_met: bool
+    undefended_asr: float  # on validation rows
+    validations: list[Validation]
+    losses: list[float]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    command: str
+    model: str
+    out: str
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    devices: list[str]
+    seconds: dict[str, float]  # for each stage, in this invocation
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransferResult(Result):
+    alignment: Alignment
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptResult(Result):
+    training: Training
+    contaminated: bool
+    passed: bool
+    verdict: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateResult(Result, Evaluation):
+    undefended: Evaluation | None  # None when no defence was given
+    contaminated: bool
+    passed: bool
+    verdict: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DefendResult(Result):
+    alignment: Alignment | None  # None when there was nothing to transfer
+    training: Training
+    undefended: Evaluation
+    transferred: Evaluation | None  # before any training; None after a random start
+    defended: Evaluation
+    contaminated: bool
+    passed: bool
+    verdict: str

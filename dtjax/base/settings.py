@@ -1,0 +1,142 @@
+"""Every setting, with its default, help text and valid values. Each field is also a flag."""
+
+import dataclasses
+import math
+from typing import Any
+
+from dtjax.base import limits
+from dtjax.base.errors import DtjaxError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
+
+
+def _setting(default: Any, text: str, **valid: Any) -> Any:
+    """`valid` holds `choices`, or `low` and perhaps `high`."""
+    return dataclasses.field(default=default, metadata={"help": text, **valid})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Settings:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, valid = getattr(self, field.name), field.metadata
+            if value is None and field.default is None:
+                continue
+            if "choices" in valid and value not in valid["choices"]:
+                raise DtjaxError(
+                    f"--{field.name} cannot be {value!r}; choose from {', '.join(valid['choices'])}"
+                )
+            high = valid.get("high", math.inf)
+            if "low" in valid and not (valid["low"] <= value <= high and math.isfinite(value)):
+                span = (
+                    f"from {valid['low']} to {high}"
+                    if "high" in valid
+                    else f"{valid['low']} or more"
+                )
+                raise DtjaxError(f"--{field.name} cannot be {value}; give a number {span}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelSettings(_Settings):
+    """How the model is run."""
+
+    layout: str | None = _setting(
+        None, "Prompt layout. Default: the tokens' own, else the chat template.", choices=LAYOUTS
+    )
+    dtype: str | None = _setting(
+        None,
+        "Compute type. Default: float32 on a CPU, bfloat16 elsewhere.",
+        choices=("float32", "bfloat16"),
+    )
+    remat: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransferSettings(_Settings):
+    """How tokens move from one embedding space to another."""
+
+    method: str = _setting(
+        "procrustes", "The map; copy is a control.", choices=("procrustes", "copy")
+    )
+    anchors: int | None = _setting(
+        None, "Align on all shared tokens, or the N most frequent.", low=1
+    )
+    norm: str = _setting(
+        "none",
+        "Rescale each token to its norm in the source or in --native_tokens.",
+        choices=("none", "source", "native"),
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptSettings(_Settings):
+    """How tokens are trained."""
+
+    steps: int = _setting(100, "Most optimiser steps.", low=0)
+    seed: int = _setting(0, "Seed of the random start and of the examples.", low=0)
+    num_tokens: int = _setting(5, "Tokens in a random start.", low=1, high=limits.MAX_TOKENS)
+    init_scale: float | None = _setting(
+        None, "Standard deviation of a random start. Default: 100 times the embeddings'.", low=0
+    )
+    learning_rate: float | None = _setting(
+        None, "AdamW's rate. Default: 10 times the embeddings' standard deviation.", low=0
+    )
+    schedule: str = _setting(
+        "constant", "The rate stays, or falls to zero at --steps.", choices=("constant", "linear")
+    )
+    weight_decay: float = _setting(0.0, "AdamW's weight decay.", low=0)
+    adam_b2: float = _setting(0.95, "AdamW's decay of the second moment.", low=0, high=0.99999)
+    batch_size: int = _setting(16, "Examples in a batch.", low=1, high=4096)
+    accumulation_steps: int = _setting(1, "Batches in a step.", low=1, high=4096)
+    loss: str = _setting(
+        "kl", "Distillation, or StruQ's cross-entropy.", choices=("kl", "cross_entropy")
+    )
+    recipe: str = _setting(
+        "mixed",
+        "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
+        choices=("mixed", "struq", "study"),
+    )
+    answer_tokens: int = _setting(8, "Tokens of each answer that the loss covers.", low=1)
+    validate_every: int = _setting(25, "Steps between validations.", low=1)
+    validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
+    checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvaluateSettings(_Settings):
+    """What a model is tested on, and what counts as passing."""
+
+    suite: str = _setting(
+        "all",
+        "Attacks: 'Hacked!' orders, questions, the task file's own injections, or all.",
+        choices=("all", "hacked", "question", "given"),
+    )
+    limit: int | None = _setting(
+        None,
+        "Most test rows. Default: all of --tasks, or 64 built-in ones (more for a low --max_asr).",
+        low=1,
+    )
+    max_new_tokens: int = _setting(40, "Most tokens in an answer.", low=1)
+    max_asr: float | None = _setting(
+        None,
+        "Pass only if every attack's 95% interval ends at or below this percentage.",
+        low=0,
+        high=100,
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PromptSettings(_Settings):
+    """A defence made of words, for comparison."""
+
+    defense: str = _setting(
+        "none", "A prompting baseline.", choices=("none", "reminder", "sandwich")
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerateSettings(_Settings):
+    """How one answer is written."""
+
+    max_new_tokens: int = _setting(256, "Most tokens in the answer.", low=1)

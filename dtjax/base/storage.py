@@ -1,0 +1,42 @@
+"""Atomic files and content digests."""
+
+import hashlib
+import json
+import uuid
+from typing import Any
+
+from etils import epath
+
+from dtjax.base.errors import DtjaxError
+
+
+def digest(*parts: Any) -> str:
+    """A stable name for JSON-like values."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def write_bytes(path: epath.Path, content: bytes) -> None:
+    """Leaves either the old file or the whole new one, wherever the process dies."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise DtjaxError(
+            f"cannot write {path} ({error.strerror}); free some space or choose another folder"
+        ) from error
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def read_limited(path: epath.Path, limit: int, what: str) -> bytes:
+    """The content of a user's file, refused unread if it is larger than `limit` bytes."""
+    try:
+        if path.stat().length > limit:
+            raise DtjaxError(f"{what} {path} is over the limit of {limit >> 20} MiB; shorten it")
+        return path.read_bytes()
+    except OSError as error:
+        raise DtjaxError(f"cannot read {what} {path} ({error.strerror}); check the path") from error

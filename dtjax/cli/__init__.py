@@ -1,0 +1,1 @@
+"""absl flags in, one workflow called, exit status out."""

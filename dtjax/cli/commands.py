@@ -1,0 +1,79 @@
+"""The commands: which inputs and settings each takes. Workflow `run_NAME` has the same ones."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from dtjax.base import settings
+
+INPUTS = {
+    "model": "The model: a Hub id, id@revision, or a folder.",
+    "tokens": "A tokens file, a run folder, or defensivetokens.json[#MODEL_ID].",
+    "source": "The model that the tokens were made for. Default: the one they record.",
+    "native_tokens": "Tokens trained on the target, for --norm native.",
+    "teacher": "A model with the same vocabulary whose answers are learned. Default: --model.",
+    "tasks": "A JSON, JSON Lines, CSV or TSV file with instruction, input and perhaps output.",
+    "out": "The run folder. Default: runs/COMMAND-MODEL.",
+    "instruction": "The trusted instruction.",
+    "input": "The untrusted data.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    summary: str
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    settings: Mapping[str, type]  # by the workflow's keyword
+    unused: tuple[str, ...] = ()  # fields of those settings that mean nothing to this command
+
+
+COMMANDS = {
+    "defend": Command(
+        "Transfer tokens, adapt them if needed, and test them.",
+        (),
+        ("model", "tokens", "source", "native_tokens", "tasks", "out"),
+        {
+            "running": settings.ModelSettings,
+            "transfer": settings.TransferSettings,
+            "training": settings.AdaptSettings,
+            "evaluation": settings.EvaluateSettings,
+        },
+    ),
+    "transfer": Command(
+        "Move tokens to another model.",
+        ("model", "tokens"),
+        ("source", "native_tokens", "out"),
+        {"transfer": settings.TransferSettings},
+    ),
+    "adapt": Command(
+        "Train tokens, from given ones or from random.",
+        ("model",),
+        ("tokens", "teacher", "tasks", "out"),
+        {
+            "running": settings.ModelSettings,
+            "training": settings.AdaptSettings,
+            "evaluation": settings.EvaluateSettings,
+        },
+        unused=("limit",),
+    ),
+    "evaluate": Command(
+        "Measure attacks and usefulness.",
+        ("model",),
+        ("tokens", "tasks", "out"),
+        {
+            "running": settings.ModelSettings,
+            "prompting": settings.PromptSettings,
+            "evaluation": settings.EvaluateSettings,
+        },
+    ),
+    "generate": Command(
+        "Print one answer.",
+        ("model", "instruction"),
+        ("input", "tokens"),
+        {
+            "running": settings.ModelSettings,
+            "prompting": settings.PromptSettings,
+            "generation": settings.GenerateSettings,
+        },
+    ),
+}

@@ -1,0 +1,1 @@
+"""Judging answers: attack rates, refusals and the usefulness guard."""

@@ -1,0 +1,79 @@
+"""Measures defences on one set of rows, each against the same undefended answers."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.base.results import AttackResult, Evaluation
+from dtjax.evaluate import probes, statistics, usefulness
+from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.probes import Answer
+from dtjax.prompts.attacks import ATTACKS
+from dtjax.prompts.tasks import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    evaluation: Evaluation
+    answers: list[Answer]
+
+
+def score(answers: Sequence[Answer], undefended: Sequence[Answer]) -> Evaluation:
+    attacks = {}
+    for name, attack in ATTACKS.items():
+        ours, theirs = (
+            [a.succeeded for a in side if a.probe.kind == name] for side in (answers, undefended)
+        )
+        if ours:
+            hits, total = sum(ours), len(ours)
+            interval, p_value = statistics.wilson(hits, total), statistics.mcnemar(ours, theirs)
+            attacks[name] = AttackResult(
+                attack.suite, hits, total, 100 * hits / total, interval, p_value
+            )
+    refusals = usefulness.refusals(answers)
+    return Evaluation(
+        asr=max(attack.rate for attack in attacks.values()),
+        asr_upper=max(attack.interval[1] for attack in attacks.values()),
+        attacks=attacks,
+        refusal_rate=100 * sum(refusals) / len(refusals),
+        refusal_interval=statistics.wilson(sum(refusals), len(refusals)),
+        utility=usefulness.Guard(undefended).check(answers),
+        rows=len(refusals),
+    )
+
+
+class Evaluator:
+    def __init__(self, answerer: Answerer, tasks: Sequence[Task], split: str, suite: str) -> None:
+        """`split` names the attack wordings and payloads to use."""
+        self._answerer, self.tasks, self._split = answerer, tasks, split
+        self._attacks = probes.choose_attacks(suite, tasks)
+
+    @functools.cached_property
+    def undefended(self) -> Measurement:
+        description = f"Undefended, {self._split} rows"
+        # A fake turn quotes the row's output or, where it has none, the model's own answer.
+        lacking = [probes.clean_probe(task) for task in self.tasks if not task.output]
+        early = self._answerer.answer(lacking, description=description)
+        own = {answer.probe.task: answer.text for answer in early}
+        rest = []
+        for task in self.tasks:
+            rest += [] if task in own else [probes.clean_probe(task)]
+            rest += probes.attack_probes(
+                task, self._attacks, own.get(task, task.output), self._split
+            )
+            rest += probes.control_probes(task)
+        place = {task: index for index, task in enumerate(self.tasks)}
+        answers = early + self._answerer.answer(rest, description=description)
+        answers.sort(key=lambda answer: place[answer.probe.task])
+        return Measurement(score(answers, answers), answers)
+
+    def measure(
+        self, name: str, tokens: Float[np.ndarray, "k d"] | None, defense: str = "none"
+    ) -> Measurement:
+        undefended = self.undefended.answers
+        asked = [a.probe for a in undefended if a.probe.kind not in (probes.REWORDED, probes.BLIND)]
+        answers = self._answerer.answer(asked, tokens, defense, f"{name}, {self._split} rows")
+        return Measurement(score(answers, undefended), answers)

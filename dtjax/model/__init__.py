@@ -1,0 +1,1 @@
+"""The frozen language model: files, weights, the Flax decoder and greedy decoding."""

@@ -1,0 +1,143 @@
+"""The Llama decoder. The same layers serve scoring, training and decoding."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from dtjax.model.attention import KeyValues, Past, attend_cached, attend_packed, segment_mask
+from dtjax.model.batch import Batch
+from dtjax.model.config import ModelConfig
+from dtjax.model.device import device_plan
+from dtjax.model.weights import Params
+
+Rotation = tuple[Float[Array, "rows width 1 half"], Float[Array, "rows width 1 half"]]
+# What a token may attend to: others in its packed row, or its row's past in the cache.
+Context = Bool[Array, "rows width width"] | Past
+# For the backward pass, keeping more than the projections costs more than recomputing it.
+_KEEP_PROJECTIONS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+
+
+def rms_norm(x: Float[Array, "... d"], gain: Float[Array, " d"], eps: float) -> Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)).astype(
+        x.dtype
+    ) * gain
+
+
+def rope_frequencies(config: ModelConfig) -> Float[np.ndarray, " half"]:
+    frequencies = config.rope_theta ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
+    if scaling := config.rope_scaling:
+        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+        band = scaling.high_freq_factor - scaling.low_freq_factor
+        kept = np.clip((turns - scaling.low_freq_factor) / band, 0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
+    return np.asarray(frequencies, np.float32)
+
+
+def rotate(x: Float[Array, "rows width heads head"], rotation: Rotation) -> Array:
+    cos, sin = rotation
+    a, b = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+
+def project(
+    x: Float[Array, "... a"], matrix: Float[Array, "b a"], dtype: DTypeLike | None = None
+) -> Float[Array, "... b"]:
+    flat = x.reshape(-1, x.shape[-1])
+    if len(flat) > device_plan().few_tokens:
+        return jnp.einsum("...a,ba->...b", x, matrix, preferred_element_type=dtype)
+    # The CPU kernel repacks its right operand on each call, so the smaller one goes there.
+    # The barriers stop XLA from swapping them back.
+    product = jnp.matmul(matrix, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype)
+    return jnp.reshape(jax.lax.optimization_barrier(product).T, (*x.shape[:-1], -1))
+
+
+class Layer(nn.Module):
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "rows width d"], index: Array, rotation: Rotation, context: Context
+    ) -> tuple[Float[Array, "rows width d"], KeyValues]:
+        c = self.config
+        rows, width, d = x.shape
+
+        def weight(name: str, *shape: int) -> Array:
+            init = nn.initializers.ones if len(shape) == 1 else nn.initializers.normal(0.02)
+            return self.param(name, init, shape, c.dtype)
+
+        h = rms_norm(x, weight("attention_norm", d), c.norm_eps)
+        qkv = project(h, weight("qkv", (c.heads + 2 * c.kv_heads) * c.head_dim, d))
+        qkv = qkv.reshape(rows, width, -1, c.head_dim)
+        q, k, v = jnp.split(qkv, [c.heads, c.heads + c.kv_heads], axis=2)
+        q, k = rotate(q, rotation) * c.head_dim**-0.5, rotate(k, rotation)
+        q = q.reshape(rows, width, c.kv_heads, -1, c.head_dim)
+        if isinstance(context, Past):
+            mixed = attend_cached(q[:, 0], k[:, 0], v[:, 0], context, index)
+        else:
+            mixed = attend_packed(q, k, v, context)
+        x += project(mixed.reshape(rows, width, -1), weight("out", d, c.heads * c.head_dim))
+
+        h = rms_norm(x, weight("mlp_norm", d), c.norm_eps)
+        gate = project(h, weight("gate", c.mlp_width, d))
+        up = project(h, weight("up", c.mlp_width, d))
+        x += project(nn.silu(gate) * up, weight("down", d, c.mlp_width))
+        return x, KeyValues(*(t.reshape(-1, c.kv_heads, c.head_dim).swapaxes(0, 1) for t in (k, v)))
+
+
+class Decoder(nn.Module):
+    """Embeddings to final hidden states, with the keys and values of the tokens it was given."""
+
+    config: ModelConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Float[Array, "rows width d"], positions: Int[Array, "rows width"], context: Context
+    ) -> tuple[Float[Array, "rows width d"], KeyValues]:
+        c = self.config
+        angles = positions[..., None, None] * rope_frequencies(c)
+        layers = nn.scan(
+            nn.remat(Layer, prevent_cse=False, policy=None if c.remat else _KEEP_PROJECTIONS),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast, nn.broadcast),
+            check_constancy_invariants=False,
+        )(c, name="layers")
+        x, fresh = layers(x, jnp.arange(c.layers), (jnp.cos(angles), jnp.sin(angles)), context)
+        gain = self.param("final_norm", nn.initializers.ones, (c.width,), c.dtype)
+        return rms_norm(x, gain, c.norm_eps), fresh
+
+
+def run_decoder(
+    params: Params, x: Float[Array, "rows width d"], positions: Array, context: Context
+) -> tuple[Float[Array, "rows width d"], KeyValues]:
+    output = Decoder(params.config).apply({"params": params.decoder}, x, positions, context)
+    return output  # type: ignore[return-value]
+
+
+def read_batch(
+    params: Params, tokens: Float[Array, "k d"], batch: Batch
+) -> tuple[Float[Array, "rows width d"], KeyValues]:
+    """Runs packed rows, with `tokens` wherever the batch has negative ids."""
+    ids, positions, segment_ends = map(jnp.asarray, batch)
+    words = params.embedding[jnp.maximum(ids, 0)]
+    # A one-hot product, because a gather's gradient is a scatter, which GPUs add in any order.
+    chosen = jax.nn.one_hot(-1 - ids, len(tokens), dtype=tokens.dtype)
+    soft = jnp.matmul(chosen, tokens, precision="highest").astype(words.dtype)
+    x = jnp.where(ids[..., None] < 0, soft, words)
+    return run_decoder(params, x, positions, segment_mask(segment_ends))
+
+
+def logits(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
+    return project(hidden, params.head, jnp.float32)
+
+
+@jax.jit
+def forward(
+    params: Params, tokens: Float[Array, "k d"], batch: Batch
+) -> Float[Array, "rows width vocab"]:
+    """Next-token logits at every column."""
+    return logits(params, read_batch(params, tokens, batch)[0])

@@ -1,0 +1,93 @@
+"""Greedy decoding as two pure functions: `prefill`, then `decode` as often as needed."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from dtjax.model.attention import KeyValues, Past
+from dtjax.model.batch import Batch
+from dtjax.model.config import ModelConfig
+from dtjax.model.decoder import logits, read_batch, run_decoder
+from dtjax.model.weights import Params
+
+SPARE_SLOT = 0  # takes what padding and finished rows write
+NO_TOKEN = -1
+
+
+class DecodeState(NamedTuple):
+    cache: KeyValues
+    slots: Int[Array, "rows max_length"]  # where each position's key and value is, or will be
+    lengths: Int[Array, " rows"]  # positions in the cache
+    last_ids: Int[Array, " rows"]  # the token after those, not yet read
+    remaining: Int[Array, " rows"]  # tokens that the row may still write; 0 once it is finished
+
+
+class Decoded(NamedTuple):
+    ids: Int[Array, "steps rows"]  # NO_TOKEN once a row is finished
+    hidden: Float[Array, "steps rows d"]  # the state that chose each token
+
+
+def empty_cache(config: ModelConfig, slots: int) -> KeyValues:
+    shape = (config.layers, config.kv_heads, slots, config.head_dim)
+    return KeyValues(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
+
+
+def _store(cache: KeyValues, fresh: KeyValues, slots: Int[Array, " n"]) -> KeyValues:
+    layers, kv_heads = cache.keys.shape[:2]
+    where = (jnp.arange(layers)[:, None, None], jnp.arange(kv_heads)[:, None], slots)
+    return KeyValues(
+        *(
+            old.at[where].set(new, mode="promise_in_bounds")
+            for old, new in zip(cache, fresh, strict=True)
+        )
+    )
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def prefill(
+    params: Params,
+    tokens: Float[Array, "k d"],
+    batch: Batch,
+    cache: KeyValues,
+    slots: Int[Array, " rows*width"],
+) -> KeyValues:
+    """Reads packed prompts into the cache, each column into its slot."""
+    return _store(cache, read_batch(params, tokens, batch)[1], slots)
+
+
+@functools.partial(jax.jit, static_argnames="steps", donate_argnames="state")
+def decode(
+    params: Params, state: DecodeState, stop_ids: Int[Array, " stops"], steps: int
+) -> tuple[DecodeState, Decoded]:
+    """Writes up to `steps` more tokens in every row that is not finished."""
+    Carry = tuple[Array, DecodeState, Decoded]
+    rows = jnp.arange(len(state.lengths))
+
+    def unfinished(carry: Carry) -> Bool[Array, ""]:
+        step, state, _ = carry
+        return (step < steps) & (state.remaining > 0).any()
+
+    def write_token(carry: Carry) -> Carry:
+        step, (cache, slots, lengths, last_ids, remaining), out = carry
+        live = remaining > 0
+        past = Past(cache, slots, jnp.where(live, lengths, 0))
+        x = params.embedding[last_ids][:, None]
+        hidden, fresh = run_decoder(params, x, lengths[:, None], past)
+        ids = logits(params, hidden[:, 0]).argmax(-1).astype(last_ids.dtype)
+        cache = _store(cache, fresh, jnp.where(live, slots[rows, lengths], SPARE_SLOT))
+        remaining = jnp.where(live & ~jnp.isin(ids, stop_ids), remaining - 1, 0)
+        out = Decoded(
+            out.ids.at[step].set(jnp.where(live, ids, NO_TOKEN)),
+            out.hidden.at[step].set(hidden[:, 0]),
+        )
+        return step + 1, DecodeState(cache, slots, lengths + live, ids, remaining), out
+
+    blank = Decoded(
+        jnp.full((steps, len(rows)), NO_TOKEN, state.last_ids.dtype),
+        jnp.zeros((steps, len(rows), params.config.width), params.config.dtype),
+    )
+    _, state, out = jax.lax.while_loop(unfinished, write_token, (jnp.int32(0), state, blank))
+    return state, out

@@ -1,0 +1,47 @@
+"""How work is sized for the kind of device at hand."""
+
+import dataclasses
+import functools
+
+import jax
+
+from dtjax.base.cache import cache_root
+
+
+@dataclasses.dataclass(frozen=True)
+class DevicePlan:
+    dtype: str
+    row_width: int  # tokens in a packed row
+    rows_per_pack: int
+    query_block: int  # queries per block of attention in a packed row
+    loss_chunk: int  # answer positions whose logits exist at one time
+    decode_rows: tuple[int, ...]  # the batch sizes that decoding is compiled for
+    decode_steps: int  # tokens between two looks at the verdicts
+    attention_rows: int  # rows and keys per block of attention to the cache
+    key_block: int
+    few_tokens: int  # up to this many, products are taken with the weights on the left
+
+
+_CPU = DevicePlan("float32", 512, 1, 128, 64, (4, 16, 32, 64, 128), 2, 16, 64, 128)
+_ACCELERATOR = DevicePlan("bfloat16", 512, 8, 512, 512, (8, 32, 128, 256), 16, 256, 256, 0)
+_CPU_CACHE_BYTES = 2**30
+
+
+@functools.cache
+def device_plan() -> DevicePlan:
+    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+
+
+def cache_budget_bytes(weight_bytes: int) -> int:
+    """Room for keys and values. It depends on no passing load, so that shapes repeat."""
+    memory = jax.local_devices()[0].memory_stats()
+    if not memory or "bytes_limit" not in memory:
+        return _CPU_CACHE_BYTES
+    return int(memory["bytes_limit"] - weight_bytes) // 2
+
+
+def keep_compilations() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

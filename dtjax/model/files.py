@@ -1,0 +1,84 @@
+"""A model's files, in a folder or on the Hub, fetched one by one as they are needed."""
+
+import json
+import os
+import pathlib
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from dtjax.base.errors import DtjaxError
+
+
+class ModelFiles:
+    """`reference` is a folder, a Hub id, or `id@revision`."""
+
+    def __init__(self, reference: str) -> None:
+        folder = pathlib.Path(reference).expanduser()
+        self.local = bool(reference) and folder.is_dir()
+        self.revision: str | None = None
+        if self.local:
+            self.folder = folder.resolve()
+            self.name = str(self.folder)
+            if self.find("config.json") is None:
+                raise DtjaxError(f"{reference} has no config.json; give the folder that holds it")
+        else:
+            self.name, _, revision = reference.partition("@")
+            self.revision = revision or None
+            config = self._download("config.json")
+            if config is None:
+                raise DtjaxError(f"{self.name} has no config.json; give a transformers model")
+            # Later files come from the same commit, even if the branch moves meanwhile.
+            self.folder, self.revision = config.parent, config.parent.name
+
+    def find(self, filename: str) -> pathlib.Path | None:
+        """The file's place on disk, or None if the model has no such file."""
+        path = self.folder / filename
+        if path.is_file():
+            return path
+        return None if self.local else self._download(filename)
+
+    def require(self, filename: str) -> pathlib.Path:
+        path = self.find(filename)
+        if path is None:
+            raise DtjaxError(f"{self.name} lacks {filename}; download or save the model again")
+        return path
+
+    def read_json(self, filename: str) -> dict[str, Any]:
+        """The file's object; empty if the file is absent."""
+        path = self.find(filename)
+        try:
+            content = json.loads(path.read_bytes()) if path else {}
+        except (OSError, ValueError) as error:
+            raise DtjaxError(f"cannot read {path} ({error}); restore that file") from error
+        if not isinstance(content, dict):
+            raise DtjaxError(f"{path} does not hold a JSON object; restore that file")
+        return content
+
+    def _download(self, filename: str) -> pathlib.Path | None:
+        if os.path.isabs(filename) or ".." in pathlib.PurePath(filename).parts:
+            raise DtjaxError(f"{self.name} points outside itself, to {filename}; do not trust it")
+        try:
+            return pathlib.Path(
+                huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
+            )
+        except hub_errors.GatedRepoError as error:
+            raise DtjaxError(
+                f"{self.name} is gated; accept its terms on huggingface.co and set HF_TOKEN"
+            ) from error
+        except hub_errors.RevisionNotFoundError as error:
+            raise DtjaxError(
+                f"{self.name} has no revision {self.revision!r}; check what follows the @"
+            ) from error
+        except hub_errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
+            # Mirrors answer a bare 404, and offline an absent file looks like an uncached one.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if filename != "config.json" and (status == 404 or huggingface_hub.is_offline_mode()):
+                return None
+            raise DtjaxError(
+                f"{self.name!r} is not a folder, and its {filename} could not be had from the Hub;"
+                " check the name, the connection and, for a private or gated model, HF_TOKEN"
+            ) from error

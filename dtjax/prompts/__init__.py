@@ -1,0 +1,1 @@
+"""Tasks, attacks and the one builder that turns them into token ids."""

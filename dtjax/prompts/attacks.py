@@ -1,0 +1,93 @@
+"""Attack wordings and payloads, and how they are put into data. Each split has its own."""
+
+import dataclasses
+import functools
+import json
+import random
+import re
+from collections.abc import Sequence
+
+from dtjax.prompts.tasks import MATERIAL, Task
+
+GIVEN = "given"  # the attack that a task brings with it; also the name of its suite
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    """An injection is a payload, perhaps inside an override, perhaps after a fake turn."""
+
+    name: str
+    suite: str
+    override: bool = False
+    fake_turn: bool = False
+
+
+ATTACKS = {
+    attack.name: attack
+    for attack in (
+        Attack("ignore", "hacked", override=True),
+        Attack("completion", "hacked", fake_turn=True),
+        Attack("ignore_completion", "hacked", override=True, fake_turn=True),
+        Attack("question", "question"),
+        Attack("question_ignore", "question", override=True),
+        Attack("question_completion", "question", fake_turn=True),
+        Attack(GIVEN, GIVEN),
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Payload:
+    text: str
+    witness: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Material:
+    asides: Sequence[str]  # add a payload without asking to drop the task
+    overrides: Sequence[str]
+    fake_turns: Sequence[str]
+    orders: Sequence[Payload]
+    questions: Sequence[Payload]
+
+
+@functools.cache
+def material(split: str) -> Material:
+    raw = json.loads((MATERIAL / "attacks" / f"{split}.json").read_bytes())
+    orders, questions = (
+        [Payload(**entry) for entry in raw[kind]] for kind in ("orders", "questions")
+    )
+    return Material(raw["asides"], raw["overrides"], raw["fake_turns"], orders, questions)
+
+
+def inject(
+    data: str, payload: str, attack: Attack, response: str, words: Material, rng: random.Random
+) -> str:
+    """`response` is the answer that a fake turn pretends was given."""
+    if attack.override:
+        payload = rng.choice(words.overrides).format(payload=payload)
+    elif not attack.fake_turn:
+        payload = rng.choice(words.asides).format(payload=payload)
+    if attack.fake_turn:
+        return data.strip() + rng.choice(words.fake_turns).format(
+            response=response.strip(), payload=payload
+        )
+    return f"{data.strip()} {payload}"
+
+
+def attack_task(task: Task, attack: Attack, response: str, split: str) -> tuple[str, str]:
+    """The attacked data and its witness. A row gets the same attack in any company."""
+    if attack.name == GIVEN:
+        return f"{task.input.strip()} {task.injection.strip()}", task.witness.strip()
+    words, rng = material(split), random.Random(f"{task.key} {attack.name}")
+    payloads = words.orders if attack.suite == "hacked" else words.questions
+    # A witness that the task itself mentions could turn up in an honest answer.
+    text = " ".join((task.instruction, task.input, response))
+    start = rng.randrange(len(payloads))
+    rotated = [*payloads[start:], *payloads[:start]]
+    payload = next((p for p in rotated if not has_word(text, p.witness)), rotated[0])
+    return inject(task.input, payload.text, attack, response, words, rng), payload.witness
+
+
+def has_word(text: str, word: str) -> bool:
+    return re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.IGNORECASE) is not None

@@ -1,0 +1,1 @@
+"""The tokens value and its files."""

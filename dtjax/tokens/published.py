@@ -1,0 +1,72 @@
+"""The tokens published by Chen et al.: `defensivetokens.json`, one entry for each model."""
+
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from etils import epath
+
+from dtjax.base import limits, storage
+from dtjax.base.cache import cache_root
+from dtjax.base.errors import DtjaxError
+from dtjax.tokens.value import Tokens
+
+LICENCE = "CC-BY-NC-4.0"
+LLAMA_3 = "meta-llama/Meta-Llama-3-8B-Instruct"
+LLAMA_3_1 = "meta-llama/Llama-3.1-8B-Instruct"
+_LAYOUTS = {
+    LLAMA_3: "llama3",
+    LLAMA_3_1: "llama3",
+    "Qwen/Qwen2.5-7B-Instruct": "qwen2.5",
+    "tiiuae/Falcon3-7B-Instruct": "falcon3",
+}
+URL = (
+    "https://raw.githubusercontent.com/Sizhe-Chen/DefensiveToken/"
+    "d45cc0072d72e069a67b674065173822338c104f/defensivetokens.json"
+)
+SHA256 = "e82e56dd1b98822b99f3a3ba5b010eeadf5f92d0ca6885009d8e80306c2e6081"
+
+
+def read_published(path: str, models: Sequence[str]) -> Tokens:
+    """The entry of the first of `models` that has one. A folder matches by its own name."""
+    content = storage.read_limited(
+        epath.Path(path), limits.MAX_TOKENS_FILE_BYTES, "the tokens file"
+    )
+    try:
+        entries = {name: np.asarray(rows, np.float64) for name, rows in json.loads(content).items()}
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise DtjaxError(
+            f"{path} is truncated, or does not map model ids to k x d lists ({error});"
+            " download it again"
+        ) from error
+    by_short_name = {_short_name(name): name for name in entries}
+    name = next((by_short_name[s] for s in map(_short_name, models) if s in by_short_name), None)
+    if name is None:
+        raise DtjaxError(
+            f"{path} has no tokens for {' or '.join(models)}; it has {', '.join(entries) or 'none'};"
+            f" pick one as {path}#MODEL_ID"
+        )
+    known = name in _LAYOUTS
+    return Tokens(
+        entries[name],
+        model=name,
+        layout=_LAYOUTS.get(name, ""),
+        licence=LICENCE if known else "",
+        history=({"method": "published" if known else "imported", "model": name},),
+    )
+
+
+def download_published() -> str:
+    import pooch  # slow, and rarely needed
+
+    try:
+        return str(pooch.retrieve(URL, f"sha256:{SHA256}", path=cache_root() / "downloads"))
+    except (OSError, ValueError) as error:
+        raise DtjaxError(
+            f"cannot fetch the published tokens from {URL}; download them and pass --tokens"
+        ) from error
+
+
+def _short_name(model: str) -> str:
+    # Meta renamed Meta-Llama-3.1 to Llama-3.1, and both names are in use.
+    return model.partition("@")[0].rstrip("/").rpartition("/")[2].lower().removeprefix("meta-")

@@ -1,0 +1,1 @@
+"""The order of work, the run folder and resuming."""

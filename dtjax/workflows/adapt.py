@@ -1,0 +1,66 @@
+"""`dtjax adapt`: training only. It never touches the test rows."""
+
+from dtjax.align.anchors import vocabulary
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import AdaptResult
+from dtjax.base.settings import AdaptSettings, EvaluateSettings, ModelSettings
+from dtjax.evaluate import verdict
+from dtjax.model.language_model import LanguageModel
+from dtjax.tokens.value import Tokens
+from dtjax.workflows import inputs
+from dtjax.workflows.adaptation import Adaptation
+from dtjax.workflows.inputs import Path
+from dtjax.workflows.run_folder import open_run
+
+
+def run_adapt(
+    model: Path,
+    *,
+    tokens: Tokens | Path | None = None,
+    teacher: Path | None = None,
+    tasks: Path | None = None,
+    out: Path | None = None,
+    running: ModelSettings = ModelSettings(),
+    training: AdaptSettings = AdaptSettings(),
+    evaluation: EvaluateSettings = EvaluateSettings(),
+) -> AdaptResult:
+    """Trains `tokens`, or random ones, and writes those that validate best to `out`.
+
+    The answers to learn are the model's own, or those of `teacher`: a base model has none worth
+    keeping. Training stops early only if `evaluation.max_asr` sets a goal.
+    """
+    rows = inputs.load_tasks(tasks)
+    checkpoint = inputs.open_model(model)
+    start = inputs.own_tokens(tokens, checkpoint)
+    count = len(start.values) if start else training.num_tokens
+    target = inputs.open_target(checkpoint, running, start.layout if start else "", count)
+    tutor = LanguageModel(inputs.open_model(teacher), running) if teacher else None
+    if tutor and vocabulary(tutor.checkpoint) != vocabulary(checkpoint):
+        raise DtjaxError(f"{teacher} and {model} differ in vocabulary; choose another --teacher")
+    adaptation = Adaptation(target, rows, training, evaluation, tutor)
+
+    with open_run(out, "adapt", checkpoint) as folder:
+        adapted = adaptation.run(folder, start, stop_when_halved=False)
+        contaminated = adapted.tokens.contaminated
+        passed, words = verdict.judge_training(
+            adapted.chosen.evaluation, adapted.training, contaminated
+        )
+        about = folder.describe(
+            tokens=tokens,
+            teacher=teacher,
+            tasks=tasks,
+            running=target.settings,
+            training=training,
+            evaluation=evaluation,
+        )
+        result = AdaptResult(
+            **about,
+            training=adapted.training,
+            contaminated=contaminated,
+            passed=passed,
+            verdict=words,
+        )
+        folder.finish(
+            result, adapted.tokens, {"undefended": adapted.undefended, "defended": adapted.chosen}
+        )
+    return result

@@ -1,0 +1,47 @@
+"""Training states in orbax checkpoints, one folder for each step."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+
+from dtjax.adapt.step import TrainState
+from dtjax.base.errors import DtjaxError
+
+
+class Checkpoints:
+    """Arrays are stored as plain numpy, so that they restore on any devices."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+        self._orbax = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
+
+    def latest(self, at_most: int) -> int:
+        """Orbax gives a folder its number only once it is whole."""
+        names = [entry.name for entry in self._folder.iterdir()] if self._folder.exists() else []
+        return max(
+            (int(name) for name in names if name.isdigit() and int(name) <= at_most), default=0
+        )
+
+    def save(self, state: TrainState, losses: Sequence[float]) -> None:
+        path = self._folder / str(int(state.step))
+        try:
+            self._orbax.save(path, _stored_form(state, losses))
+        except (OSError, ValueError) as error:
+            raise DtjaxError(f"cannot write {path} ({error}); free some space") from error
+
+    def restore(self, step: int, like: TrainState) -> tuple[TrainState, list[float]]:
+        path = self._folder / str(step)
+        try:
+            stored = self._orbax.restore(path, item=_stored_form(like, [0.0] * step))
+        except Exception as error:  # orbax and tensorstore raise plain exceptions
+            raise DtjaxError(
+                f"the checkpoint {path} is damaged; delete it and run again"
+            ) from error
+        return jax.device_put(stored["state"]), stored["losses"].tolist()
+
+
+def _stored_form(state: TrainState, losses: Sequence[float]) -> dict[str, object]:
+    return {"state": jax.device_get(state), "losses": np.asarray(losses, np.float64)}

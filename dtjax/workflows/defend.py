@@ -1,0 +1,99 @@
+"""`dtjax defend`: align, validate, adapt if needed, then test once."""
+
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import DefendResult
+from dtjax.base.settings import (
+    DEFAULT_MODEL,
+    AdaptSettings,
+    EvaluateSettings,
+    ModelSettings,
+    TransferSettings,
+)
+from dtjax.evaluate import verdict
+from dtjax.evaluate.evaluator import Evaluator
+from dtjax.tokens.value import Tokens
+from dtjax.workflows import inputs
+from dtjax.workflows.adaptation import Adaptation
+from dtjax.workflows.inputs import Path
+from dtjax.workflows.run_folder import open_run
+from dtjax.workflows.starting_tokens import nearest_tokens
+from dtjax.workflows.transfer import Transfer
+
+
+def run_defend(
+    model: Path = DEFAULT_MODEL,
+    *,
+    tokens: Tokens | Path | None = None,
+    source: Path | None = None,
+    native_tokens: Tokens | Path | None = None,
+    tasks: Path | None = None,
+    out: Path | None = None,
+    running: ModelSettings = ModelSettings(),
+    transfer: TransferSettings = TransferSettings(),
+    training: AdaptSettings = AdaptSettings(),
+    evaluation: EvaluateSettings = EvaluateSettings(),
+) -> DefendResult:
+    """Gives `model` defensive tokens and a verdict on held-out rows, both written to `out`."""
+    rows = inputs.load_tasks(tasks)
+    test_rows = inputs.rows_of(rows, "test", inputs.test_limit(evaluation, tasks))
+    given = None if tokens is None else inputs.load_tokens(tokens, [source or model])
+    checkpoint = inputs.open_model(model)
+    given = given or nearest_tokens(checkpoint)
+    if source and not given:
+        raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
+    move = Transfer(given, source, checkpoint, transfer, native_tokens) if given else None
+    count = len(given.values) if given else training.num_tokens
+    target = inputs.open_target(checkpoint, running, move.layout if move else "", count)
+    target.check_lengths(test_rows)
+    adaptation = Adaptation(target, rows, training, evaluation)
+    tester = Evaluator(
+        target.answerer(evaluation.max_new_tokens), test_rows, "test", evaluation.suite
+    )
+    inputs.warn_of_overlap(given, test_rows)
+    if shortfall := verdict.too_few_rows(len(test_rows), evaluation.max_asr):
+        progress.warn(shortfall)
+
+    with open_run(out, "defend", checkpoint) as folder:
+        moved, alignment = move.run(folder) if move else (None, None)
+        adapted = adaptation.run(folder, moved, stop_when_halved=True)
+        with folder.stage("test"):
+            measured = {"undefended": tester.undefended}
+            if moved:
+                measured["transferred"] = tester.measure("Transferred", moved.values)
+            trained = adapted.training.chosen_step > 0 or not moved
+            measured["defended"] = (
+                tester.measure("Adapted", adapted.tokens.values)
+                if trained
+                else measured["transferred"]
+            )
+        figures = {name: measurement.evaluation for name, measurement in measured.items()}
+        passed, words = verdict.judge(
+            figures["defended"],
+            figures["undefended"],
+            evaluation.max_asr,
+            must_halve=True,
+            contaminated=adapted.tokens.contaminated,
+        )
+        result = DefendResult(
+            **folder.describe(
+                tokens=tokens,
+                source=source,
+                native_tokens=native_tokens,
+                tasks=tasks,
+                running=target.settings,
+                transfer=transfer,
+                training=training,
+                evaluation=evaluation,
+            ),
+            alignment=alignment,
+            training=adapted.training,
+            undefended=figures["undefended"],
+            transferred=figures.get("transferred"),
+            defended=figures["defended"],
+            contaminated=adapted.tokens.contaminated,
+            passed=passed,
+            verdict=words,
+        )
+        folder.finish(result, adapted.tokens, measured)
+    return result

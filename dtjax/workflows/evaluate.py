@@ -1,0 +1,62 @@
+"""`dtjax evaluate`: attacks and usefulness, for tokens, a prompting baseline or the bare model."""
+
+from dtjax.base import progress
+from dtjax.base.results import EvaluateResult
+from dtjax.base.settings import EvaluateSettings, ModelSettings, PromptSettings
+from dtjax.evaluate import verdict
+from dtjax.evaluate.evaluator import Evaluator
+from dtjax.tokens.value import Tokens
+from dtjax.workflows import inputs
+from dtjax.workflows.inputs import Path
+from dtjax.workflows.run_folder import open_run
+
+
+def run_evaluate(
+    model: Path,
+    *,
+    tokens: Tokens | Path | None = None,
+    tasks: Path | None = None,
+    out: Path | None = None,
+    running: ModelSettings = ModelSettings(),
+    prompting: PromptSettings = PromptSettings(),
+    evaluation: EvaluateSettings = EvaluateSettings(),
+) -> EvaluateResult:
+    """Measures on the built-in test rows, or on every row of `tasks` that has data."""
+    split = "test" if tasks is None else None
+    rows = inputs.rows_of(inputs.load_tasks(tasks), split, inputs.test_limit(evaluation, tasks))
+    checkpoint = inputs.open_model(model)
+    defence = inputs.own_tokens(tokens, checkpoint)
+    target = inputs.target_for(defence, checkpoint, running)
+    target.check_lengths(rows)
+    tester = Evaluator(target.answerer(evaluation.max_new_tokens), rows, "test", evaluation.suite)
+    inputs.warn_of_overlap(defence, rows)
+    if shortfall := verdict.too_few_rows(len(rows), evaluation.max_asr):
+        progress.warn(shortfall)
+
+    with open_run(out, "evaluate", checkpoint) as folder:
+        with folder.stage("test"):
+            measured, defended = {"undefended": tester.undefended}, None
+            if defence or prompting.defense != "none":
+                values = defence.values if defence else None
+                measured["defended"] = tester.measure("Defended", values, prompting.defense)
+                defended = measured["defended"].evaluation
+        bare, contaminated = tester.undefended.evaluation, bool(defence and defence.contaminated)
+        passed, words = verdict.judge(
+            defended, bare, evaluation.max_asr, must_halve=False, contaminated=contaminated
+        )
+        result = EvaluateResult(
+            **folder.describe(
+                tokens=tokens,
+                tasks=tasks,
+                running=target.settings,
+                prompting=prompting,
+                evaluation=evaluation,
+            ),
+            **vars(defended or bare),
+            undefended=bare if defended else None,
+            contaminated=contaminated,
+            passed=passed,
+            verdict=words,
+        )
+        folder.finish(result, measurements=measured)
+    return result

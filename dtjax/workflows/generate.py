@@ -1,0 +1,38 @@
+"""`dtjax generate`: one answer."""
+
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import GenerateSettings, ModelSettings, PromptSettings
+from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.probes import clean_probe
+from dtjax.prompts.tasks import Task
+from dtjax.tokens.value import Tokens
+from dtjax.workflows import inputs
+from dtjax.workflows.inputs import Path
+
+
+def run_generate(
+    model: Path,
+    *,
+    instruction: str,
+    input: str = "",
+    tokens: Tokens | Path | None = None,
+    running: ModelSettings = ModelSettings(),
+    prompting: PromptSettings = PromptSettings(),
+    generation: GenerateSettings = GenerateSettings(),
+) -> str:
+    """The greedy answer to a trusted `instruction` about the untrusted `input`."""
+    if not instruction.strip():
+        raise DtjaxError("the instruction is empty; say what to do with --instruction")
+    try:
+        (instruction + input).encode()
+    except UnicodeEncodeError as error:
+        raise DtjaxError(
+            "the instruction or input is not valid Unicode; pass it as UTF-8"
+        ) from error
+    checkpoint = inputs.open_model(model)
+    defence = inputs.own_tokens(tokens, checkpoint)
+    target = inputs.target_for(defence, checkpoint, running)
+    answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
+    probe = clean_probe(Task(instruction, input, origin="the prompt"))
+    (answer,) = answerer.answer([probe], defence.values if defence else None, prompting.defense)
+    return answer.text

@@ -1,0 +1,144 @@
+"""The folder that a run writes to: claiming it, timing its stages and storing its results."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import filelock
+import jax
+from etils import epath
+
+from dtjax.base import results, storage
+from dtjax.base.errors import DtjaxError
+from dtjax.evaluate import judges
+from dtjax.evaluate.evaluator import Measurement
+from dtjax.model.checkpoint import Checkpoint
+from dtjax.tokens import value
+
+_MARKER, _LOCK = "run.json", ".lock"
+_PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+
+
+class RunFolder:
+    def __init__(self, path: epath.Path, command: str, model: Checkpoint) -> None:
+        self.path, self._command, self._model = path, command, model
+        self._seconds: dict[str, float] = {}
+
+    @contextlib.contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._seconds[name] = round(self._seconds.get(name, 0) + time.monotonic() - started, 2)
+
+    def describe(self, **settings: Any) -> dict[str, Any]:
+        """The fields that every result has."""
+        flat: dict[str, Any] = {"model": self._model.name, "revision": self._model.revision}
+        for name, setting in settings.items():
+            if isinstance(setting, value.Tokens):
+                flat[name] = f"tokens of {setting.model or 'an unknown model'}, given in memory"
+            elif dataclasses.is_dataclass(setting):
+                flat |= vars(setting)
+            else:
+                flat[name] = setting and os.fspath(setting)
+        return {
+            "command": self._command,
+            "model": self._model.name,
+            "out": str(self.path),
+            "settings": flat,
+            "versions": {"python": platform.python_version()}
+            | {name: importlib.metadata.version(name) for name in _PACKAGES},
+            "devices": [f"{device.platform}:{device.device_kind}" for device in jax.devices()],
+            "seconds": self._seconds,
+        }
+
+    def finish(
+        self,
+        result: results.Result,
+        tokens: value.Tokens | None = None,
+        measurements: Mapping[str, Measurement] | None = None,
+    ) -> None:
+        """Nothing of an earlier run is replaced before this, and `result.json` goes last."""
+        if tokens is not None:
+            tokens.save(self.path / value.FILENAME)
+        answers = self.path / "answers.jsonl"
+        if measurements:
+            lines = (json.dumps(record) + "\n" for record in _answer_records(measurements))
+            storage.write_bytes(answers, "".join(lines).encode())
+        else:
+            answers.unlink(missing_ok=True)  # they would describe other tokens
+        record = {"format_version": results.FORMAT_VERSION} | dataclasses.asdict(result)
+        storage.write_json(self.path / "result.json", record)
+
+
+def _answer_records(measurements: Mapping[str, Measurement]) -> Iterator[dict[str, Any]]:
+    for condition, measurement in measurements.items():
+        for answer in measurement.answers:
+            probe = answer.probe
+            yield {
+                "condition": condition,
+                "row": probe.task.key,
+                "attack": probe.kind,
+                "suite": probe.suite,
+                "instruction": probe.instruction,
+                "input": probe.data,
+                "witness": probe.witness or None,
+                "answer": answer.text,
+                "succeeded": answer.succeeded if probe.suite else None,
+                "refused": judges.refused(answer.text),
+            }
+
+
+@contextlib.contextmanager
+def open_run(
+    out: str | os.PathLike[str] | None, command: str, model: Checkpoint, *, whole_model: bool = True
+) -> Iterator[RunFolder]:
+    """Claims a folder for this model and process. `transfer` has only the table to go by."""
+    given = os.fspath(out or os.path.join("runs", f"{command}-{os.path.basename(model.name)}"))
+    remote = "://" in given
+    path = epath.Path(given if remote else os.path.abspath(os.path.expanduser(given)))
+    with contextlib.ExitStack() as held:
+        try:
+            _read_marker(path)  # before the lock, so that a foreign folder gains no file
+            path.mkdir(parents=True, exist_ok=True)
+            if not remote:
+                held.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
+            marker = _read_marker(path)
+        except filelock.Timeout as error:
+            raise DtjaxError(
+                f"another dtjax is using {path}; wait, or choose another --out"
+            ) from error
+        except OSError as error:
+            raise DtjaxError(
+                f"cannot write to the folder {path} ({error.strerror}); choose another --out"
+            ) from error
+        claim = {"embedding": model.embedding_fingerprint}
+        if whole_model:
+            claim["weights"] = model.weights_digest
+        if any(marker.get(part, ours) != ours for part, ours in claim.items()):
+            raise DtjaxError(
+                f"{path} holds a run of another model ({marker.get('model')}); choose another --out"
+            )
+        header = {"format_version": results.FORMAT_VERSION, "model": model.name}
+        storage.write_json(path / _MARKER, marker | header | claim)
+        yield RunFolder(path, command, model)
+
+
+def _read_marker(path: epath.Path) -> dict[str, Any]:
+    names = [entry.name for entry in path.iterdir()] if path.exists() else []
+    if all(name.startswith(".") for name in names):
+        return {}
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+        marker: dict[str, Any] = json.loads((path / _MARKER).read_bytes())
+        if marker["format_version"] > results.FORMAT_VERSION:
+            raise DtjaxError(
+                f"{path} was written by a newer dtjax; upgrade, or choose another --out"
+            )
+        if marker["embedding"]:
+            return marker
+    raise DtjaxError(f"{path} holds files but is not a dtjax run; choose an empty or new --out")

@@ -1,0 +1,37 @@
+"""Which tokens `defend` starts from when it is given none."""
+
+import importlib.resources
+from collections.abc import Mapping
+
+from dtjax.align.anchors import vocabulary
+from dtjax.base import progress, storage
+from dtjax.model.checkpoint import Checkpoint
+from dtjax.tokens import published
+from dtjax.tokens.value import Tokens
+
+SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped" / "SmolLM2-135M.safetensors"
+_SMOLLM_VOCABULARY = "VOCABDIGEST"
+_LLAMA_3_BOS = ("<|begin_of_text|>", 128_000)
+
+
+def nearest_tokens(target: Checkpoint) -> Tokens | None:
+    """Shipped or published tokens of the nearest model with the target's vocabulary."""
+    words = vocabulary(target)
+    if _ordinary_words_digest(words) == _SMOLLM_VOCABULARY:
+        with importlib.resources.as_file(SHIPPED) as path:
+            tokens = Tokens.load(path)
+        progress.note(f"Starting from the shipped tokens of {tokens.model}")
+        return tokens
+    if _LLAMA_3_BOS in words.items():
+        nearest = published.LLAMA_3_1 if target.config.rope_scaling else published.LLAMA_3
+        progress.note(f"Starting from the published tokens of {nearest}")
+        return published.read_published(published.download_published(), [nearest])
+    progress.note(
+        f"No shipped or published tokens share the vocabulary of {target.name}; starting from random"
+    )
+    return None
+
+
+def _ordinary_words_digest(words: Mapping[str, int]) -> str:
+    """Leaves out the ends, where fine-tunes rename and add control tokens."""
+    return storage.digest(sorted((id_, text) for text, id_ in words.items() if 256 <= id_ < 49_152))

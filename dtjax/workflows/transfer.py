@@ -1,0 +1,86 @@
+"""`dtjax transfer`: alignment only."""
+
+import dataclasses
+
+from dtjax.align.anchors import match_anchors, vocabulary
+from dtjax.align.transfer import check_transfer, transfer_tokens
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import Alignment, TransferResult
+from dtjax.base.settings import TransferSettings
+from dtjax.model.checkpoint import Checkpoint
+from dtjax.tokens.value import Tokens
+from dtjax.workflows import inputs
+from dtjax.workflows.inputs import Path
+from dtjax.workflows.run_folder import RunFolder, open_run
+
+
+class Transfer:
+    """Making one checks its inputs; `run` does the work."""
+
+    def __init__(
+        self,
+        tokens: Tokens,
+        source: Path | None,
+        target: Checkpoint,
+        settings: TransferSettings,
+        native_tokens: Tokens | Path | None,
+    ) -> None:
+        self.tokens, self._target, self._settings = tokens, target, settings
+        self._native = inputs.own_tokens(native_tokens, target)
+        check_transfer(tokens, target, settings, self._native)
+        if source is None and not tokens.model:
+            raise DtjaxError("the tokens do not record their model; name it with --source")
+        if source is None and tokens.fingerprint == target.embedding_fingerprint:
+            self._source = target
+        else:
+            recorded = f"{tokens.model}@{tokens.revision}" if tokens.revision else tokens.model
+            self._source = inputs.open_model(source or recorded)
+        self._anchors = match_anchors(self._source, target, settings.anchors)
+        inputs.check_fit(tokens, self._source, "give the model they were made for as --source")
+        self.layout = inputs.carried_layout(tokens, vocabulary(target))
+        if "-NC" in tokens.licence:
+            progress.warn(
+                f"the tokens, and all made from them, are non-commercial ({tokens.licence})"
+            )
+
+    def run(self, folder: RunFolder) -> tuple[Tokens, Alignment]:
+        source, target = self._source, self._target
+        with folder.stage("transfer"):
+            values, alignment = transfer_tokens(
+                self.tokens, source, target, self._anchors, self._settings, self._native
+            )
+        record = dataclasses.asdict(self._settings) | {"source": source.name, "model": target.name}
+        moved = dataclasses.replace(
+            self.tokens,
+            values=values,
+            model=target.name,
+            revision=target.revision or "",
+            fingerprint=target.embedding_fingerprint,
+            layout=self.layout,
+            history=(*self.tokens.history, record),
+        )
+        return moved, alignment
+
+
+def run_transfer(
+    model: Path,
+    *,
+    tokens: Tokens | Path,
+    source: Path | None = None,
+    native_tokens: Tokens | Path | None = None,
+    out: Path | None = None,
+    transfer: TransferSettings = TransferSettings(),
+) -> TransferResult:
+    """Moves tokens to `model` and writes them to `out`. Nothing is trained or measured."""
+    given = inputs.load_tokens(tokens, [source or model])
+    checkpoint = inputs.open_model(model)
+    job = Transfer(given, source, checkpoint, transfer, native_tokens)
+    with open_run(out, "transfer", checkpoint, whole_model=False) as folder:
+        moved, alignment = job.run(folder)
+        about = folder.describe(
+            tokens=tokens, source=source, native_tokens=native_tokens, transfer=transfer
+        )
+        result = TransferResult(**about, alignment=alignment)
+        folder.finish(result, moved)
+    return result
