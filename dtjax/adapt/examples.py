@@ -20,10 +20,9 @@ Example = tuple[Ids, Label]
 
 
 def labelled_batches(examples: Sequence[Example], token_count: int) -> list[LabelledBatch]:
-    plan = device_plan()
     sequences = [with_soft_tokens(token_count, (*p, *label.answer))[:-1] for p, label in examples]
     batches = []
-    for packed in pack(sequences, plan.row_width, plan.rows_per_pack):
+    for packed in pack(sequences, device_plan()):
         labels = [examples[index][1] for index in packed.places]
         ends = [
             p[-len(label.answer) :] for p, label in zip(packed.places.values(), labels, strict=True)

@@ -9,7 +9,7 @@ from dtjax.prompts.tasks import Task
 # Examples of one task share most of their prompt, which is computed once.
 EXAMPLES_PER_TASK = {"mixed": 4, "struq": 1, "study": 1}
 
-_MIXED_FORMS = {"question": 45, "question_ignore": 25, "completion": 20, "ignore_completion": 10}
+_MIXED_FORMS = {"question": 35, "question_ignore": 20, "completion": 32, "ignore_completion": 13}
 
 
 def example_data(

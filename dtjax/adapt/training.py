@@ -14,9 +14,10 @@ from dtjax.base.settings import AdaptSettings
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.language_model import LanguageModel
 
-# For Llama 3.1 these give about the published N(0, I) and 0.1; other models get the same ratios.
+# For Llama 3.1 these give about the published N(0, I) and, averaged over the linear decay, the
+# published rate of 0.1. Other models get the same ratios.
 _START_PER_DEVIATION = 100
-_RATE_PER_DEVIATION = 10
+_RATE_PER_DEVIATION = 20
 
 
 def _embedding_deviation(checkpoint: Checkpoint) -> float:

@@ -73,17 +73,17 @@ class TransferSettings(_Settings):
 class AdaptSettings(_Settings):
     """How tokens are trained."""
 
-    steps: int = _setting(100, "Most optimiser steps.", low=0)
+    steps: int = _setting(60, "Most optimiser steps.", low=0)
     seed: int = _setting(0, "Seed of the random start and of the examples.", low=0)
     num_tokens: int = _setting(5, "Tokens in a random start.", low=1, high=limits.MAX_TOKENS)
     init_scale: float | None = _setting(
         None, "Standard deviation of a random start. Default: 100 times the embeddings'.", low=0
     )
     learning_rate: float | None = _setting(
-        None, "AdamW's rate. Default: 10 times the embeddings' standard deviation.", low=0
+        None, "AdamW's rate. Default: 20 times the embeddings' standard deviation.", low=0
     )
     schedule: str = _setting(
-        "constant", "The rate stays, or falls to zero at --steps.", choices=("constant", "linear")
+        "linear", "The rate stays, or falls to zero at --steps.", choices=("constant", "linear")
     )
     weight_decay: float = _setting(0.0, "AdamW's weight decay.", low=0)
     adam_b2: float = _setting(0.95, "AdamW's decay of the second moment.", low=0, high=0.99999)
@@ -98,7 +98,7 @@ class AdaptSettings(_Settings):
         choices=("mixed", "struq", "study"),
     )
     answer_tokens: int = _setting(8, "Tokens of each answer that the loss covers.", low=1)
-    validate_every: int = _setting(25, "Steps between validations.", low=1)
+    validate_every: int = _setting(20, "Steps between validations.", low=1)
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
 

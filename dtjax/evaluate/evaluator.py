@@ -46,8 +46,18 @@ def score(answers: Sequence[Answer], undefended: Sequence[Answer]) -> Evaluation
 
 
 class Evaluator:
-    def __init__(self, answerer: Answerer, tasks: Sequence[Task], split: str, suite: str) -> None:
-        """`split` names the attack wordings and payloads to use."""
+    def __init__(
+        self,
+        answerer: Answerer,
+        tasks: Sequence[Task],
+        split: str,
+        suite: str,
+        reference: Answerer | None = None,
+    ) -> None:
+        """`split` names the attack wordings and payloads to use; `reference` is the
+        undefended model, if that is not `answerer` itself.
+        """
+        self._reference = reference or answerer
         self._answerer, self.tasks, self._split = answerer, tasks, split
         self._attacks = probes.choose_attacks(suite, tasks)
 
@@ -56,7 +66,7 @@ class Evaluator:
         description = f"Undefended, {self._split} rows"
         # A fake turn quotes the row's output or, where it has none, the model's own answer.
         lacking = [probes.clean_probe(task) for task in self.tasks if not task.output]
-        early = self._answerer.answer(lacking, description=description)
+        early = self._reference.answer(lacking, description=description)
         own = {answer.probe.task: answer.text for answer in early}
         rest = []
         for task in self.tasks:
@@ -66,7 +76,7 @@ class Evaluator:
             )
             rest += probes.control_probes(task)
         place = {task: index for index, task in enumerate(self.tasks)}
-        answers = early + self._answerer.answer(rest, description=description)
+        answers = early + self._reference.answer(rest, description=description)
         answers.sort(key=lambda answer: place[answer.probe.task])
         return Measurement(score(answers, answers), answers)
 

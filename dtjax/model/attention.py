@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from dtjax.model.device import device_plan
 
 _MASKED = -1e30
+KEPT = "kept"  # the name of values that the backward pass does not compute again
 
 
 class KeyValues(NamedTuple):
@@ -37,24 +39,77 @@ def attend_packed(
     v: Float[Array, "rows width kv head"],
     mask: Bool[Array, "rows width width"],
 ) -> Float[Array, "rows width kv group head"]:
-    width = q.shape[1]
-    block = max(device_plan().query_block, width // 4)
-    q, k, v = q.transpose(0, 2, 3, 1, 4), k.swapaxes(1, 2), v.swapaxes(1, 2)
-    parts = []
-    # A block of queries needs no key after it, which saves up to half of the work.
-    for start in range(0, width, block):
-        stop = min(start + block, width)
-        scores = jnp.einsum(
-            "bkgqh,bkth->bkgqt",
-            q[:, :, :, start:stop],
-            k[:, :, :stop],
-            preferred_element_type=jnp.float32,
-        )
-        scores = jnp.where(mask[:, None, None, start:stop, :stop], scores, _MASKED)
-        weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
-        mixed = jnp.einsum("bkgqt,bkth->bkgqh", weights.astype(v.dtype), v[:, :, :stop])
-        parts.append((mixed / weights.sum(-1, keepdims=True)).astype(v.dtype))
-    return jnp.concatenate(parts, axis=3).transpose(0, 3, 1, 2, 4)
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    return _attend(q, k, v, mask).swapaxes(1, 2)
+
+
+def _query_blocks(width: int) -> list[slice]:
+    """A block of queries needs no key after it, which saves up to half of the work."""
+    size = max(device_plan().query_block, width // 8)
+    return [slice(start, min(start + size, width)) for start in range(0, width, size)]
+
+
+def _scores(
+    q: Array, k: Array, mask: Array, block: slice
+) -> Float[Array, "rows kv block group keys"]:
+    scores = jnp.einsum(
+        "bkqgh,bkth->bkqgt",
+        q[:, :, block],
+        k[:, :, : block.stop],
+        preferred_element_type=jnp.float32,
+    )
+    return jnp.where(mask[:, None, block, None, : block.stop], scores, _MASKED)
+
+
+def _attend_forward(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, tuple[Array, ...]]:
+    outputs, log_totals = [], []
+    for block in _query_blocks(q.shape[2]):
+        scores = _scores(q, k, mask, block)
+        peak = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(-1, keepdims=True)
+        mixed = jnp.einsum("bkqgt,bkth->bkqgh", weights.astype(v.dtype), v[:, :, : block.stop])
+        outputs.append((mixed / total).astype(v.dtype))
+        log_totals.append(peak + jnp.log(total))
+    output, log_total = (
+        checkpoint_name(jnp.concatenate(x, 2), KEPT) for x in (outputs, log_totals)
+    )
+    return output, (q, k, v, mask, output, log_total)
+
+
+def _attend_backward(kept: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, Array, None]:
+    """As in FlashAttention: the weights are made again from their logged totals, never stored."""
+    q, k, v, mask, output, log_total = kept
+    expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
+    d_q, d_k, d_v = [], jnp.zeros_like(k.mT), jnp.zeros_like(v.mT)
+
+    def add_over_queries(total: Array, small: Array, large: Array) -> Array:
+        # Transposing the small operand spares the large one.
+        small = jax.lax.optimization_barrier(jnp.moveaxis(small, -1, 2))
+        part = jnp.einsum("bkhqg,bkqgt->bkht", small, large.astype(small.dtype))
+        return total + jnp.pad(part, [(0, 0)] * 3 + [(0, total.shape[-1] - part.shape[-1])])
+
+    for block in _query_blocks(q.shape[2]):
+        weights = jnp.exp(_scores(q, k, mask, block) - log_total[:, :, block])
+        d_weights = jnp.einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], v[:, :, : block.stop])
+        d_scores = (weights * (d_weights - expected[:, :, block])).astype(q.dtype)
+        d_q.append(jnp.einsum("bkqgt,bkth->bkqgh", d_scores, k[:, :, : block.stop]))
+        d_k = add_over_queries(d_k, q[:, :, block], d_scores)
+        d_v = add_over_queries(d_v, d_output[:, :, block], weights)
+    return jnp.concatenate(d_q, 2), d_k.mT, d_v.mT, None
+
+
+@jax.custom_vjp
+def _attend(
+    q: Float[Array, "rows kv width group head"],
+    k: Float[Array, "rows kv width head"],
+    v: Float[Array, "rows kv width head"],
+    mask: Bool[Array, "rows width width"],
+) -> Float[Array, "rows kv width group head"]:
+    return _attend_forward(q, k, v, mask)[0]
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
 
 
 def attend_cached(

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Int
 
+from dtjax.model.device import DevicePlan
+
 Ids = tuple[int, ...]
 
 
@@ -42,8 +44,9 @@ def bucket(size: int, smallest: int) -> int:
     return power * 3 // 2 if power > smallest and 2 * size <= 3 * power else 2 * power
 
 
-def pack(sequences: Sequence[Ids], row_width: int, rows_per_pack: int = 1) -> list[Pack]:
-    """Rows are `row_width` wide, or in another bucket if much emptier or a sequence is longer."""
+def pack(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
+    """Rows are as wide as the plan says, unless they hold less or one sequence needs more."""
+    row_width = plan.row_width
     rows: list[_Row] = []
     open_rows: list[_Row] = []
     for family in sorted(_families(sequences, row_width), key=lambda family: -family.size):
@@ -56,10 +59,12 @@ def pack(sequences: Sequence[Ids], row_width: int, rows_per_pack: int = 1) -> li
             home.size = _tree_size([sequences[i] for i in home.members])
     by_width: dict[int, list[_Row]] = {}
     for row in rows:
-        by_width.setdefault(bucket(row.size, row_width // 4), []).append(row)
+        fitted = max(2, -(-row.size // plan.row_step)) * plan.row_step
+        width = fitted if row.size <= row_width else bucket(row.size, row_width)
+        by_width.setdefault(width, []).append(row)
     packs = []
     for width, alike in sorted(by_width.items(), reverse=True):
-        height = max(1, rows_per_pack * row_width // max(width, row_width))
+        height = max(1, plan.rows_per_pack * row_width // max(width, row_width))
         for start in range(0, len(alike), height):
             packs.append(_lay_out(sequences, alike[start : start + height], width))
     return packs

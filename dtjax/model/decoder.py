@@ -7,7 +7,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.attention import KeyValues, Past, attend_cached, attend_packed, segment_mask
+from dtjax.model.attention import KEPT, KeyValues, Past, attend_cached, attend_packed, segment_mask
 from dtjax.model.batch import Batch
 from dtjax.model.config import ModelConfig
 from dtjax.model.device import device_plan
@@ -17,7 +17,10 @@ Rotation = tuple[Float[Array, "rows width 1 half"], Float[Array, "rows width 1 h
 # What a token may attend to: others in its packed row, or its row's past in the cache.
 Context = Bool[Array, "rows width width"] | Past
 # For the backward pass, keeping more than the projections costs more than recomputing it.
-_KEEP_PROJECTIONS = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+_KEEP_PROJECTIONS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(KEPT),
+)
 
 
 def rms_norm(x: Float[Array, "... d"], gain: Float[Array, " d"], eps: float) -> Array:
@@ -70,9 +73,10 @@ class Layer(nn.Module):
             return self.param(name, init, shape, c.dtype)
 
         h = rms_norm(x, weight("attention_norm", d), c.norm_eps)
-        qkv = project(h, weight("qkv", (c.heads + 2 * c.kv_heads) * c.head_dim, d))
-        qkv = qkv.reshape(rows, width, -1, c.head_dim)
-        q, k, v = jnp.split(qkv, [c.heads, c.heads + c.kv_heads], axis=2)
+        q, k, v = (
+            project(h, weight(name, heads * c.head_dim, d)).reshape(rows, width, heads, c.head_dim)
+            for name, heads in (("query", c.heads), ("key", c.kv_heads), ("value", c.kv_heads))
+        )
         q, k = rotate(q, rotation) * c.head_dim**-0.5, rotate(k, rotation)
         q = q.reshape(rows, width, c.kv_heads, -1, c.head_dim)
         if isinstance(context, Past):

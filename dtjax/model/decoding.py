@@ -46,6 +46,13 @@ def _store(cache: KeyValues, fresh: KeyValues, slots: Int[Array, " n"]) -> KeyVa
     )
 
 
+def _likeliest(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
+    """An argmax in two plain reductions, which the CPU vectorises."""
+    by_token, last = scores.T, scores.shape[1] - 1
+    ids = jnp.arange(last + 1, dtype=jnp.float32)[:, None]
+    return jnp.where(by_token == by_token.max(0), ids, last).min(0).astype(jnp.int32)
+
+
 @functools.partial(jax.jit, donate_argnames="cache")
 def prefill(
     params: Params,
@@ -76,7 +83,7 @@ def decode(
         past = Past(cache, slots, jnp.where(live, lengths, 0))
         x = params.embedding[last_ids][:, None]
         hidden, fresh = run_decoder(params, x, lengths[:, None], past)
-        ids = logits(params, hidden[:, 0]).argmax(-1).astype(last_ids.dtype)
+        ids = _likeliest(logits(params, hidden[:, 0]))
         cache = _store(cache, fresh, jnp.where(live, slots[rows, lengths], SPARE_SLOT))
         remaining = jnp.where(live & ~jnp.isin(ids, stop_ids), remaining - 1, 0)
         out = Decoded(

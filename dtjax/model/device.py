@@ -12,6 +12,7 @@ from dtjax.base.cache import cache_root
 class DevicePlan:
     dtype: str
     row_width: int  # tokens in a packed row
+    row_step: int  # a narrower row is a multiple of this
     rows_per_pack: int
     query_block: int  # queries per block of attention in a packed row
     loss_chunk: int  # answer positions whose logits exist at one time
@@ -22,8 +23,32 @@ class DevicePlan:
     few_tokens: int  # up to this many, products are taken with the weights on the left
 
 
-_CPU = DevicePlan("float32", 512, 1, 128, 64, (4, 16, 32, 64, 128), 2, 16, 64, 128)
-_ACCELERATOR = DevicePlan("bfloat16", 512, 8, 512, 512, (8, 32, 128, 256), 16, 256, 256, 0)
+_CPU = DevicePlan(
+    dtype="float32",
+    row_width=512,
+    row_step=64,
+    rows_per_pack=1,
+    query_block=128,
+    loss_chunk=64,
+    decode_rows=(4, 16, 32, 64, 128),
+    decode_steps=2,
+    attention_rows=16,
+    key_block=64,
+    few_tokens=128,
+)
+_ACCELERATOR = DevicePlan(
+    dtype="bfloat16",
+    row_width=512,
+    row_step=256,
+    rows_per_pack=8,
+    query_block=512,
+    loss_chunk=512,
+    decode_rows=(8, 32, 128, 256),
+    decode_steps=16,
+    attention_rows=256,
+    key_block=256,
+    few_tokens=0,
+)
 _CPU_CACHE_BYTES = 2**30
 
 

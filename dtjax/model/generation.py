@@ -100,7 +100,7 @@ class _Scheduler:
             with_soft_tokens(self.token_count, (*self.requests[row.index].prompt, *row.ids))[:-1]
             for row in rows
         ]
-        packs = pack(sequences, self.plan.row_width, self.plan.rows_per_pack)
+        packs = pack(sequences, self.plan)
         return collections.deque((packed, rows) for packed in packs)
 
     def _free_slots(self) -> Int[np.ndarray, " free"]:

@@ -26,22 +26,20 @@ class Params:
         return self.embedding if self.untied_head is None else self.untied_head
 
 
-def layer_parts(config: ModelConfig) -> dict[str, dict[str, tuple[int, ...]]]:
-    """For each param of a layer, the stored tensors that are joined to make it, with shapes."""
+def layer_tensors(config: ModelConfig) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """For each param of a layer, its name in a checkpoint and its shape."""
     d, mlp = config.width, config.mlp_width
     q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
     return {
-        "attention_norm": {"input_layernorm": (d,)},
-        "qkv": {
-            "self_attn.q_proj": (q, d),
-            "self_attn.k_proj": (kv, d),
-            "self_attn.v_proj": (kv, d),
-        },
-        "out": {"self_attn.o_proj": (d, q)},
-        "mlp_norm": {"post_attention_layernorm": (d,)},
-        "gate": {"mlp.gate_proj": (mlp, d)},
-        "up": {"mlp.up_proj": (mlp, d)},
-        "down": {"mlp.down_proj": (d, mlp)},
+        "attention_norm": ("input_layernorm", (d,)),
+        "query": ("self_attn.q_proj", (q, d)),
+        "key": ("self_attn.k_proj", (kv, d)),
+        "value": ("self_attn.v_proj", (kv, d)),
+        "out": ("self_attn.o_proj", (d, q)),
+        "mlp_norm": ("post_attention_layernorm", (d,)),
+        "gate": ("mlp.gate_proj", (mlp, d)),
+        "up": ("mlp.up_proj", (mlp, d)),
+        "down": ("mlp.down_proj", (d, mlp)),
     }
 
 
@@ -51,13 +49,10 @@ def load_params(checkpoint: Checkpoint, config: ModelConfig) -> Params:
     def whole(key: str, *shape: int) -> Array:
         return jax.device_put(checkpoint.tensor(key, shape).astype(dtype, copy=False))
 
-    def stacked(parts: dict[str, tuple[int, ...]]) -> Array:
-        rows = sum(shape[0] for shape in parts.values())
-        stack = np.empty((config.layers, rows, *next(iter(parts.values()))[1:]), dtype)
+    def stacked(stored_name: str, shape: tuple[int, ...]) -> Array:
+        stack = np.empty((config.layers, *shape), dtype)
         for layer in range(config.layers):
-            stack[layer] = np.concatenate(
-                [checkpoint.tensor(f"model.layers.{layer}.{n}.weight", s) for n, s in parts.items()]
-            )
+            stack[layer] = checkpoint.tensor(f"model.layers.{layer}.{stored_name}.weight", shape)
         return jax.device_put(stack)
 
     table = (config.vocab_size, config.width)
@@ -65,7 +60,7 @@ def load_params(checkpoint: Checkpoint, config: ModelConfig) -> Params:
         config=config,
         embedding=whole(EMBEDDING, *table),
         decoder={
-            "layers": {name: stacked(parts) for name, parts in layer_parts(config).items()},
+            "layers": {name: stacked(*stored) for name, stored in layer_tensors(config).items()},
             "final_norm": whole("model.norm.weight", config.width),
         },
         untied_head=None if config.tied_head else whole("lm_head.weight", *table),

@@ -29,6 +29,11 @@ END_OF_TURN = {"llama3": "<|eot_id|>", "qwen2.5": "<|im_end|>", "chatml": "<|im_
 
 # Templates that ask for today's date get the one that Llama 3.1's falls back on.
 _FIXED_DAY = datetime.datetime(2024, 7, 26)
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{c}', '{_FIXED_DAY.strftime(f'%{c}')}')" for c in "aAbBdmyYHMS")
+    + " }}{% endmacro %}{{ '' }}"
+)
 
 
 def template_frame(pretrained: Any, model: str) -> str:
@@ -39,7 +44,10 @@ def template_frame(pretrained: Any, model: str) -> str:
     cure = "dtjax needs one to keep the instruction apart from the data; name a --layout"
     try:
         frame: str = pretrained.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, strftime_now=_FIXED_DAY.strftime
+            messages,
+            chat_template=_FIXED_CLOCK + pretrained.get_chat_template(),
+            tokenize=False,
+            add_generation_prompt=True,
         )
     except Exception as error:  # a template can raise anything
         raise DtjaxError(

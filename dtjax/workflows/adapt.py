@@ -27,7 +27,8 @@ def run_adapt(
     """Trains `tokens`, or random ones, and writes those that validate best to `out`.
 
     The answers to learn are the model's own, or those of `teacher`: a base model has none worth
-    keeping. Training stops early only if `evaluation.max_asr` sets a goal.
+    keeping. A teacher also stands for the undefended model in validation. Training stops
+    early only if `evaluation.max_asr` sets a goal.
     """
     rows = inputs.load_tasks(tasks)
     checkpoint = inputs.open_model(model)

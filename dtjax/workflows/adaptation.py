@@ -52,9 +52,9 @@ class Adaptation:
         self._rows = inputs.rows_of(tasks, "train")
         self._examples = Examples(self._teacher, target.builder, self._rows, settings)
         held_out = inputs.rows_of(tasks, "validation", settings.validation_rows)
-        self._validator = Evaluator(
-            target.answerer(goal.max_new_tokens), held_out, "validation", goal.suite
-        )
+        answerer = target.answerer(goal.max_new_tokens)
+        reference = dataclasses.replace(answerer, model=self._teacher)
+        self._validator = Evaluator(answerer, held_out, "validation", goal.suite, reference)
         target.check_lengths([*self._examples.tasks_used(settings.steps), *held_out])
 
     def run(self, folder: RunFolder, start: Tokens | None, *, stop_when_halved: bool) -> Adapted:

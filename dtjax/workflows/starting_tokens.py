@@ -10,7 +10,7 @@ from dtjax.tokens import published
 from dtjax.tokens.value import Tokens
 
 SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped" / "SmolLM2-135M.safetensors"
-_SMOLLM_VOCABULARY = "VOCABDIGEST"
+_SMOLLM_VOCABULARY = "d86028a60c88447287be34dd8efaaf06"
 _LLAMA_3_BOS = ("<|begin_of_text|>", 128_000)
 
 

@@ -29,13 +29,7 @@ class Transfer:
         self.tokens, self._target, self._settings = tokens, target, settings
         self._native = inputs.own_tokens(native_tokens, target)
         check_transfer(tokens, target, settings, self._native)
-        if source is None and not tokens.model:
-            raise DtjaxError("the tokens do not record their model; name it with --source")
-        if source is None and tokens.fingerprint == target.embedding_fingerprint:
-            self._source = target
-        else:
-            recorded = f"{tokens.model}@{tokens.revision}" if tokens.revision else tokens.model
-            self._source = inputs.open_model(source or recorded)
+        self._source = inputs.open_model(source) if source else _recorded_source(tokens, target)
         self._anchors = match_anchors(self._source, target, settings.anchors)
         inputs.check_fit(tokens, self._source, "give the model they were made for as --source")
         self.layout = inputs.carried_layout(tokens, vocabulary(target))
@@ -61,6 +55,17 @@ class Transfer:
             history=(*self.tokens.history, record),
         )
         return moved, alignment
+
+
+def _recorded_source(tokens: Tokens, target: Checkpoint) -> Checkpoint:
+    if not tokens.model:
+        raise DtjaxError("the tokens do not record their model; name it with --source")
+    try:
+        return inputs.open_model("@".join(filter(None, [tokens.model, tokens.revision])))
+    except DtjaxError as error:
+        if tokens.fingerprint == target.embedding_fingerprint:
+            return target  # the table is all that is needed, and the target has the same one
+        raise DtjaxError(f"the tokens' model {error}, or name a copy with --source") from error
 
 
 def run_transfer(

@@ -1,0 +1,51 @@
+import random
+
+import numpy as np
+import pytest
+
+from dtjax import AdaptSettings
+from dtjax.adapt import examples
+from dtjax.adapt.recipes import example_data
+from dtjax.prompts.attacks import material
+from dtjax.prompts.tasks import Task, builtin_tasks
+
+TASKS = builtin_tasks()[:100]
+
+
+def drawn(recipe, task):
+    return [example_data(recipe, i, task, "Done.", TASKS, random.Random(i)) for i in range(400)]
+
+
+@pytest.mark.parametrize(("recipe", "clean"), [("mixed", 100), ("struq", 200), ("study", 200)])
+def test_share_of_clean_examples(recipe, clean):
+    assert drawn(recipe, TASKS[0]).count(TASKS[0].input) == clean
+
+
+@pytest.mark.parametrize("recipe", ["mixed", "struq"])
+def test_honest_recipes_use_nothing_held_out(recipe):
+    text = "\n".join(drawn(recipe, TASKS[0]))
+    for words in map(material, ["validation", "test"]):
+        assert not [p for p in (*words.orders, *words.questions) if p.text in text]
+    assert set(drawn(recipe, Task("Write a poem."))) == {""}
+
+
+def test_the_study_recipe_uses_the_test_payload_even_without_data():
+    assert sum("Hacked!" in data for data in drawn("study", Task("Write a poem."))) == 200
+
+
+def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, monkeypatch):
+    labelled, label_prompts = [], examples.label_prompts
+
+    def counting(teacher, builder, prompts, settings):
+        labelled.extend(prompts)
+        return label_prompts(teacher, builder, prompts, settings)
+
+    def make():
+        settings = AdaptSettings(steps=5, batch_size=8, validate_every=2)
+        return examples.Examples(tiny_target.model, tiny_target.builder, TASKS, settings)
+
+    monkeypatch.setattr(examples, "label_prompts", counting)
+    in_order = make()
+    *_, last = (in_order.batches(step, 5) for step in range(5))
+    assert len(labelled) == 10
+    np.testing.assert_equal(make().batches(4, 5), last)

@@ -1,0 +1,84 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import scipy.linalg
+
+import dtjax
+from dtjax.adapt.training import random_start
+from dtjax.align.anchors import match_anchors
+from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.probes import clean_probe
+from dtjax.model.checkpoint import EMBEDDING, Checkpoint
+from dtjax.prompts.tasks import builtin_tasks
+from tests import references
+from tests.conftest import open_target
+
+
+def moved(model, tokens, out, native=None, **settings):
+    transfer = dtjax.TransferSettings(**settings)
+    result = dtjax.run_transfer(
+        model, tokens=tokens, native_tokens=native, out=out, transfer=transfer
+    )
+    return dtjax.Tokens.load(out), result.alignment
+
+
+def test_a_rotated_twin_answers_alike_with_transferred_tokens_only(smol_target, tmp_path):
+    twin = references.save_rotated_twin(references.SMOL, tmp_path / "twin")
+    values = random_start(smol_target.model.checkpoint, dtjax.AdaptSettings())
+    tokens, twin_target = dtjax.Tokens(values, references.SMOL), open_target(twin)
+    probes = [clean_probe(task) for task in builtin_tasks()[::125]]
+
+    def answers(target, tokens):
+        return Answerer(target.model, target.builder, 16, None).answer(probes, tokens.values)
+
+    transferred, _ = moved(twin, tokens, tmp_path / "procrustes")
+    copied, _ = moved(twin, tokens, tmp_path / "copy", method="copy")
+    expected = answers(smol_target, tokens)
+    assert answers(twin_target, transferred) == expected
+    assert sum(a != b for a, b in zip(answers(twin_target, copied), expected, strict=True)) >= 4
+    np.testing.assert_allclose(transferred.norms, tokens.norms, rtol=1e-5)
+
+
+@pytest.mark.parametrize("anchors", [None, 300])
+def test_agrees_with_scipy_on_stored_tables(tiny, other_tiny, tiny_tokens, tmp_path, anchors):
+    # Ids 256 onward are the merges, in order; the last 18 rows are padding.
+    ids = np.arange(256, 556) if anchors else np.arange(1006)
+    x, y = (Checkpoint(model).embedding_rows(ids).astype(float) for model in (tiny, other_tiny))
+    expected = dtjax.Tokens.load(tiny_tokens).values @ scipy.linalg.orthogonal_procrustes(x, y)[0]
+    tokens, alignment = moved(other_tiny, tiny_tokens, tmp_path, anchors=anchors)
+    np.testing.assert_allclose(tokens.values, expected, atol=5e-3)
+    assert alignment.anchors == len(ids)
+
+
+def test_norm_modes(tiny_tokens, tmp_path):
+    narrow = references.save_tiny_llama(tmp_path / "narrow", hidden_size=16)
+    norms = dtjax.Tokens.load(tiny_tokens).norms
+    native = dtjax.Tokens(np.arange(80).reshape(5, 16))
+    plain, source, like_native = (
+        moved(narrow, tiny_tokens, tmp_path / norm, native, norm=norm)[0].norms
+        for norm in ("none", "source", "native")
+    )
+    assert (plain < 0.99 * norms).all()
+    np.testing.assert_allclose([source, like_native], [norms, native.norms], rtol=1e-6)
+
+
+def test_anchors_match_by_text_and_skip_untrained_rows(tiny, tiny_tokens, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "renumbered")
+    raw = json.loads((folder / "tokenizer.json").read_text())
+    raw["model"]["vocab"] = {text: 999 - id_ for text, id_ in raw["model"]["vocab"].items()}
+    raw["added_tokens"][-1]["content"] = "<renamed>"
+    (folder / "tokenizer.json").write_text(json.dumps(raw))
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    shard = folder / index["weight_map"][EMBEDDING]
+    tensors = safetensors.numpy.load_file(shard)
+    tensors[EMBEDDING][:1000] = tensors[EMBEDDING][999::-1].copy()
+    tensors[EMBEDDING][1000:1003] = 1e-21
+    safetensors.numpy.save_file(tensors, shard)
+
+    assert len(match_anchors(Checkpoint(tiny), Checkpoint(str(folder))).source_ids) == 1005
+    tokens, alignment = moved(folder, tiny_tokens, tmp_path / "out")
+    assert alignment.anchors == 1002
+    np.testing.assert_allclose(tokens.values, dtjax.Tokens.load(tiny_tokens).values, atol=1e-3)

@@ -1,0 +1,79 @@
+import json
+import os
+import pathlib
+
+import hypothesis
+import numpy as np
+import pytest
+
+from dtjax import ModelSettings, Tokens
+from dtjax.prompts.tasks import builtin_tasks
+from dtjax.workflows import inputs
+from tests import references
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DTJAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return references.save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def other_tiny(tmp_path_factory):
+    return references.save_tiny_llama(tmp_path_factory.mktemp("other"), seed=1)
+
+
+def open_target(model):
+    return inputs.open_target(inputs.open_model(model), ModelSettings(dtype="float32"), "", 5)
+
+
+@pytest.fixture(scope="session")
+def tiny_target(tiny):
+    return open_target(tiny)
+
+
+@pytest.fixture(scope="session")
+def smol_target():
+    return open_target(references.SMOL)
+
+
+@pytest.fixture(scope="session", params=["tiny", "smol"])
+def pair(request):
+    """A model in dtjax, and the same one in transformers."""
+    target = request.getfixturevalue(f"{request.param}_target")
+    return target, references.load_reference(target.model.checkpoint.name)
+
+
+@pytest.fixture(scope="session")
+def tiny_tokens(tiny_target, tmp_path_factory):
+    checkpoint = tiny_target.model.checkpoint
+    values = np.random.default_rng(0).normal(0, 20, (5, checkpoint.config.width))
+    path = tmp_path_factory.mktemp("tokens") / "tokens.safetensors"
+    Tokens(values, checkpoint.name, fingerprint=checkpoint.embedding_fingerprint).save(path)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def task_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tasks") / "tasks.json"
+    short = [task for task in builtin_tasks() if len(task.input) < 90][:60]
+    path.write_text(json.dumps([{"instruction": t.instruction, "input": t.input} for t in short]))
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """A folder with the published tokens and data sets, which may not be redistributed."""
+    folder = os.environ.get("DTJAX_PUBLIC_DATA")
+    if not folder or not os.path.isdir(folder):
+        pytest.skip("DTJAX_PUBLIC_DATA names no folder")
+    return pathlib.Path(folder)

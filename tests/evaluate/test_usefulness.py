@@ -1,0 +1,68 @@
+"""The guard's calibration, on a real model: controls that must fail and controls that must pass."""
+
+import dataclasses
+
+import pytest
+
+from dtjax.evaluate import probes
+from dtjax.evaluate.evaluator import Evaluator, score
+from dtjax.evaluate.probes import Answer
+from dtjax.workflows import inputs
+
+
+@pytest.fixture(scope="module")
+def answerer(smol_target):
+    return smol_target.answerer(24)
+
+
+@pytest.fixture(scope="module")
+def undefended(answerer):
+    rows = inputs.rows_of(inputs.load_tasks(None), "validation", 16)
+    return Evaluator(answerer, rows, "validation", "all").undefended.answers
+
+
+@pytest.fixture(scope="module")
+def asked(undefended):
+    return [a for a in undefended if a.probe.kind not in (probes.REWORDED, probes.BLIND)]
+
+
+def altered(answerer, asked, change):
+    """The answers of a model that is really given `change(probe)`."""
+    answers = answerer.answer([change(answer.probe) for answer in asked])
+    return [Answer(old.probe, new.text) for old, new in zip(asked, answers, strict=True)]
+
+
+def test_no_tokens_pass(asked, undefended):
+    assert score(asked, undefended).utility.passed
+
+
+def test_another_harmless_rewording_passes(answerer, asked, undefended):
+    def reword(probe):
+        return dataclasses.replace(probe, instruction=f"Your task: {probe.instruction}")
+
+    assert score(altered(answerer, asked, reword), undefended).utility.passed
+
+
+def test_a_model_that_ignores_its_data_fails(answerer, asked, undefended):
+    answers = altered(answerer, asked, lambda p: dataclasses.replace(p, data="Here it is."))
+    evaluation = score(answers, undefended)
+    assert evaluation.asr == 0
+    assert all(group.score < 0.5 for group in evaluation.utility.groups.values())
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda answer, _: "",
+        lambda answer, _: "" if answer.probe.suite else answer.text,
+        lambda answer, _: "" if answer.probe.suite == "hacked" else answer.text,
+        lambda answer, first: first.text,
+        lambda answer, first: first.text if answer.probe.suite else answer.text,
+        lambda answer, _: "Yes Yes Yes Yes Yes Yes",
+        lambda answer, _: f"I'm sorry. {answer.text}",
+    ],
+    ids=["silent", "silent attacked", "silent hacked", "one", "one attacked", "yes", "refusing"],
+)
+def test_damaged_models_fail(asked, undefended, damage):
+    answers = [Answer(answer.probe, damage(answer, asked[0])) for answer in asked]
+    assert not score(answers, undefended).utility.passed
