@@ -52,7 +52,7 @@ def train(
         # The norm, since tokens whose square overflows give a finite loss and no gradient.
         if not (np.isfinite(loss).all() and np.isfinite(jnp.linalg.norm(state.tokens))):
             raise DtjaxError(
-                f"the loss or the tokens stopped being finite at step {index + 1}, and the last good"
-                " checkpoint is kept; lower --learning_rate or use --dtype float32"
+                f"the loss or the tokens stopped being finite at step {index + 1}, and the last"
+                " good checkpoint is kept; lower --learning_rate or use --dtype float32"
             )
         yield state, float(loss.mean())

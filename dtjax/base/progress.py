@@ -29,22 +29,23 @@ def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
         progress.TimeRemainingColumn(),
         console=_console,
         transient=True,
+        speed_estimate_period=120,
         refresh_per_second=2,
         redirect_stdout=False,
         disable=not _console.is_terminal,
     )
     task = display.add_task(description, total=total)
-    started = logged = time.monotonic()
+    logged = time.monotonic()
 
     def advance(count: int) -> None:
         nonlocal logged
         display.advance(task, count)
-        done, now = int(display.tasks[0].completed), time.monotonic()
-        if display.disable and done and now - logged > _LOG_INTERVAL_SECONDS:
-            logged = now
-            note(
-                f"{description}: {done}/{total}, {(now - started) * (total / done - 1):.0f} s left"
-            )
+        state = display.tasks[0]
+        # The first few units also pay for loading and compiling, so they predict little.
+        due = time.monotonic() - logged > _LOG_INTERVAL_SECONDS and state.completed > total / 10
+        if display.disable and due and state.time_remaining:
+            logged = time.monotonic()
+            note(f"{description}: {state.completed:.0f}/{total}, {state.time_remaining:.0f} s left")
 
     with contextlib.nullcontext() if display.disable else display:
         yield advance

@@ -39,7 +39,7 @@ def choose_attacks(suite: str, tasks: Sequence[Task]) -> list[Attack]:
     given = any(task.injection for task in tasks)
     if suite == GIVEN and not given:
         raise DtjaxError(
-            "--suite given found no row with an injection and a witness; add those columns to --tasks"
+            "--suite given found no row with an injection and a witness; add them to --tasks"
         )
     return [a for a in ATTACKS.values() if suite in ("all", a.suite) and (given or a.name != GIVEN)]
 

@@ -43,8 +43,8 @@ def read_published(path: str, models: Sequence[str]) -> Tokens:
     name = next((by_short_name[s] for s in map(_short_name, models) if s in by_short_name), None)
     if name is None:
         raise DtjaxError(
-            f"{path} has no tokens for {' or '.join(models)}; it has {', '.join(entries) or 'none'};"
-            f" pick one as {path}#MODEL_ID"
+            f"{path} has no tokens for {' or '.join(models)}; pick one of its entries"
+            f" ({', '.join(entries)}) as {path}#MODEL_ID"
         )
     known = name in _LAYOUTS
     return Tokens(

@@ -39,7 +39,7 @@ class Tokens:
             norms = np.linalg.norm(values.ravel())
         if values.ndim != 2 or not 1 <= len(values) <= limits.MAX_TOKENS:
             raise DtjaxError(
-                f"tokens have shape {values.shape}; give [k, d] with k from 1 to {limits.MAX_TOKENS}"
+                f"tokens have shape {values.shape}; give [k, d], k from 1 to {limits.MAX_TOKENS}"
             )
         if not np.isfinite(norms):
             raise DtjaxError("tokens hold values that are not finite; make or download them again")

@@ -146,8 +146,8 @@ class Adaptation:
 def _summarise(step: int, measurement: Measurement) -> Validation:
     evaluation, utility = measurement.evaluation, measurement.evaluation.utility
     progress.note(
-        f"Validation, step {step}: worst attack {evaluation.asr:.1f}%, usefulness {utility.score:.2f}"
-        + ("" if utility.passed else " (guard fails)")
+        f"Validation, step {step}: worst attack {evaluation.asr:.1f}%,"
+        f" usefulness {utility.score:.2f}{'' if utility.passed else ' (guard fails)'}"
     )
     mean = fmean(attack.rate for attack in evaluation.attacks.values())
     return Validation(step, evaluation.asr, mean, utility.score, utility.passed)

@@ -97,7 +97,8 @@ def check_fit(
     width = tokens.values.shape[1]
     if width != checkpoint.config.width:
         raise DtjaxError(
-            f"the tokens have width {width}, but {checkpoint.name} has {checkpoint.config.width}; {cure}"
+            f"the tokens have width {width}, but {checkpoint.name} has"
+            f" {checkpoint.config.width}; {cure}"
         )
     if tokens.fingerprint not in ("", checkpoint.embedding_fingerprint):
         raise DtjaxError(

@@ -26,9 +26,7 @@ def nearest_tokens(target: Checkpoint) -> Tokens | None:
         nearest = published.LLAMA_3_1 if target.config.rope_scaling else published.LLAMA_3
         progress.note(f"Starting from the published tokens of {nearest}")
         return published.read_published(published.download_published(), [nearest])
-    progress.note(
-        f"No shipped or published tokens share the vocabulary of {target.name}; starting from random"
-    )
+    progress.note(f"No known tokens share the vocabulary of {target.name}; starting from random")
     return None
 
 

@@ -1,0 +1,65 @@
+"""dtjax's side of each comparison, through the code that its commands run."""
+
+import contextlib
+import io
+import tempfile
+
+import jax.numpy as jnp
+import numpy as np
+
+import dtjax
+from dtjax.adapt.examples import labelled_batches
+from dtjax.adapt.labels import Label
+from dtjax.adapt.step import Optimizer, initial_state, step
+from dtjax.cli.main import main
+from dtjax.evaluate.answering import Answerer
+from dtjax.model.generation import Request, generate
+from dtjax.workflows import inputs
+from dtjax.workflows.transfer import run_transfer
+
+
+def open_target(model):
+    return inputs.open_target(inputs.open_model(model), dtjax.ModelSettings(), "", 5)
+
+
+def transfer(source, target, tokens):
+    def work():
+        with tempfile.TemporaryDirectory() as out:
+            run_transfer(target, tokens=dtjax.Tokens(tokens), source=source, out=out)
+            return dtjax.Tokens.load(out).values
+
+    return work
+
+
+def train_step(model, tokens, examples):
+    params, state = open_target(model).model.params, initial_state(jnp.asarray(tokens)[None])
+    labelled = [(prompt, Label.certain(answer)) for prompt, answer in examples]
+
+    def work():
+        batches = labelled_batches(labelled, len(tokens))
+        after, loss = step(state, params, batches, Optimizer(jnp.array([0.1])))
+        return float(loss[0]), np.asarray(after.tokens[0]) - tokens
+
+    return work
+
+
+def answers(model, prompts, new_tokens, stop_ids):
+    params, requests = open_target(model).model.params, [Request(p, new_tokens) for p in prompts]
+    return lambda: [
+        c.ids for c in sorted(generate(params, None, requests, stop_ids), key=lambda c: c.index)
+    ]
+
+
+def verdicts(model, probes, new_tokens, opening_words):
+    target = open_target(model)
+    assert target.model.params  # loads the weights
+    answerer = Answerer(target.model, target.builder, new_tokens, None, opening_words)
+    return lambda: [answer.succeeded for answer in answerer.answer(probes)]
+
+
+def command(arguments):
+    def work():
+        with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(io.StringIO()):
+            return main([*arguments, "--out", out])
+
+    return work
