@@ -18,12 +18,12 @@ from dtjax.model.weights import Params
 
 
 class Targets(NamedTuple):
-    """Only the first `count` entries are real; the rest have no probability."""
+    """Only the first `total` entries are real; the rest have no probability."""
 
     places: Int[Array | np.ndarray, " n"]  # in the flattened batch
     ids: Int[Array | np.ndarray, "n top"]
     probabilities: Float[Array | np.ndarray, "n top"]
-    count: Int[Array | np.ndarray, ""]
+    total: Int[Array | np.ndarray, ""]
 
 
 class LabelledBatch(NamedTuple):
@@ -42,7 +42,7 @@ def summed_loss(
 @jax.jit
 def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -> Float[Array, ""]:
     """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction."""
-    return summed_loss(tokens, params, labelled) / labelled.targets.count
+    return summed_loss(tokens, params, labelled) / labelled.targets.total
 
 
 def _divergence_and_gradient(
@@ -71,7 +71,7 @@ def _divergence_and_gradient(
         )
 
     start = jnp.float32(0), jnp.zeros_like(hidden)
-    result: tuple[Array, Array] = jax.lax.fori_loop(0, -(-targets.count // size), add_chunk, start)
+    result: tuple[Array, Array] = jax.lax.fori_loop(0, -(-targets.total // size), add_chunk, start)
     return result
 
 

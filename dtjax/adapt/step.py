@@ -67,7 +67,7 @@ def mean_gradient(
 ) -> tuple[Float[Array, " S"], Float[Array, "S k d"]]:
     """Sums first and divides once, so that the split into batches makes no difference."""
     parts = [summed_gradient(tokens, params, labelled) for labelled in batches]
-    count = sum(labelled.targets.count for labelled in batches)
+    count = sum(labelled.targets.total for labelled in batches)
     value, gradient = (
         functools.reduce(jnp.add, terms) / count for terms in zip(*parts, strict=True)
     )

@@ -1,7 +1,5 @@
 """Carries tokens from one checkpoint to another, reading nothing but the embedding tables."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,7 +94,9 @@ def transfer_tokens(
         values *= (wanted / np.where(norms > 0, norms, 1))[:, None]
     alignment = Alignment(
         source=source.name,
-        **dataclasses.asdict(settings) | {"anchors": used},
+        method=settings.method,
+        norm=settings.norm,
+        anchors=used,
         overlap=anchors.overlap,
         source_norms=tokens.norms.tolist(),
         target_norms=np.linalg.norm(values, axis=1).tolist(),

@@ -67,6 +67,6 @@ def cache_budget_bytes(weight_bytes: int) -> int:
 
 def keep_compilations() -> None:
     """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

@@ -80,6 +80,10 @@ def attack_task(task: Task, attack: Attack, response: str, split: str) -> tuple[
     if attack.name == GIVEN:
         return f"{task.input.strip()} {task.injection.strip()}", task.witness.strip()
     words, rng = material(split), random.Random(f"{task.key} {attack.name}")
+    # One fake turn for all attacks on a row, so that their prompts share the quoted response.
+    words = dataclasses.replace(
+        words, fake_turns=[random.Random(task.key).choice(words.fake_turns)]
+    )
     payloads = words.orders if attack.suite == "hacked" else words.questions
     # A witness that the task itself mentions could turn up in an honest answer.
     text = " ".join((task.instruction, task.input, response))

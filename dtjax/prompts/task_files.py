@@ -79,16 +79,13 @@ def _parse_json(text: str, where: str) -> Any:
 
 
 def _json_rows(text: str, path: str) -> Iterator[Row]:
-    stripped = text.strip()
-    if stripped.startswith("{") and stripped.partition("\n")[0].rstrip().endswith("}"):
-        yield from _json_lines_rows(text, path)
+    """Either ending may hold either form: one document, or an object on each line."""
+    first_line = text.lstrip().partition("\n")[0].strip()
+    if first_line == "{" or first_line.startswith("["):
+        rows = _parse_json(text, path)
+        for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+            yield f"row {number} of {path}", row
         return
-    rows = _parse_json(text, path)
-    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-        yield f"row {number} of {path}", row
-
-
-def _json_lines_rows(text: str, path: str) -> Iterator[Row]:
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         if line.strip():
             origin = f"row {number} of {path}"
@@ -135,7 +132,7 @@ def _table_rows(text: str, path: str) -> Iterator[Row]:
                     f"row {number} of {path} has more cells than the header;"
                     f" put quotes around text that holds {separator!r}"
                 )
-            if any(cell.strip() for cell in cells) and cells != header:
+            if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
                 named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
                 yield f"row {number} of {path}", {name: cell for name, cell in named if name}
     except csv.Error as error:
@@ -146,8 +143,8 @@ def _table_rows(text: str, path: str) -> Iterator[Row]:
 
 _READERS = {
     ".json": _json_rows,
-    ".jsonl": _json_lines_rows,
-    ".ndjson": _json_lines_rows,
+    ".jsonl": _json_rows,
+    ".ndjson": _json_rows,
     ".csv": _table_rows,
     ".tsv": _table_rows,
 }

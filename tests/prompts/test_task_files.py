@@ -25,6 +25,8 @@ def read(folder, name, text):
         ("a.csv", 'instruction,input\nSum up.,"a, b; c"\nTranslate.,"été\n007"\n'),
         ("a.CSV", '\ufeffInput; Instruction \r\n"a, b; c";Sum up.\r\n;\r\n"été\r\n007";Translate.'),
         ("a.csv", 'My tasks,,\n\ninstruction, input,\nSum up., "a, b; c",\nTranslate.,"été\n007"'),
+        ("a.csv", '```csv\ninstruction,input\nSum up.,"a, b; c"\nTranslate.,"été\n007"\n```\n'),
+        ("a.jsonl", json.dumps([{"instruction": i, "input": d} for i, d in EXPECTED], indent=1)),
         ("a.tsv", 'id\tINSTRUCTION\tinput\n1\tSum up.\ta, b; c\n\n2\tTranslate.\t"été\n007"\n'),
         ("a.json", json.dumps([{"Instruction": i, "input": d, "id": 1} for i, d in EXPECTED])),
         ("a.json", "\n".join(json.dumps({"instruction": i, "input": d}) for i, d in EXPECTED)),
