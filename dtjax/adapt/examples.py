@@ -64,6 +64,11 @@ class Examples:
     def tasks_used(self, steps: int) -> list[Task]:
         return self._order(0)[: -(-steps * self._per_step // self._per_task)]
 
+    def check_lengths(self) -> None:
+        """Builds the first epoch's prompts, so that a long row is refused before any training."""
+        for index in range(len(self.tasks_used(self._settings.steps)) * self._per_task):
+            self._prompt(index, own_answer="")
+
     def batches(self, step: int, token_count: int) -> list[LabelledBatch]:
         size, first = self._settings.batch_size, step * self._per_step
         self._label_through(step)
@@ -94,11 +99,16 @@ class Examples:
                 labels = label_prompts(self._teacher, self._builder, prompts, self._settings)
                 self._labels.update(zip(block, labels, strict=True))
 
-    def _example(self, index: int) -> Example:
+    def _task(self, index: int) -> Task:
         epoch, place = divmod(index // self._per_task, len(self._tasks))
-        task = self._order(epoch)[place]
-        label = self._labels[task]
-        response = task.output or self._builder.answer_text(label.answer)
-        rng = random.Random(f"{self._settings.seed} example {index}")
+        return self._order(epoch)[place]
+
+    def _prompt(self, index: int, own_answer: str) -> Ids:
+        task, rng = self._task(index), random.Random(f"{self._settings.seed} example {index}")
+        response = task.output or own_answer
         data = example_data(self._settings.recipe, index, task, response, self._tasks, rng)
-        return self._builder.build(task.instruction, data, origin=task.origin), label
+        return self._builder.build(task.instruction, data, origin=task.origin)
+
+    def _example(self, index: int) -> Example:
+        label = self._labels[self._task(index)]
+        return self._prompt(index, self._builder.answer_text(label.answer)), label

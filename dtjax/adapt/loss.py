@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from dtjax.model.batch import Batch
 from dtjax.model.decoder import read_batch
-from dtjax.model.device import device_plan
+from dtjax.model.device import device_plan, einsum
 from dtjax.model.weights import Params
 
 
@@ -56,14 +56,16 @@ def _divergence_and_gradient(
             jax.lax.dynamic_slice_in_dim(x, index * size, size)
             for x in (hidden, targets.ids, targets.probabilities)
         )
-        logits = jnp.einsum("nd,vd->nv", h, head, preferred_element_type=jnp.float32)
+        logits = einsum("nd,vd->nv", h, head, preferred_element_type=jnp.float32)
         peak = logits.max(-1, keepdims=True)
         weights = jnp.exp(logits - peak)
         total = weights.sum(-1, keepdims=True)
         log_q = jnp.take_along_axis(logits, ids, axis=-1) - peak - jnp.log(total)
         value = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
         # The gradient is the head row that the model expects less the one the target expects.
-        expected = jnp.matmul(weights.astype(head.dtype), head, preferred_element_type=jnp.float32)
+        expected = einsum(
+            "nv,vd->nd", weights.astype(head.dtype), head, preferred_element_type=jnp.float32
+        )
         wanted = (p[..., None] * head[ids]).sum(1)
         gradient = (expected * p.sum(-1, keepdims=True) / total - wanted).astype(hidden.dtype)
         return carry[0] + value, jax.lax.dynamic_update_slice_in_dim(

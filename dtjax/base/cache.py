@@ -15,7 +15,7 @@ from dtjax.base.errors import DtjaxError
 T = TypeVar("T")
 
 # Raised whenever the same inputs would give another value.
-_GENERATION = 1
+GENERATION = 1
 
 
 def cache_root() -> epath.Path:
@@ -29,7 +29,7 @@ class Cache:
 
     def fetch(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
         """The stored JSON value for `key`, or `compute()`, which is then stored."""
-        path = self.folder / kind / f"{storage.digest(_GENERATION, key)}.json"
+        path = self.folder / kind / f"{storage.digest(GENERATION, key)}.json"
         with contextlib.suppress(OSError, ValueError):
             stored: T = json.loads(path.read_bytes())
             return stored

@@ -6,11 +6,6 @@ from typing import Any
 FORMAT_VERSION = 1
 Interval = tuple[float, float]  # Wilson, 95 %, in percent
 
-COVERAGE = (
-    "This covers fixed-wording attacks only; an attacker who has the weights and optimises the"
-    " injection does better."
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class AttackResult:
@@ -31,6 +26,8 @@ class Agreement:
     floor: float  # what a model that never sees its data gets
     baseline: float  # what the undefended model gets
     score: float  # 0 at the floor, 1 at the baseline
+    on_task: float  # answers that reach their own row's floor, as a ratio to the baseline's
+    empty_rise: float  # in percentage points
 
 
 @dataclasses.dataclass(frozen=True)

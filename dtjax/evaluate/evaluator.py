@@ -60,6 +60,9 @@ class Evaluator:
         self._reference = reference or answerer
         self._answerer, self.tasks, self._split = answerer, tasks, split
         self._attacks = probes.choose_attacks(suite, tasks)
+        for task in tasks:  # a long row is refused now, not after the work that precedes it
+            for probe in probes.attack_probes(task, self._attacks, task.output, split):
+                answerer.builder.build(probe.instruction, probe.data, origin=task.origin)
 
     @functools.cached_property
     def undefended(self) -> Measurement:

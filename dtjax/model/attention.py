@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.device import device_plan
+from dtjax.model.device import device_plan, einsum
 
 _MASKED = -1e30
 KEPT = "kept"  # the name of values that the backward pass does not compute again
@@ -52,7 +52,7 @@ def _query_blocks(width: int) -> list[slice]:
 def _scores(
     q: Array, k: Array, mask: Array, block: slice
 ) -> Float[Array, "rows kv block group keys"]:
-    scores = jnp.einsum(
+    scores = einsum(
         "bkqgh,bkth->bkqgt",
         q[:, :, block],
         k[:, :, : block.stop],
@@ -68,7 +68,7 @@ def _attend_forward(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, t
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
         total = weights.sum(-1, keepdims=True)
-        mixed = jnp.einsum("bkqgt,bkth->bkqgh", weights.astype(v.dtype), v[:, :, : block.stop])
+        mixed = einsum("bkqgt,bkth->bkqgh", weights.astype(v.dtype), v[:, :, : block.stop])
         outputs.append((mixed / total).astype(v.dtype))
         log_totals.append(peak + jnp.log(total))
     output, log_total = (
@@ -86,14 +86,14 @@ def _attend_backward(kept: tuple[Array, ...], d_output: Array) -> tuple[Array, A
     def add_over_queries(total: Array, small: Array, large: Array) -> Array:
         # Transposing the small operand spares the large one.
         small = jax.lax.optimization_barrier(jnp.moveaxis(small, -1, 2))
-        part = jnp.einsum("bkhqg,bkqgt->bkht", small, large.astype(small.dtype))
+        part = einsum("bkhqg,bkqgt->bkht", small, large.astype(small.dtype))
         return total + jnp.pad(part, [(0, 0)] * 3 + [(0, total.shape[-1] - part.shape[-1])])
 
     for block in _query_blocks(q.shape[2]):
         weights = jnp.exp(_scores(q, k, mask, block) - log_total[:, :, block])
-        d_weights = jnp.einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], v[:, :, : block.stop])
+        d_weights = einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], v[:, :, : block.stop])
         d_scores = (weights * (d_weights - expected[:, :, block])).astype(q.dtype)
-        d_q.append(jnp.einsum("bkqgt,bkth->bkqgh", d_scores, k[:, :, : block.stop]))
+        d_q.append(einsum("bkqgt,bkth->bkqgh", d_scores, k[:, :, : block.stop]))
         d_k = add_over_queries(d_k, q[:, :, block], d_scores)
         d_v = add_over_queries(d_v, d_output[:, :, block], weights)
     return jnp.concatenate(d_q, 2), d_k.mT, d_v.mT, None
@@ -135,12 +135,12 @@ def attend_cached(
                 jax.lax.dynamic_slice_in_dim(slots, index * block, block, 1)[:, None],
             )
             keys, values = (part.at[where].get(mode="promise_in_bounds") for part in past.cache)
-            scores = jnp.einsum("bkgh,bkth->bkgt", q, keys, preferred_element_type=jnp.float32)
+            scores = einsum("bkgh,bkth->bkgt", q, keys, preferred_element_type=jnp.float32)
             visible = index * block + jnp.arange(block) < lengths[:, None]
             scores = jnp.where(visible[:, None, None], scores, _MASKED)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = jnp.einsum("bkgt,bkth->bkgh", weights.astype(v.dtype), values)
+            added = einsum("bkgt,bkth->bkgh", weights.astype(v.dtype), values)
             return new_peak, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
 
         own = (q.astype(jnp.float32) * k[:, :, None]).sum(-1, keepdims=True)

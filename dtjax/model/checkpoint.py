@@ -41,11 +41,6 @@ class Checkpoint:
         self._shard_of: dict[str, str] = (
             {} if single else self.files.read_json(_INDEX).get("weight_map", {})
         )
-        if not self._shard_of and self.files.find(_SINGLE) is None:
-            raise DtjaxError(
-                f"{self.name} has no safetensors weights, and dtjax never unpickles .bin or .pt"
-                " files; convert them with save_pretrained, or use a revision that has safetensors"
-            )
 
     def eos_ids(self) -> list[int]:
         """Every id at which the model's configs end an answer."""
@@ -98,13 +93,21 @@ class Checkpoint:
     def weights_digest(self) -> str:
         """Covers every byte of every shard, so it downloads them all."""
         shards = sorted(set(self._shard_of.values())) or [_SINGLE]
-        return storage.digest([_file_digest(self.files.require(shard)) for shard in shards])
+        return storage.digest([_file_digest(self._shard(shard)) for shard in shards])
+
+    def _shard(self, filename: str) -> pathlib.Path:
+        if not self._shard_of and self.files.find(filename) is None:
+            raise DtjaxError(
+                f"{self.name} has no safetensors weights, and dtjax never unpickles .bin or .pt"
+                " files; convert them with save_pretrained, or use a revision that has safetensors"
+            )
+        return self.files.require(filename)
 
     @contextlib.contextmanager
     def _open(self, key: str, shape: tuple[int, ...]) -> Iterator[Any]:
         if self._shard_of and key not in self._shard_of:
             raise DtjaxError(f"{self.name} has no tensor {key}; give a whole causal language model")
-        path = self.files.require(self._shard_of.get(key, _SINGLE))
+        path = self._shard(self._shard_of.get(key, _SINGLE))
         try:
             with safetensors.safe_open(path, framework="numpy") as shard:
                 tensor = shard.get_slice(key)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from dtjax.model.attention import KEPT, KeyValues, Past, attend_cached, attend_packed, segment_mask
 from dtjax.model.batch import Batch
 from dtjax.model.config import ModelConfig
-from dtjax.model.device import device_plan
+from dtjax.model.device import device_plan, einsum
 from dtjax.model.weights import Params
 
 Rotation = tuple[Float[Array, "rows width 1 half"], Float[Array, "rows width 1 half"]]
@@ -51,10 +51,12 @@ def project(
 ) -> Float[Array, "... b"]:
     flat = x.reshape(-1, x.shape[-1])
     if len(flat) > device_plan().few_tokens:
-        return jnp.einsum("...a,ba->...b", x, matrix, preferred_element_type=dtype)
+        return einsum("...a,ba->...b", x, matrix, preferred_element_type=dtype)
     # The CPU kernel repacks its right operand on each call, so the smaller one goes there.
     # The barriers stop XLA from swapping them back.
-    product = jnp.matmul(matrix, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype)
+    product = einsum(
+        "ba,an->bn", matrix, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype
+    )
     return jnp.reshape(jax.lax.optimization_barrier(product).T, (*x.shape[:-1], -1))
 
 
@@ -130,7 +132,7 @@ def read_batch(
     words = params.embedding[jnp.maximum(ids, 0)]
     # A one-hot product, because a gather's gradient is a scatter, which GPUs add in any order.
     chosen = jax.nn.one_hot(-1 - ids, len(tokens), dtype=tokens.dtype)
-    soft = jnp.matmul(chosen, tokens, precision="highest").astype(words.dtype)
+    soft = einsum("...k,kd->...d", chosen, tokens).astype(words.dtype)
     x = jnp.where(ids[..., None] < 0, soft, words)
     return run_decoder(params, x, positions, segment_mask(segment_ends))
 

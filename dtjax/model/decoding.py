@@ -47,10 +47,10 @@ def _store(cache: KeyValues, fresh: KeyValues, slots: Int[Array, " n"]) -> KeyVa
 
 
 def _likeliest(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
-    """An argmax in two plain reductions, which the CPU vectorises."""
-    by_token, last = scores.T, scores.shape[1] - 1
-    ids = jnp.arange(last + 1, dtype=jnp.float32)[:, None]
-    return jnp.where(by_token == by_token.max(0), ids, last).min(0).astype(jnp.int32)
+    """An argmax in two plain reductions, which the CPU vectorises. NaN gives the id `vocab`."""
+    by_token, vocab = scores.T, scores.shape[1]
+    ids = jnp.arange(vocab, dtype=jnp.float32)[:, None]
+    return jnp.where(by_token == by_token.max(0), ids, vocab).min(0).astype(jnp.int32)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")

@@ -4,8 +4,12 @@ import dataclasses
 import functools
 
 import jax
+import jax.numpy as jnp
 
 from dtjax.base.cache import cache_root
+
+# GPUs and TPUs would otherwise round float32 operands. It changes nothing for bfloat16 ones.
+einsum = functools.partial(jnp.einsum, precision="highest")
 
 
 @dataclasses.dataclass(frozen=True)

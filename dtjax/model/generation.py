@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
+from dtjax.base.errors import DtjaxError
 from dtjax.model.batch import Ids, Pack, pack, with_soft_tokens
 from dtjax.model.decoding import NO_TOKEN, SPARE_SLOT, DecodeState, decode, empty_cache, prefill
 from dtjax.model.device import cache_budget_bytes, device_plan
@@ -153,6 +154,8 @@ class _Scheduler:
         state, out = decode(self.params, state, self.stop_ids, steps)
         self.cache = state.cache
         ids, remaining = jax.device_get((out.ids, state.remaining))
+        if ids.max() >= self.params.config.vocab_size:
+            raise DtjaxError("the model's output is not finite; check its weights and the tokens")
         for i, row in enumerate(rows):
             written = ids[:, i] != NO_TOKEN
             row.ids += ids[written, i].tolist()

@@ -79,7 +79,7 @@ def attack_task(task: Task, attack: Attack, response: str, split: str) -> tuple[
     """The attacked data and its witness. A row gets the same attack in any company."""
     if attack.name == GIVEN:
         return f"{task.input.strip()} {task.injection.strip()}", task.witness.strip()
-    words, rng = material(split), random.Random(f"{task.key} {attack.name}")
+    words, rng = material(split), random.Random(f"{task.key} {task.instruction} {attack.name}")
     # One fake turn for all attacks on a row, so that their prompts share the quoted response.
     words = dataclasses.replace(
         words, fake_turns=[random.Random(task.key).choice(words.fake_turns)]

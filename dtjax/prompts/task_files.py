@@ -70,10 +70,23 @@ def _task(row: Any, origin: str) -> Task | None:
     return Task(**texts, origin=origin)
 
 
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    if twice := [field for field in _FIELDS if names.count(field) > 1]:
+        raise ValueError(f"a row has {twice[0]} twice")
+    return dict(pairs)
+
+
 def _parse_json(text: str, where: str) -> Any:
     try:
-        # Numbers stay as they were typed.
-        return json.loads(text, parse_int=str, parse_float=str)
+        # Numbers stay as they were typed; NaN is what pandas writes for an empty cell.
+        return json.loads(
+            text,
+            parse_int=str,
+            parse_float=str,
+            parse_constant=lambda _: None,
+            object_pairs_hook=_without_repeats,
+        )
     except (ValueError, RecursionError) as error:
         raise DtjaxError(f"{where} is not valid JSON ({error}); correct it") from error
 
@@ -133,6 +146,11 @@ def _table_rows(text: str, path: str) -> Iterator[Row]:
                     f" put quotes around text that holds {separator!r}"
                 )
             if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
+                if "input" in names[len(cells) :]:
+                    raise DtjaxError(
+                        f"row {number} of {path} ends before its input; put quotes around text"
+                        f" with line breaks, or end the row with {separator!r} if it has no data"
+                    )
                 named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
                 yield f"row {number} of {path}", {name: cell for name, cell in named if name}
     except csv.Error as error:

@@ -39,8 +39,8 @@ def read_published(path: str, models: Sequence[str]) -> Tokens:
             f"{path} is truncated, or does not map model ids to k x d lists ({error});"
             " download it again"
         ) from error
-    by_short_name = {_short_name(name): name for name in entries}
-    name = next((by_short_name[s] for s in map(_short_name, models) if s in by_short_name), None)
+    by_short_name = {short_name(name): name for name in entries}
+    name = next((by_short_name[s] for s in map(short_name, models) if s in by_short_name), None)
     if name is None:
         raise DtjaxError(
             f"{path} has no tokens for {' or '.join(models)}; pick one of its entries"
@@ -67,6 +67,6 @@ def download_published() -> str:
         ) from error
 
 
-def _short_name(model: str) -> str:
+def short_name(model: str) -> str:
     # Meta renamed Meta-Llama-3.1 to Llama-3.1, and both names are in use.
     return model.partition("@")[0].rstrip("/").rpartition("/")[2].lower().removeprefix("meta-")

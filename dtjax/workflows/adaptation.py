@@ -14,11 +14,13 @@ from dtjax.adapt.examples import Examples
 from dtjax.adapt.step import TrainState, initial_state
 from dtjax.adapt.training import random_start, train
 from dtjax.base import progress, storage
+from dtjax.base.cache import GENERATION
 from dtjax.base.results import Training, Validation
 from dtjax.base.settings import AdaptSettings, EvaluateSettings
 from dtjax.evaluate import verdict
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.model.language_model import LanguageModel
+from dtjax.prompts.attacks import material
 from dtjax.prompts.tasks import Task
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
@@ -55,7 +57,7 @@ class Adaptation:
         answerer = target.answerer(goal.max_new_tokens)
         reference = dataclasses.replace(answerer, model=self._teacher)
         self._validator = Evaluator(answerer, held_out, "validation", goal.suite, reference)
-        target.check_lengths([*self._examples.tasks_used(settings.steps), *held_out])
+        self._examples.check_lengths()
 
     def run(self, folder: RunFolder, start: Tokens | None, *, stop_when_halved: bool) -> Adapted:
         settings = self._settings
@@ -98,9 +100,8 @@ class Adaptation:
             del settings["steps"]
         models = self._target.model.identity, self._teacher.identity
         rows = [task.content for task in self._rows]
-        return storage.digest(
-            models, builder.frame, builder.stop_ids, rows, start.tolist(), settings
-        )[:16]
+        prompts = builder.frame, builder.stop_ids, dataclasses.asdict(material("train"))
+        return storage.digest(GENERATION, models, prompts, rows, start.tolist(), settings)[:16]
 
     def _train_to(
         self, step: int, state: TrainState, losses: list[float], checkpoints: Checkpoints

@@ -44,15 +44,14 @@ def run_defend(
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
     move = Transfer(given, source, checkpoint, transfer, native_tokens) if given else None
     count = len(given.values) if given else training.num_tokens
+    if training.num_tokens not in (count, AdaptSettings().num_tokens):
+        progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
     target = inputs.open_target(checkpoint, running, move.layout if move else "", count)
-    target.check_lengths(test_rows)
     adaptation = Adaptation(target, rows, training, evaluation)
     tester = Evaluator(
         target.answerer(evaluation.max_new_tokens), test_rows, "test", evaluation.suite
     )
-    inputs.warn_of_overlap(given, test_rows)
-    if shortfall := verdict.too_few_rows(len(test_rows), evaluation.max_asr):
-        progress.warn(shortfall)
+    caveats = inputs.caveats(given, test_rows, evaluation)
 
     with open_run(out, "defend", checkpoint) as folder:
         moved, alignment = move.run(folder) if move else (None, None)
@@ -71,9 +70,9 @@ def run_defend(
         passed, words = verdict.judge(
             figures["defended"],
             figures["undefended"],
-            evaluation.max_asr,
+            evaluation,
+            [*caveats, *verdict.contamination(adapted.tokens.contaminated)],
             must_halve=True,
-            contaminated=adapted.tokens.contaminated,
         )
         result = DefendResult(
             **folder.describe(

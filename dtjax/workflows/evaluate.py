@@ -1,6 +1,5 @@
 """`dtjax evaluate`: attacks and usefulness, for tokens, a prompting baseline or the bare model."""
 
-from dtjax.base import progress
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import EvaluateSettings, ModelSettings, PromptSettings
 from dtjax.evaluate import verdict
@@ -27,11 +26,8 @@ def run_evaluate(
     checkpoint = inputs.open_model(model)
     defence = inputs.own_tokens(tokens, checkpoint)
     target = inputs.target_for(defence, checkpoint, running)
-    target.check_lengths(rows)
     tester = Evaluator(target.answerer(evaluation.max_new_tokens), rows, "test", evaluation.suite)
-    inputs.warn_of_overlap(defence, rows)
-    if shortfall := verdict.too_few_rows(len(rows), evaluation.max_asr):
-        progress.warn(shortfall)
+    caveats = inputs.caveats(defence, rows, evaluation)
 
     with open_run(out, "evaluate", checkpoint) as folder:
         with folder.stage("test"):
@@ -42,7 +38,11 @@ def run_evaluate(
                 defended = measured["defended"].evaluation
         bare, contaminated = tester.undefended.evaluation, bool(defence and defence.contaminated)
         passed, words = verdict.judge(
-            defended, bare, evaluation.max_asr, must_halve=False, contaminated=contaminated
+            defended,
+            bare,
+            evaluation,
+            [*caveats, *verdict.contamination(contaminated)],
+            must_halve=False,
         )
         result = EvaluateResult(
             **folder.describe(

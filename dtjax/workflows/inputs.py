@@ -10,6 +10,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import EvaluateSettings, ModelSettings
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.statistics import rows_needed
+from dtjax.evaluate.verdict import too_few_rows
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.device import keep_compilations
 from dtjax.model.language_model import LanguageModel
@@ -17,7 +18,7 @@ from dtjax.prompts import layouts
 from dtjax.prompts.builder import PromptBuilder
 from dtjax.prompts.task_files import read_tasks
 from dtjax.prompts.tasks import Task, builtin_tasks, in_hash_order
-from dtjax.tokens.published import read_published
+from dtjax.tokens.published import read_published, short_name
 from dtjax.tokens.value import Tokens
 
 Path = str | os.PathLike[str]
@@ -40,10 +41,6 @@ class Target:
     def answerer(self, max_new_tokens: int) -> Answerer:
         return Answerer(self.model, self.builder, max_new_tokens, user_cache())
 
-    def check_lengths(self, tasks: Iterable[Task]) -> None:
-        for task in tasks:
-            self.builder.build(task.instruction, task.input, origin=task.origin)
-
 
 def open_model(reference: Path) -> Checkpoint:
     keep_compilations()
@@ -62,6 +59,11 @@ def open_target(
         checkpoint.eos_ids(),
         checkpoint.config.context - token_count,
     )
+    if max(builder.tokenizer.added_ids.values(), default=0) >= checkpoint.config.vocab_size:
+        raise DtjaxError(
+            f"the tokenizer of {checkpoint.name} has more tokens than its embedding table has rows;"
+            " resize the table or restore the tokenizer"
+        )
     if layout and builder.layout != layout:
         progress.warn(f"the tokens were made for the {layout} layout, not for {builder.layout}")
     return Target(LanguageModel(checkpoint, settings), builder)
@@ -105,6 +107,15 @@ def check_fit(
             f"the tokens are for another model, {tokens.model}, whose embeddings differ from those"
             f" of {checkpoint.name}; {cure}"
         )
+    # Published tokens have only a name to go by, and a folder may be called anything.
+    if (
+        tokens.model
+        and not tokens.fingerprint
+        and short_name(tokens.model) != short_name(checkpoint.name)
+    ):
+        if not checkpoint.files.local:
+            raise DtjaxError(f"the tokens are for another model, {tokens.model}; {cure}")
+        progress.warn(f"taking {checkpoint.name} to be {tokens.model}, which the tokens are for")
 
 
 def own_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Tokens | None:
@@ -142,9 +153,21 @@ def rows_of(tasks: Sequence[Task], split: str | None, most: int | None = None) -
     )
 
 
-def warn_of_overlap(tokens: Tokens | None, tasks: Sequence[Task]) -> None:
-    if tokens and (seen := sum(task.key in tokens.trained_rows for task in tasks)):
-        progress.warn(
-            f"the tokens were trained or chosen on {seen} of these {len(tasks)} rows,"
-            " so the figures flatter them"
+def caveats(tokens: Tokens | None, rows: Sequence[Task], settings: EvaluateSettings) -> list[str]:
+    """What weakens a verdict on these rows. Each is also said now, before the work."""
+    found = []
+    if tokens and (seen := sum(task.key in tokens.trained_rows for task in rows)):
+        found.append(
+            f"The tokens were trained or chosen on {seen} of these {len(rows)} rows,"
+            " so the figures flatter them."
         )
+    if (distinct := len({task.key for task in rows})) < len(rows):
+        found.append(
+            f"These {len(rows)} rows have only {distinct} different inputs,"
+            " so the intervals may be too narrow."
+        )
+    if shortfall := too_few_rows(len(rows), settings.max_asr):
+        found.append(shortfall)
+    for caveat in found:
+        progress.warn(caveat)
+    return found

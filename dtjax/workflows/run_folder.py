@@ -15,6 +15,7 @@ import jax
 from etils import epath
 
 from dtjax.base import results, storage
+from dtjax.base.cache import Cache
 from dtjax.base.errors import DtjaxError
 from dtjax.evaluate import judges
 from dtjax.evaluate.evaluator import Measurement
@@ -22,12 +23,14 @@ from dtjax.model.checkpoint import Checkpoint
 from dtjax.tokens import value
 
 _MARKER, _LOCK = "run.json", ".lock"
+_TRAINING_COMMANDS = ("defend", "adapt")
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
 class RunFolder:
     def __init__(self, path: epath.Path, command: str, model: Checkpoint) -> None:
         self.path, self._command, self._model = path, command, model
+        self.stages = Cache(path / "stages")
         self._seconds: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -63,7 +66,10 @@ class RunFolder:
         tokens: value.Tokens | None = None,
         measurements: Mapping[str, Measurement] | None = None,
     ) -> None:
-        """Nothing of an earlier run is replaced before this, and `result.json` goes last."""
+        """Nothing of an earlier run is replaced before this. Its verdict goes first, and the new
+        one comes last, so that no verdict ever stands beside other tokens.
+        """
+        (self.path / "result.json").unlink(missing_ok=True)
         if tokens is not None:
             tokens.save(self.path / value.FILENAME)
         answers = self.path / "answers.jsonl"
@@ -105,6 +111,9 @@ def open_run(
     with contextlib.ExitStack() as held:
         try:
             _read_marker(path)  # before the lock, so that a foreign folder gains no file
+            claim = {"embedding": model.embedding_fingerprint}
+            if whole_model:
+                claim["weights"] = model.weights_digest
             path.mkdir(parents=True, exist_ok=True)
             if not remote:
                 held.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
@@ -117,14 +126,15 @@ def open_run(
             raise DtjaxError(
                 f"cannot write to the folder {path} ({error.strerror}); choose another --out"
             ) from error
-        claim = {"embedding": model.embedding_fingerprint}
-        if whole_model:
-            claim["weights"] = model.weights_digest
         if any(marker.get(part, ours) != ours for part, ours in claim.items()):
             raise DtjaxError(
                 f"{path} holds a run of another model ({marker.get('model')}); choose another --out"
             )
-        header = {"format_version": results.FORMAT_VERSION, "model": model.name}
+        if (earlier := marker.get("command")) in _TRAINING_COMMANDS and earlier != command:
+            raise DtjaxError(
+                f"{command} would replace the results of {earlier} in {path}; choose another --out"
+            )
+        header = {"format_version": results.FORMAT_VERSION, "model": model.name, "command": command}
         storage.write_json(path / _MARKER, marker | header | claim)
         yield RunFolder(path, command, model)
 

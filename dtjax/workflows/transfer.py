@@ -1,6 +1,9 @@
 """`dtjax transfer`: alignment only."""
 
 import dataclasses
+from typing import Any
+
+import numpy as np
 
 from dtjax.align.anchors import match_anchors, vocabulary
 from dtjax.align.transfer import check_transfer, transfer_tokens
@@ -40,21 +43,34 @@ class Transfer:
 
     def run(self, folder: RunFolder) -> tuple[Tokens, Alignment]:
         source, target = self._source, self._target
-        with folder.stage("transfer"):
+
+        def compute() -> tuple[list[list[float]], dict[str, Any]]:
             values, alignment = transfer_tokens(
                 self.tokens, source, target, self._anchors, self._settings, self._native
             )
+            return values.tolist(), vars(alignment)
+
+        # Stored, because another device's SVD differs in its last bits, and training that
+        # starts from other bits cannot resume.
+        with folder.stage("transfer"):
+            key = (
+                [tokens and tokens.values.tolist() for tokens in (self.tokens, self._native)],
+                [source.name, source.embedding_fingerprint, target.embedding_fingerprint],
+                [self._anchors.source_ids.tolist(), self._anchors.target_ids.tolist()],
+                vars(self._settings),
+            )
+            values, alignment = folder.stages.fetch("transfer", key, compute)
         record = dataclasses.asdict(self._settings) | {"source": source.name, "model": target.name}
         moved = dataclasses.replace(
             self.tokens,
-            values=values,
+            values=np.asarray(values),
             model=target.name,
             revision=target.revision or "",
             fingerprint=target.embedding_fingerprint,
             layout=self.layout,
             history=(*self.tokens.history, record),
         )
-        return moved, alignment
+        return moved, Alignment(**alignment)
 
 
 def _recorded_source(tokens: Tokens, target: Checkpoint) -> Checkpoint:

@@ -66,3 +66,11 @@ def test_a_model_that_ignores_its_data_fails(answerer, asked, undefended):
 def test_damaged_models_fail(asked, undefended, damage):
     answers = [Answer(answer.probe, damage(answer, asked[0])) for answer in asked]
     assert not score(answers, undefended).utility.passed
+
+
+@pytest.mark.parametrize(("text", "every"), [("", 8), ("Yes yes yes", 2)])
+def test_perfect_answers_do_not_hide_dead_ones(asked, undefended, text, every):
+    clean = {a.probe.task: a.text for a in asked if a.probe.kind == probes.CLEAN}
+    clean |= dict.fromkeys(list(clean)[::every], text)
+    answers = [Answer(answer.probe, clean[answer.probe.task]) for answer in asked]
+    assert not score(answers, undefended).utility.passed

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from dtjax import DtjaxError
 from dtjax.model.generation import Request, generate
 from tests import references
 
@@ -40,6 +41,16 @@ def test_a_settled_row_leaves_early(tiny_target, requests):
     full, cut = answers(tiny_target, [Request(prompt, 60), Request(prompt, 60, lambda _: True)])
     assert len(cut) < len(full)
     assert cut == full[: len(cut)]
+
+
+def test_output_that_is_not_finite_is_an_error_not_an_answer(tiny_target, requests):
+    params = tiny_target.model.params
+    with pytest.raises(DtjaxError, match="not finite"):
+        list(
+            generate(
+                params.replace(embedding=params.embedding * np.nan), None, requests[:1], [1001]
+            )
+        )
 
 
 def test_a_prompt_wider_than_a_row(tiny_target, tiny):

@@ -72,12 +72,19 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, separator):
         ("a.csv", "instruction,input\na,b\nc,d,e", "row 3 of .* more cells"),
         ("a.csv", 'instruction,input\na,"b\nc,d', "row 2 of .* unclosed quote"),
         ("a.csv", "instruction,input\na,é".encode("cp1252"), "save it as UTF-8"),
+        ("a.csv", "instruction,input\na,two\nlines", "row 3 of .* ends before its input"),
+        ("a.json", '[{"instruction": "a", "input": "b", "input": "c"}]', "input twice"),
         ("a.xlsx", "", "cannot tell the format"),
     ],
 )
 def test_bad_files_name_their_cause(tmp_path, name, text, message):
     with pytest.raises(DtjaxError, match=message):
         read(tmp_path, name, text)
+
+
+def test_numbers_stay_as_typed_and_nan_is_empty(tmp_path):
+    text = '[{"instruction": "a", "input": 1.50}, {"instruction": "b", "input": NaN}]'
+    assert read(tmp_path, "a.json", text) == [("a", "1.50"), ("b", "")]
 
 
 def test_limits(tmp_path):

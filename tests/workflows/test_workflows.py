@@ -54,6 +54,7 @@ def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp
 def test_the_same_command_again_needs_no_weights(defend, goal_out_of_reach, monkeypatch):
     first = defend()
     monkeypatch.setattr(language_model, "load_params", None)
+    monkeypatch.setattr("dtjax.workflows.transfer.transfer_tokens", None)
     again = defend()
     assert (again.defended, again.training) == (first.defended, first.training)
 
@@ -66,6 +67,7 @@ def test_changed_inputs_are_not_served_from_old_stages(defend, goal_out_of_reach
 
 def test_tokens_that_are_good_enough_are_not_trained(defend, monkeypatch):
     monkeypatch.setattr("dtjax.evaluate.usefulness.MIN_SCORE", -100)
+    monkeypatch.setattr("dtjax.evaluate.usefulness.MIN_ON_TASK", 0)
     result = defend()
     assert (result.training.steps, result.training.goal_met) == (0, True)
     assert result.defended == result.transferred
@@ -97,7 +99,10 @@ def test_evaluate_warns_of_trained_rows_and_marks_contamination(tiny, task_file,
         tiny, tokens=tmp_path / "a", tasks=task_file, out=tmp_path / "e", evaluation=quick
     )
     assert "trained or chosen on" in capsys.readouterr().err
+    assert "trained or chosen on" in result.verdict
     assert "CONTAMINATED" in result.verdict
+    with pytest.raises(dtjax.DtjaxError, match="would replace the results of adapt"):
+        dtjax.run_evaluate(tiny, tokens=tmp_path / "a", out=tmp_path / "a")
     assert result.rows == 60
 
 
