@@ -80,7 +80,7 @@ class Comparisons:
                 self.row(f"step of 16, {recipe}, {name}", "PEFT", ours, peer, flops, agreement)
 
     def example(self, builder, recipe, index):
-        task = self.tasks[index // EXAMPLES_PER_TASK[recipe]]
+        task = [task for task in self.tasks if task.output][index // EXAMPLES_PER_TASK[recipe]]
         answer = builder.tokenizer.encode(task.output)[: dtjax.AdaptSettings().answer_tokens]
         response = builder.answer_text(answer)
         data = example_data(recipe, index, task, response, self.tasks, random.Random(index))
