@@ -1,5 +1,8 @@
 """Carries tokens from one checkpoint to another, reading nothing but the embedding tables."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,11 +27,12 @@ def fit_map(
     gram, used = jnp.zeros((source.config.width, target.config.width)), jnp.int32(0)
     floors = tuple(_UNTRAINED_NORM * table.embedding_norm for table in (source, target))
     count = len(anchors.source_ids)
+    size = math.ceil(count / math.ceil(count / BLOCK_ROWS))  # equal blocks need the least padding
     with progress.bar("Aligning", count) as advance:
-        for start in range(0, count, BLOCK_ROWS):
-            block = slice(start, start + BLOCK_ROWS)
-            x = _padded_rows(source, anchors.source_ids[block], min(count, BLOCK_ROWS))
-            y = _padded_rows(target, anchors.target_ids[block], min(count, BLOCK_ROWS))
+        for start in range(0, count, size):
+            block = slice(start, start + size)
+            x = _padded_rows(source, anchors.source_ids[block], size)
+            y = _padded_rows(target, anchors.target_ids[block], size)
             # Reading overlaps the product before it, but must not run further ahead than that.
             gram, used = _add_trained_rows(jax.block_until_ready(gram), used, x, y, floors)
             advance(len(anchors.source_ids[block]))
@@ -46,7 +50,7 @@ def _padded_rows(
     return rows if len(ids) == size else np.pad(rows, ((0, size - len(ids)), (0, 0)))
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnames="gram")
 def _add_trained_rows(
     gram: Float[Array, "a b"], used: Array, x: Array, y: Array, floors: tuple[float, float]
 ) -> tuple[Array, Array]:

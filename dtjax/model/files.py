@@ -18,6 +18,7 @@ class ModelFiles:
         folder = pathlib.Path(reference).expanduser()
         self.local = bool(reference) and folder.is_dir()
         self.revision: str | None = None
+        self._absent: set[str] = set()
         if self.local:
             self.folder = folder.resolve()
             self.name = str(self.folder)
@@ -37,7 +38,12 @@ class ModelFiles:
         path = self.folder / filename
         if path.is_file():
             return path
-        return None if self.local else self._download(filename)
+        if self.local or filename in self._absent:
+            return None
+        downloaded = self._download(filename)
+        if downloaded is None:
+            self._absent.add(filename)
+        return downloaded
 
     def require(self, filename: str) -> pathlib.Path:
         path = self.find(filename)
