@@ -19,7 +19,6 @@ class Optimizer(NamedTuple):
     learning_rate: Float[Array, " S"]
     weight_decay: float = 0.0
     decay_steps: float = float("inf")  # the rate falls linearly to zero over this many steps
-    clip_norm: float = float("inf")
     b2: float = 0.999
 
 
@@ -30,9 +29,8 @@ class TrainState(NamedTuple):
 
 
 def _adamw(optimizer: Optimizer) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.clip_by_global_norm(optimizer.clip_norm),
-        optax.adamw(optimizer.learning_rate, b2=optimizer.b2, weight_decay=optimizer.weight_decay),
+    return optax.adamw(
+        optimizer.learning_rate, b2=optimizer.b2, weight_decay=optimizer.weight_decay
     )
 
 

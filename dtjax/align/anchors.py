@@ -1,6 +1,8 @@
 """The tokens that two vocabularies share, matched by their text rather than their id."""
 
 import dataclasses
+import functools
+from collections.abc import Mapping
 
 import numpy as np
 from jaxtyping import Int
@@ -17,7 +19,8 @@ class Anchors:
     overlap: float  # the share of the larger vocabulary that both have
 
 
-def vocabulary(checkpoint: Checkpoint) -> dict[str, int]:
+@functools.lru_cache(maxsize=2)  # a run asks for its source's and its target's several times
+def vocabulary(checkpoint: Checkpoint) -> Mapping[str, int]:
     """Token text to id, most frequent first: for BPE, in the order of the merges."""
     path = checkpoint.files.require("tokenizer.json")
     raw = checkpoint.files.read_json(path.name)

@@ -48,11 +48,13 @@ class Checkpoint:
         stated = [self.files.read_json(name).get("eos_token_id") for name in names]
         return [int(id_) for ids in stated if ids is not None for id_ in np.ravel(ids)]
 
-    def tokenizer_digest(self) -> str:
-        """Fetches the tokenizer's files into `files.folder`, and covers all of them."""
+    def tokenizer_files(self) -> list[pathlib.Path | None]:
+        """Fetches them into `files.folder`. Only `tokenizer.json` must exist."""
         self.files.require("tokenizer.json")
-        paths = [self.files.find(name) for name in _TOKENIZER_FILES]
-        return storage.digest([path and _file_digest(path) for path in paths])
+        return [self.files.find(name) for name in _TOKENIZER_FILES]
+
+    def tokenizer_digest(self) -> str:
+        return storage.digest([path and _file_digest(path) for path in self.tokenizer_files()])
 
     def tensor(self, key: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
         with self._open(key, shape) as tensor:

@@ -33,8 +33,7 @@ def run_adapt(
     rows = inputs.load_tasks(tasks)
     checkpoint = inputs.open_model(model)
     start = inputs.own_tokens(tokens, checkpoint)
-    count = len(start.values) if start else training.num_tokens
-    target = inputs.open_target(checkpoint, running, start.layout if start else "", count)
+    target = inputs.target_for(start, checkpoint, running, training.num_tokens)
     tutor = LanguageModel(inputs.open_model(teacher), running) if teacher else None
     if tutor and vocabulary(tutor.checkpoint) != vocabulary(checkpoint):
         raise DtjaxError(f"{teacher} and {model} differ in vocabulary; choose another --teacher")

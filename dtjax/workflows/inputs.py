@@ -51,7 +51,7 @@ def open_target(
     checkpoint: Checkpoint, settings: ModelSettings, layout: str, token_count: int
 ) -> Target:
     """`layout` is that of the tokens, if any; the user's own choice comes first."""
-    checkpoint.tokenizer_digest()
+    checkpoint.tokenizer_files()
     builder = PromptBuilder(
         checkpoint.files.folder,
         checkpoint.name,
@@ -69,8 +69,11 @@ def open_target(
     return Target(LanguageModel(checkpoint, settings), builder)
 
 
-def target_for(tokens: Tokens | None, checkpoint: Checkpoint, settings: ModelSettings) -> Target:
-    layout, count = (tokens.layout, len(tokens.values)) if tokens else ("", 0)
+def target_for(
+    tokens: Tokens | None, checkpoint: Checkpoint, settings: ModelSettings, random_count: int = 0
+) -> Target:
+    """`random_count` is the size of the random start that stands in for absent tokens."""
+    layout, count = (tokens.layout, len(tokens.values)) if tokens else ("", random_count)
     return open_target(checkpoint, settings, layout, count)
 
 
