@@ -1,0 +1,1 @@
+"""Runs dtjax on Cloud TPUs; see docs/launch.md."""
