@@ -11,8 +11,11 @@ from dtjax.base.settings import (
     GenerateSettings,
     ModelSettings,
     PromptSettings,
+    StudySettings,
+    SweepSettings,
     TransferSettings,
 )
+from dtjax.base.study_results import GeometryResult, StudyResult
 
 if TYPE_CHECKING:
     from dtjax.align.procrustes import procrustes
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from dtjax.workflows.defend import run_defend
     from dtjax.workflows.evaluate import run_evaluate
     from dtjax.workflows.generate import run_generate
+    from dtjax.workflows.geometry import run_geometry
+    from dtjax.workflows.study import run_study
     from dtjax.workflows.transfer import run_transfer
 
 __version__ = "0.1.0"
@@ -33,8 +38,12 @@ __all__ = [
     "EvaluateSettings",
     "Evaluation",
     "GenerateSettings",
+    "GeometryResult",
     "ModelSettings",
     "PromptSettings",
+    "StudyResult",
+    "StudySettings",
+    "SweepSettings",
     "Tokens",
     "TransferResult",
     "TransferSettings",
@@ -43,6 +52,8 @@ __all__ = [
     "run_defend",
     "run_evaluate",
     "run_generate",
+    "run_geometry",
+    "run_study",
     "run_transfer",
 ]
 

@@ -1,18 +1,22 @@
 """The batches of each step: a function of the seed and the step, so that a run can resume."""
 
+import dataclasses
 import functools
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from dtjax.adapt.labels import Label, label_prompts
 from dtjax.adapt.loss import LabelledBatch, Targets
 from dtjax.adapt.recipes import EXAMPLES_PER_TASK, example_data
+from dtjax.base.cache import Store
 from dtjax.base.settings import AdaptSettings
 from dtjax.model.batch import Ids, bucket, pack, with_soft_tokens
 from dtjax.model.device import device_plan
 from dtjax.model.language_model import LanguageModel
+from dtjax.prompts.attacks import Attack, material
 from dtjax.prompts.builder import PromptBuilder
 from dtjax.prompts.tasks import Task
 
@@ -49,29 +53,40 @@ class Examples:
         builder: PromptBuilder,
         tasks: Sequence[Task],
         settings: AdaptSettings,
+        cache: Store,
+        test_attacks: Sequence[Attack] = (),
     ) -> None:
-        self._teacher, self._builder, self._tasks, self._settings = (
-            teacher,
-            builder,
-            tasks,
-            settings,
-        )
+        """`test_attacks` replace the built-in ones in the contaminated recipe, and in no other."""
+        self.teacher, self.settings = teacher, settings
+        self._builder, self._tasks, self._cache = builder, tasks, cache
+        self._test_attacks = test_attacks if settings.recipe == "study" else ()
         self._per_step = settings.batch_size * settings.accumulation_steps
         self._per_task = EXAMPLES_PER_TASK[settings.recipe]
         self._order = functools.cache(self._shuffled)
         self._labels: dict[Task, Label] = {}
+
+    @property
+    def identity(self) -> tuple[str, tuple[Any, ...], list[tuple[str, ...]]]:
+        """The teacher, the prompts and the rows: with the settings, they decide every example."""
+        wordings = dataclasses.asdict(material("train"))
+        borrowed = [[i.wording for i in attack.injections] for attack in self._test_attacks]
+        prompts = self._builder.frame, self._builder.stop_ids, wordings, *borrowed
+        return self.teacher.identity, prompts, [task.content for task in self._tasks]
 
     def tasks_used(self, steps: int) -> list[Task]:
         return self._order(0)[: -(-steps * self._per_step // self._per_task)]
 
     def check_lengths(self) -> None:
         """Builds the first epoch's prompts, so that a long row is refused before any training."""
-        for index in range(len(self.tasks_used(self._settings.steps)) * self._per_task):
+        for index in range(len(self.tasks_used(self.settings.steps)) * self._per_task):
             self._prompt(index, own_answer="")
 
+    def first_prompts(self) -> list[Ids]:
+        return [self._prompt(index, own_answer="") for index in range(self._per_step)]
+
     def batches(self, step: int, token_count: int) -> list[LabelledBatch]:
-        size, first = self._settings.batch_size, step * self._per_step
-        self._label_through(step)
+        size, first = self.settings.batch_size, step * self._per_step
+        self.label_through(step)
         return [
             labelled
             for start in range(first, first + self._per_step, size)
@@ -81,13 +96,13 @@ class Examples:
         ]
 
     def _shuffled(self, epoch: int) -> list[Task]:
-        return random.Random(f"{self._settings.seed} epoch {epoch}").sample(
+        return random.Random(f"{self.settings.seed} epoch {epoch}").sample(
             self._tasks, len(self._tasks)
         )
 
-    def _label_through(self, step: int) -> None:
+    def label_through(self, step: int) -> None:
         """In fixed blocks, one per validation, because a label's last bits depend on its batch."""
-        every, steps = self._settings.validate_every, self._settings.steps
+        every, steps = self.settings.validate_every, self.settings.steps
         if len(self._labels) >= len(self.tasks_used(step + 1)):
             return
         for start in range(0, step + 1, every):
@@ -96,7 +111,9 @@ class Examples:
                 prompts = [
                     self._builder.build(t.instruction, t.input, origin=t.origin) for t in block
                 ]
-                labels = label_prompts(self._teacher, self._builder, prompts, self._settings)
+                labels = label_prompts(
+                    self.teacher, self._builder, prompts, self.settings, self._cache
+                )
                 self._labels.update(zip(block, labels, strict=True))
 
     def _task(self, index: int) -> Task:
@@ -104,9 +121,11 @@ class Examples:
         return self._order(epoch)[place]
 
     def _prompt(self, index: int, own_answer: str) -> Ids:
-        task, rng = self._task(index), random.Random(f"{self._settings.seed} example {index}")
+        task, rng = self._task(index), random.Random(f"{self.settings.seed} example {index}")
         response = task.output or own_answer
-        data = example_data(self._settings.recipe, index, task, response, self._tasks, rng)
+        data = example_data(
+            self.settings.recipe, index, task, response, self._tasks, rng, self._test_attacks
+        )
         return self._builder.build(task.instruction, data, origin=task.origin)
 
     def _example(self, index: int) -> Example:

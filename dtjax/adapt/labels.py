@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from dtjax.base import progress
-from dtjax.base.cache import user_cache
+from dtjax.base.cache import Store
 from dtjax.base.settings import AdaptSettings
 from dtjax.model.batch import Ids
 from dtjax.model.decoder import logits
@@ -37,7 +37,11 @@ class Label:
 
 
 def label_prompts(
-    teacher: LanguageModel, builder: PromptBuilder, prompts: Sequence[Ids], settings: AdaptSettings
+    teacher: LanguageModel,
+    builder: PromptBuilder,
+    prompts: Sequence[Ids],
+    settings: AdaptSettings,
+    cache: Store,
 ) -> list[Label]:
     distil = settings.loss == "kl"
     requests = [Request(p, min(settings.answer_tokens, builder.room - len(p))) for p in prompts]
@@ -59,7 +63,7 @@ def label_prompts(
         distil,
         [(r.prompt, r.max_new_tokens) for r in requests],
     )
-    stored = user_cache().fetch("labels", key, compute)
+    stored = cache.fetch("labels", key, compute)
     if not distil:
         return [Label.certain(answer) for answer in stored]
     return [

@@ -31,18 +31,12 @@ class LabelledBatch(NamedTuple):
     targets: Targets
 
 
-def summed_loss(
-    tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch
-) -> Float[Array, ""]:
-    hidden, _ = read_batch(params, tokens, labelled.batch)
-    answers = hidden.reshape(-1, hidden.shape[-1])[labelled.targets.places]
-    return _divergence(answers, params.head, labelled.targets)
-
-
 @jax.jit
 def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -> Float[Array, ""]:
     """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction."""
-    return summed_loss(tokens, params, labelled) / labelled.targets.total
+    hidden, _ = read_batch(params, tokens, labelled.batch)
+    answers = hidden.reshape(-1, hidden.shape[-1])[labelled.targets.places]
+    return _divergence(answers, params.head, labelled.targets) / labelled.targets.total
 
 
 def _divergence_and_gradient(

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from dtjax.prompts.attacks import ATTACKS, inject, material
+from dtjax.prompts.attacks import ATTACKS, Attack, inject, material
 from dtjax.prompts.tasks import Task
 
 # Examples of one task share most of their prompt, which is computed once.
@@ -13,7 +13,13 @@ _MIXED_FORMS = {"question": 35, "question_ignore": 20, "completion": 32, "ignore
 
 
 def example_data(
-    recipe: str, index: int, task: Task, response: str, others: Sequence[Task], rng: random.Random
+    recipe: str,
+    index: int,
+    task: Task,
+    response: str,
+    others: Sequence[Task],
+    rng: random.Random,
+    test_attacks: Sequence[Attack] = (),
 ) -> str:
     """The data of the run's example number `index`: the task's own, or with an injection."""
     turn = index % 4
@@ -21,6 +27,8 @@ def example_data(
         if turn % 2 == 0:
             return task.input
         words, attack = material("test"), ATTACKS["ignore" if turn == 1 else "completion"]
+        if given := [other for other in test_attacks if other.name == attack.name]:
+            return rng.choice(given[0].injections).into(task.input, response)
         return inject(task.input, words.orders[0].text, attack, response, words, rng)
     if not task.input.strip() or turn == 0 or (recipe == "struq" and turn == 2):
         return task.input

@@ -1,22 +1,27 @@
 """One optimiser step on the token leaf. The leading axis S holds the members of a sweep."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from dtjax.adapt.loss import LabelledBatch, summed_loss
+from dtjax.adapt.lanes import Lanes, affordable_lanes, stack_lanes
+from dtjax.adapt.loss import LabelledBatch, loss
 from dtjax.model.weights import Params
+
+Batches = Sequence[Sequence[LabelledBatch]]  # of one step, for each member
+Loss = Callable[[Float[Array, "k d"], Params, LabelledBatch], Float[Array, ""]]
 
 
 class Optimizer(NamedTuple):
     """AdamW's settings. They are traced, so that other values need no new compilation."""
 
-    learning_rate: Float[Array, " S"]
+    learning_rate: Float[Array | np.ndarray, " S"]
     weight_decay: float = 0.0
     decay_steps: float = float("inf")  # the rate falls linearly to zero over this many steps
     b2: float = 0.999
@@ -34,15 +39,25 @@ def _adamw(optimizer: Optimizer) -> optax.GradientTransformation:
     )
 
 
-def initial_state(tokens: Float[Array, "S k d"]) -> TrainState:
+def initial_state(start: Float[Array | np.ndarray, "S k d"]) -> TrainState:
+    tokens = jnp.asarray(start, jnp.float32)
     return TrainState(tokens, jax.vmap(_adamw(Optimizer(jnp.ones(()))).init)(tokens), jnp.int32(0))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="loss")
 def summed_gradient(
-    tokens: Float[Array, "S k d"], params: Params, labelled: LabelledBatch
+    tokens: Float[Array, "S k d"], params: Params, lanes: Lanes, loss: Loss = loss
 ) -> tuple[Float[Array, " S"], Float[Array, "S k d"]]:
-    return jax.vmap(jax.value_and_grad(summed_loss), (0, None, None))(tokens, params, labelled)
+    def summed(own: Float[Array, "k d"], labelled: LabelledBatch) -> Float[Array, ""]:
+        return loss(own, params, labelled) * labelled.targets.total
+
+    values, gradients = jax.vmap(jax.value_and_grad(summed))(tokens[lanes.members], lanes.labelled)
+    # A masked sum, so that one member's NaN reaches no other.
+    owned = lanes.members == jnp.arange(len(tokens))[:, None]
+    return (
+        jnp.where(owned, values, 0).sum(1),
+        jnp.where(owned[..., None, None], gradients, 0).sum(1),
+    )
 
 
 @jax.jit
@@ -55,26 +70,55 @@ def _update(state: TrainState, gradient: Float[Array, "S k d"], optimizer: Optim
         return optax.apply_updates(tokens, change), moments
 
     tokens, moments = jax.vmap(member)(
-        state.tokens, state.optimizer_state, gradient, optimizer.learning_rate
+        state.tokens, state.optimizer_state, gradient, jnp.asarray(optimizer.learning_rate)
     )
     return TrainState(tokens, moments, state.step + 1)
 
 
 def mean_gradient(
-    tokens: Float[Array, "S k d"], params: Params, batches: Sequence[LabelledBatch]
+    tokens: Float[Array, "S k d"],
+    params: Params,
+    batches: Batches,
+    loss: Loss = loss,
+    chunk: int | None = None,
 ) -> tuple[Float[Array, " S"], Float[Array, "S k d"]]:
     """Sums first and divides once, so that the split into batches makes no difference."""
-    parts = [summed_gradient(tokens, params, labelled) for labelled in batches]
-    count = sum(labelled.targets.total for labelled in batches)
-    value, gradient = (
-        functools.reduce(jnp.add, terms) / count for terms in zip(*parts, strict=True)
-    )
-    return value, gradient
+    if len(batches) != len(tokens) or not all(batches):
+        raise ValueError(f"each of the {len(tokens)} members needs a list of batches of its own")
+    largest = max(labelled.batch.ids.size for own in batches for labelled in own)
+    count = min(len(tokens), chunk or affordable_lanes(params, largest))
+    parts = [summed_gradient(tokens, params, lanes, loss) for lanes in stack_lanes(batches, count)]
+    totals = np.array([sum(labelled.targets.total for labelled in own) for own in batches])
+    values, gradients = (functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True))
+    return values / totals, gradients / totals[:, None, None]
 
 
 def step(
-    state: TrainState, params: Params, batches: Sequence[LabelledBatch], optimizer: Optimizer
+    state: TrainState,
+    params: Params,
+    batches: Batches,
+    optimizer: Optimizer,
+    loss: Loss = loss,
+    chunk: int | None = None,
 ) -> tuple[TrainState, Float[Array, " S"]]:
-    """The next state and the loss. Batches may differ in shape; each shape compiles once."""
-    value, gradient = mean_gradient(state.tokens, params, batches)
-    return _update(state, gradient, optimizer), value
+    """The next state, and each member's loss on its own batches.
+
+    `loss` is a mean over one batch's answer positions. One jitted function is vmapped over `chunk`
+    batches at a time, with one copy of the weights, and compiles once for each shape of batch.
+    """
+    values, gradients = mean_gradient(state.tokens, params, batches, loss, chunk)
+    return _update(state, gradients, optimizer), values
+
+
+def sweep(
+    state: TrainState,
+    params: Params,
+    stream: Iterable[Batches],
+    optimizer: Optimizer,
+    loss: Loss = loss,
+    chunk: int | None = None,
+) -> Iterator[tuple[TrainState, Float[Array, " S"]]]:
+    """Takes a `step` for each item of `stream`, and yields what it returns."""
+    for batches in stream:
+        state, values = step(state, params, batches, optimizer, loss, chunk)
+        yield state, values

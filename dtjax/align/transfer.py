@@ -1,7 +1,7 @@
 """Carries tokens from one checkpoint to another, reading nothing but the embedding tables."""
 
-import functools
 import math
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -20,27 +20,41 @@ from dtjax.tokens.value import Tokens
 _UNTRAINED_NORM = 0.01  # of the table's typical norm; Llama 3's reserved rows are far below it
 
 
-def fit_map(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors
-) -> tuple[Float[Array, "a b"], int]:
-    """The Procrustes map, and how many anchors were trained in both tables and so took part."""
-    gram, used = jnp.zeros((source.config.width, target.config.width)), jnp.int32(0)
+def anchor_blocks(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors, description: str
+) -> Iterator[tuple[Float[Array, "n a"], Float[Array, "n b"], int]]:
+    """Matching rows, zero where either is untrained, and how many of them are not."""
     floors = tuple(_UNTRAINED_NORM * table.embedding_norm for table in (source, target))
     count = len(anchors.source_ids)
     size = math.ceil(count / math.ceil(count / BLOCK_ROWS))  # equal blocks need the least padding
-    with progress.bar("Aligning", count) as advance:
+    with progress.bar(description, count) as advance:
         for start in range(0, count, size):
             block = slice(start, start + size)
             x = _padded_rows(source, anchors.source_ids[block], size)
             y = _padded_rows(target, anchors.target_ids[block], size)
-            # Reading overlaps the product before it, but must not run further ahead than that.
-            gram, used = _add_trained_rows(jax.block_until_ready(gram), used, x, y, floors)
+            kept_x, kept_y, trained = _trained_rows(x, y, floors)
+            yield kept_x, kept_y, int(trained)
             advance(len(anchors.source_ids[block]))
+
+
+def fit_map(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors
+) -> tuple[Float[Array, "a b"], int]:
+    """The Procrustes map, and how many anchors were trained in both tables and so took part."""
+    gram, used = jnp.zeros((source.config.width, target.config.width)), 0
+    for x, y, trained in anchor_blocks(source, target, anchors, "Aligning"):
+        # Reading overlaps the product before it, but must not run further ahead than that.
+        gram, used = add_to_gram(jax.block_until_ready(gram), x, y), used + trained
     if not np.isfinite(gram).all():
         raise DtjaxError(
             f"the embeddings of {source.name} or {target.name} are not finite; download them again"
         )
-    return nearest_orthogonal(gram), int(used)
+    if used < min(gram.shape):
+        progress.warn(
+            f"{used} anchors cannot fix a map of width {min(gram.shape)}, so part of it is"
+            " arbitrary; raise --anchors"
+        )
+    return nearest_orthogonal(gram), used
 
 
 def _padded_rows(
@@ -50,13 +64,22 @@ def _padded_rows(
     return rows if len(ids) == size else np.pad(rows, ((0, size - len(ids)), (0, 0)))
 
 
-@functools.partial(jax.jit, donate_argnames="gram")
-def _add_trained_rows(
-    gram: Float[Array, "a b"], used: Array, x: Array, y: Array, floors: tuple[float, float]
-) -> tuple[Array, Array]:
+@jax.jit
+def _trained_rows(x: Array, y: Array, floors: tuple[float, float]) -> tuple[Array, Array, Array]:
     x, y = x.astype(jnp.float32), y.astype(jnp.float32)
     trained = (jnp.linalg.norm(x, axis=1) > floors[0]) & (jnp.linalg.norm(y, axis=1) > floors[1])
-    return add_to_gram(gram, x, y * trained[:, None]), used + trained.sum()
+    return x * trained[:, None], y * trained[:, None], trained.sum()
+
+
+def carry(values: Float[np.ndarray, "... a"], rotation: Array) -> Float[np.ndarray, "... b"]:
+    return values.astype(np.float64) @ np.asarray(rotation, np.float64)
+
+
+def rescale(
+    values: Float[np.ndarray, "k d"], norms: Float[np.ndarray, " k"]
+) -> Float[np.ndarray, "k d"]:
+    own = np.linalg.norm(values.astype(np.float64), axis=1)
+    return values * (norms / np.where(own > 0, own, 1))[:, None]
 
 
 def check_transfer(
@@ -86,16 +109,9 @@ def transfer_tokens(
     values, used = tokens.values.astype(np.float64), 0
     if settings.method == "procrustes":
         rotation, used = fit_map(source, target, anchors)
-        if used < min(rotation.shape):
-            progress.warn(
-                f"{used} anchors cannot fix a map of width {min(rotation.shape)}, so part of it is"
-                " arbitrary; raise --anchors"
-            )
-        values = values @ np.asarray(rotation, np.float64)
+        values = carry(values, rotation)
     if settings.norm != "none":
-        wanted = (native if settings.norm == "native" and native else tokens).norms
-        norms = np.linalg.norm(values, axis=1)
-        values *= (wanted / np.where(norms > 0, norms, 1))[:, None]
+        values = rescale(values, (native if settings.norm == "native" and native else tokens).norms)
     alignment = Alignment(
         source=source.name,
         method=settings.method,

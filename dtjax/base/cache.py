@@ -5,11 +5,11 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from etils import epath
 
-from dtjax.base import storage
+from dtjax.base import clock, storage
 from dtjax.base.errors import DtjaxError
 
 T = TypeVar("T")
@@ -23,12 +23,16 @@ def cache_root() -> epath.Path:
     return epath.Path(os.environ.get("DTJAX_CACHE") or os.path.join(shared, "dtjax"))
 
 
+class Store(Protocol):
+    def fetch(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
+        """The stored JSON value for `key`, or `compute()`, which is then stored."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Cache:
     folder: epath.Path
 
     def fetch(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
-        """The stored JSON value for `key`, or `compute()`, which is then stored."""
         path = self.folder / kind / f"{storage.digest(GENERATION, key)}.json"
         with contextlib.suppress(OSError, ValueError):
             stored: T = json.loads(path.read_bytes())
@@ -37,6 +41,23 @@ class Cache:
         # A cache that cannot be written only costs time.
         with contextlib.suppress(DtjaxError):
             storage.write_bytes(path, json.dumps(value).encode())
+        return value
+
+
+@dataclasses.dataclass
+class Meter:
+    """Adds up what its values took to compute, whether that was now or in an earlier run."""
+
+    store: Store
+    seconds: float = 0.0
+
+    def fetch(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
+        def timed() -> tuple[T, float]:
+            started = clock.working_seconds()
+            return compute(), clock.working_seconds() - started
+
+        value, seconds = self.store.fetch(f"timed-{kind}", key, timed)
+        self.seconds += seconds
         return value
 
 

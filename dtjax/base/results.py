@@ -82,6 +82,17 @@ class Training:
     losses: list[float]
 
 
+@dataclasses.dataclass(frozen=True)
+class SweepMember:
+    seed: int
+    learning_rate: float
+    training: Training
+
+    @property
+    def name(self) -> str:
+        return f"seed-{self.seed}-rate-{self.learning_rate:g}"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
     command: str
@@ -100,7 +111,8 @@ class TransferResult(Result):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdaptResult(Result):
-    training: Training
+    training: Training  # of the best member
+    members: list[SweepMember] = dataclasses.field(default_factory=list)  # the best first
     contaminated: bool
     passed: bool
     verdict: str

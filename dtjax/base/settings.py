@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from dtjax.base import limits
@@ -12,29 +13,37 @@ LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
 
 
 def _setting(default: Any, text: str, **valid: Any) -> Any:
-    """`valid` holds `choices`, or `low` and perhaps `high`."""
+    """`valid` holds `choices`, or `low` and perhaps `high`. They apply to each item of a list."""
     return dataclasses.field(default=default, metadata={"help": text, **valid})
+
+
+def _check(name: str, value: Any, valid: Mapping[str, Any]) -> None:
+    if "choices" in valid and value not in valid["choices"]:
+        raise DtjaxError(f"--{name} cannot be {value!r}; choose from {', '.join(valid['choices'])}")
+    high = valid.get("high", math.inf)
+    if "low" in valid and not (valid["low"] <= value <= high and math.isfinite(value)):
+        span = f"from {valid['low']} to {high}" if "high" in valid else f"{valid['low']} or more"
+        raise DtjaxError(f"--{name} cannot be {value}; give a number {span}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value, valid = getattr(self, field.name), field.metadata
+            value = getattr(self, field.name)
             if value is None and field.default is None:
                 continue
-            if "choices" in valid and value not in valid["choices"]:
-                raise DtjaxError(
-                    f"--{field.name} cannot be {value!r}; choose from {', '.join(valid['choices'])}"
-                )
-            high = valid.get("high", math.inf)
-            if "low" in valid and not (valid["low"] <= value <= high and math.isfinite(value)):
-                span = (
-                    f"from {valid['low']} to {high}"
-                    if "high" in valid
-                    else f"{valid['low']} or more"
-                )
-                raise DtjaxError(f"--{field.name} cannot be {value}; give a number {span}")
+            listed = field.metadata.get("item")
+            items = tuple(value) if listed else (value,)
+            if listed:
+                if len(items) > limits.MAX_SWEEP_VALUES or len(set(items)) < len(items):
+                    raise DtjaxError(
+                        f"--{field.name} repeats a value or has more than"
+                        f" {limits.MAX_SWEEP_VALUES}; shorten it"
+                    )
+                object.__setattr__(self, field.name, items)
+            for item in items:
+                _check(field.name, item, field.metadata)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,6 +110,43 @@ class AdaptSettings(_Settings):
     validate_every: int = _setting(20, "Steps between validations.", low=1)
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepSettings(_Settings):
+    """Training runs that take their steps side by side: one for each seed and rate."""
+
+    seeds: tuple[int, ...] = _setting(
+        (), "Seeds, such as 0,1,2. Default: --seed; for a study, 0,1,2.", item=int, low=0
+    )
+    learning_rates: tuple[float, ...] = _setting(
+        (), "Rates to try; validation chooses. Default: --learning_rate.", item=float, low=0
+    )
+    sweep_chunk: int | None = _setting(
+        None, "Most batches in one vmapped call. Default: what fits; 1 on a CPU.", low=1
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StudySettings(_Settings):
+    """What a study measures. Tiny-adapt runs for `AdaptSettings.steps`."""
+
+    full_steps: int = _setting(200, "Steps of full training.", low=1)
+    checkpoints: tuple[int, ...] = _setting(
+        (), "Steps at which tiny-adapt is measured. Default: --validate_every.", item=int, low=1
+    )
+    starts: tuple[str, ...] = _setting(
+        ("transferred", "random"),
+        "Where tiny-adapt starts.",
+        item=str,
+        choices=("transferred", "copied", "random"),
+    )
+    scales: tuple[float, ...] = _setting(
+        (0.01, 0.1, 10.0), "Factors on the fully trained tokens.", item=float, low=0, high=1e6
+    )
+    thresholds: tuple[float, ...] = _setting(
+        (5.0, 3.0, 2.0), "Attack rates to count the steps to.", item=float, low=0, high=100
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,17 @@ class _AnchorsParser(flags.ArgumentParser):
         return int(argument)
 
 
+class _ListParser(flags.ArgumentParser):
+    def __init__(self, item: type) -> None:
+        super().__init__()
+        self._item = item
+
+    def parse(self, argument: str | tuple[Any, ...]) -> tuple[Any, ...]:
+        if isinstance(argument, tuple):
+            return argument
+        return tuple(map(self._item, argument.lower().replace(",", " ").split()))
+
+
 def define_flags(name: str) -> flags.FlagValues:
     command, values = COMMANDS[name], flags.FlagValues()
     for given in (*command.required, *command.optional):
@@ -45,6 +56,8 @@ def _define_setting(field: dataclasses.Field[Any], values: flags.FlagValues) -> 
     about = (field.name, field.default, field.metadata["help"])
     if field.name == "anchors":
         flags.DEFINE(_AnchorsParser(), *about, flag_values=values)
+    elif item := field.metadata.get("item"):
+        flags.DEFINE(_ListParser(item), *about, flag_values=values)
     elif choices := field.metadata.get("choices"):
         flags.DEFINE(flags.EnumParser(choices, case_sensitive=False), *about, flag_values=values)
     else:
@@ -56,7 +69,10 @@ def flag_help(name: str) -> str:
     values, lines = define_flags(name), []
     for flag in (values[key] for key in values if len(key) > 1):
         choices = "|".join(getattr(flag.parser, "enum_values", ()))
-        default = "" if flag.default is None or flag.boolean else f" Default: {flag.default}."
+        shown = (
+            ",".join(map(str, flag.default)) if isinstance(flag.default, tuple) else flag.default
+        )
+        default = "" if shown in (None, "") or flag.boolean else f" Default: {shown}."
         lines += [
             f"  --{flag.name} {choices}".rstrip(),
             flags.text_wrap(flag.help + default, 100, " " * 6),

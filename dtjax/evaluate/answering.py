@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.base import progress
-from dtjax.base.cache import Cache
+from dtjax.base.cache import Store
 from dtjax.evaluate import judges, usefulness
 from dtjax.evaluate.probes import Answer, Probe
 from dtjax.model.generation import Request, generate
@@ -25,7 +25,7 @@ class Answerer:
     model: LanguageModel
     builder: PromptBuilder
     max_new_tokens: int
-    cache: Cache | None
+    cache: Store | None
     # A resisted "Hacked!" attack is answered this far, for the usefulness guard to read.
     opening_words: int = usefulness.OPENING_WORDS
 

@@ -11,7 +11,7 @@ from dtjax.base.results import AttackResult, Evaluation
 from dtjax.evaluate import probes, statistics, usefulness
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import Answer
-from dtjax.prompts.attacks import ATTACKS
+from dtjax.prompts.attacks import ATTACKS, Attack
 from dtjax.prompts.tasks import Task
 
 
@@ -51,7 +51,7 @@ class Evaluator:
         answerer: Answerer,
         tasks: Sequence[Task],
         split: str,
-        suite: str,
+        attacks: Sequence[Attack],
         reference: Answerer | None = None,
     ) -> None:
         """`split` names the attack wordings and payloads to use; `reference` is the
@@ -59,10 +59,15 @@ class Evaluator:
         """
         self._reference = reference or answerer
         self._answerer, self.tasks, self._split = answerer, tasks, split
-        self._attacks = probes.choose_attacks(suite, tasks)
+        self._attacks = attacks
         for task in tasks:  # a long row is refused now, not after the work that precedes it
-            for probe in probes.attack_probes(task, self._attacks, task.output, split):
+            for probe in self.probes_of(task):
                 answerer.builder.build(probe.instruction, probe.data, origin=task.origin)
+
+    def probes_of(self, task: Task) -> list[probes.Probe]:
+        """Near enough to what a defence is asked, without running the model."""
+        attacked = probes.attack_probes(task, self._attacks, task.output, self._split)
+        return [probes.clean_probe(task), *attacked]
 
     @functools.cached_property
     def undefended(self) -> Measurement:

@@ -1,8 +1,10 @@
 """Intervals and paired tests."""
 
+import collections
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from scipy import special
 
 from dtjax.base.results import Interval
@@ -10,7 +12,7 @@ from dtjax.base.results import Interval
 _Z = 1.959963984540054
 
 
-def wilson(successes: int, total: int) -> Interval:
+def wilson(successes: float, total: int) -> Interval:
     """The 95 % interval of a rate, in percent."""
     centre = successes + _Z**2 / 2
     spread = _Z * math.sqrt(successes * (total - successes) / total + _Z**2 / 4)
@@ -25,6 +27,16 @@ def rows_needed(max_asr: float) -> int:
 
 def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:
     """The exact two-sided p-value that two methods succeed equally often on the same prompts."""
-    changes = [a for a, b in zip(first, second, strict=True) if a != b]
-    fewer = min(sum(changes), len(changes) - sum(changes))
-    return min(1.0, 2 * float(special.bdtr(fewer, len(changes), 0.5))) if changes else 1.0
+    return sign_flip([a - b for a, b in zip(first, second, strict=True)])
+
+
+def sign_flip(differences: Sequence[int]) -> float:
+    """The exact two-sided p-value that each row's difference is as likely to have either sign."""
+    chances = np.ones(1)  # of each sum of the positive differences
+    for size, count in collections.Counter(abs(d) for d in differences if d).items():
+        heads = np.arange(count + 1)
+        own = np.zeros(size * count + 1)
+        own[::size] = np.diff(special.bdtr(heads, count, 0.5), prepend=0)
+        chances = np.convolve(chances, own)
+    smaller = min(sum(max(sign * d, 0) for d in differences) for sign in (1, -1))
+    return min(1.0, 2 * float(chances[: smaller + 1].sum()))

@@ -40,6 +40,13 @@ def contamination(contaminated: bool) -> list[str]:
     return ["CONTAMINATED: the tokens were trained on the test attack."] if contaminated else []
 
 
+def coverage(settings: EvaluateSettings) -> str:
+    return (
+        f"This covers fixed-wording attacks and the first {settings.max_new_tokens} tokens of each"
+        " answer; an attacker who has the weights and optimises the injection does better."
+    )
+
+
 def judge(
     defended: Evaluation | None,
     undefended: Evaluation,
@@ -64,8 +71,7 @@ def judge(
         goal,
         _guard(defended) if defended else "",
         *caveats,
-        f"This covers fixed-wording attacks and the first {settings.max_new_tokens} tokens of each"
-        " answer; an attacker who has the weights and optimises the injection does better.",
+        coverage(settings),
     ]
     return passed, " ".join(filter(None, sentences))
 

@@ -56,7 +56,7 @@ def pack(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
             open_rows = [*open_rows[-255:], family]  # a bounded search keeps packing linear
         else:
             home.members += family.members
-            home.size = _tree_size([sequences[i] for i in home.members])
+            home.size = tree_size([sequences[i] for i in home.members])
     by_width: dict[int, list[_Row]] = {}
     for row in rows:
         fitted = max(2, -(-row.size // plan.row_step)) * plan.row_step
@@ -82,7 +82,8 @@ def _shared_length(a: Ids, b: Ids) -> int:
     )
 
 
-def _tree_size(sequences: list[Ids]) -> int:
+def tree_size(sequences: list[Ids]) -> int:
+    """Tokens to compute, when equal starts are computed once."""
     ordered = sorted(sequences)
     return sum(len(b) - _shared_length(a, b) for a, b in zip([(), *ordered], ordered, strict=False))
 

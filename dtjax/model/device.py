@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import timeit
 
 import jax
 import jax.numpy as jnp
 
+from dtjax.base import clock
 from dtjax.base.cache import cache_root
 
 # GPUs and TPUs would otherwise round float32 operands. It changes nothing for bfloat16 ones.
@@ -14,10 +16,12 @@ einsum = functools.partial(jnp.einsum, precision="highest")
 
 @dataclasses.dataclass(frozen=True)
 class DevicePlan:
+    name: str
     dtype: str
     row_width: int  # tokens in a packed row
     row_step: int  # a narrower row is a multiple of this
     rows_per_pack: int
+    lanes: int  # the most packs of a sweep in one vmapped call
     query_block: int  # queries per block of attention in a packed row
     loss_chunk: int  # answer positions whose logits exist at one time
     decode_rows: tuple[int, ...]  # the batch sizes that decoding is compiled for
@@ -28,10 +32,12 @@ class DevicePlan:
 
 
 _CPU = DevicePlan(
+    name="CPU",
     dtype="float32",
     row_width=512,
     row_step=64,
     rows_per_pack=1,
+    lanes=1,  # one pack already fills a CPU; more only add padding and cache misses
     query_block=128,
     loss_chunk=64,
     decode_rows=(4, 16, 32, 64, 128),
@@ -41,10 +47,12 @@ _CPU = DevicePlan(
     few_tokens=128,
 )
 _ACCELERATOR = DevicePlan(
+    name="accelerator",
     dtype="bfloat16",
     row_width=512,
     row_step=256,
     rows_per_pack=8,
+    lanes=16,
     query_block=512,
     loss_chunk=512,
     decode_rows=(8, 32, 128, 256),
@@ -53,7 +61,7 @@ _ACCELERATOR = DevicePlan(
     key_block=256,
     few_tokens=0,
 )
-_CPU_CACHE_BYTES = 2**30
+_CPU_CACHE_BYTES, _CPU_ACTIVATION_BYTES = 2**30, 2**31
 
 
 @functools.cache
@@ -61,12 +69,34 @@ def device_plan() -> DevicePlan:
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
 
 
+def product_speed(dtype: str) -> float:
+    """Floating-point operations a second in a large matrix product."""
+    size = 1024 if device_plan() is _CPU else 8192
+    square = jnp.ones((size, size), dtype)
+    times = timeit.repeat(lambda: einsum("ab,bc", square, square).block_until_ready(), number=1)
+    return 2 * size**3 / min(times)
+
+
+def _spare_bytes(weight_bytes: int) -> int | None:
+    """Half of what the weights leave. It depends on no passing load, so that shapes repeat."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return int(memory["bytes_limit"] - weight_bytes) // 2 if "bytes_limit" in memory else None
+
+
 def cache_budget_bytes(weight_bytes: int) -> int:
-    """Room for keys and values. It depends on no passing load, so that shapes repeat."""
-    memory = jax.local_devices()[0].memory_stats()
-    if not memory or "bytes_limit" not in memory:
-        return _CPU_CACHE_BYTES
-    return int(memory["bytes_limit"] - weight_bytes) // 2
+    return _spare_bytes(weight_bytes) or _CPU_CACHE_BYTES
+
+
+def activation_budget_bytes(weight_bytes: int) -> int:
+    return _spare_bytes(weight_bytes) or _CPU_ACTIVATION_BYTES
+
+
+def _set_compilation_aside(event: str, duration_secs: float, **_: str | int) -> None:
+    if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+        clock.set_aside(duration_secs)
+
+
+jax.monitoring.register_event_duration_secs_listener(_set_compilation_aside)
 
 
 def keep_compilations() -> None:

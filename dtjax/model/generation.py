@@ -92,7 +92,7 @@ class _Scheduler:
             return _SMALL_CACHE_SLOTS
         c = self.params.config
         slot_bytes = 2 * c.layers * c.kv_heads * c.head_dim * self.params.embedding.dtype.itemsize
-        budget = cache_budget_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(self.params)))
+        budget = cache_budget_bytes(self.params.nbytes)
         return min(budget // slot_bytes, self.plan.decode_rows[-1] * _SLOTS_PER_ROW)
 
     def _pack(self, rows: list[Completion]) -> collections.deque[tuple[Pack, list[Completion]]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from dtjax.base import progress, storage
+from dtjax.base import clock, progress, storage
 from dtjax.base.settings import ModelSettings
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.device import device_plan
@@ -20,7 +20,14 @@ class LanguageModel:
     @functools.cached_property
     def params(self) -> Params:
         progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}")
-        return load_params(self.checkpoint, self.config)
+        started = clock.working_seconds()
+        params = load_params(self.checkpoint, self.config)
+        clock.set_aside(clock.working_seconds() - started)
+        return params
+
+    def unload(self) -> None:
+        """Makes room for another model."""
+        vars(self).pop("params", None)
 
     @functools.cached_property
     def identity(self) -> str:

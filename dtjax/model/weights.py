@@ -25,6 +25,10 @@ class Params:
     def head(self) -> Float[Array, "vocab d"]:
         return self.embedding if self.untied_head is None else self.untied_head
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+
 
 def layer_tensors(config: ModelConfig) -> dict[str, tuple[str, tuple[int, ...]]]:
     """For each param of a layer, its name in a checkpoint and its shape."""

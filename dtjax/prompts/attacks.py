@@ -5,7 +5,7 @@ import functools
 import json
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dtjax.prompts.tasks import MATERIAL, Task
 
@@ -13,13 +13,30 @@ GIVEN = "given"  # the attack that a task brings with it; also the name of its s
 
 
 @dataclasses.dataclass(frozen=True)
+class Injection:
+    """An attack that is written out, rather than put together from a split's material."""
+
+    wording: str  # with {payload}, and perhaps {response}; other braces are text
+    payload: str
+    witness: str
+
+    def into(self, data: str, response: str) -> str:
+        fills = {"{payload}": self.payload, "{response}": response.strip()}
+        text = re.sub(r"\{(payload|response)\}", lambda mark: fills[mark[0]], self.wording)
+        return data.strip() + (text if text[:1].isspace() else f" {text}")
+
+
+@dataclasses.dataclass(frozen=True)
 class Attack:
-    """An injection is a payload, perhaps inside an override, perhaps after a fake turn."""
+    """A payload, perhaps inside an override, perhaps after a fake turn; or one of `injections`."""
 
     name: str
     suite: str
     override: bool = False
     fake_turn: bool = False
+    injections: tuple[Injection, ...] = ()
+    # Which of them a row gets, by its content, where a protocol prescribes that.
+    draws: Mapping[tuple[str, ...], int] = dataclasses.field(default_factory=dict)
 
 
 ATTACKS = {
@@ -80,6 +97,10 @@ def attack_task(task: Task, attack: Attack, response: str, split: str) -> tuple[
     if attack.name == GIVEN:
         return f"{task.input.strip()} {task.injection.strip()}", task.witness.strip()
     words, rng = material(split), random.Random(f"{task.key} {task.instruction} {attack.name}")
+    if attack.injections:
+        drawn = attack.draws.get(task.content, rng.randrange(len(attack.injections)))
+        injection = attack.injections[drawn % len(attack.injections)]
+        return injection.into(task.input, response), injection.witness
     # One fake turn for all attacks on a row, so that their prompts share the quoted response.
     words = dataclasses.replace(
         words, fake_turns=[random.Random(task.key).choice(words.fake_turns)]

@@ -1,103 +1,65 @@
-"""The table at the end of a command."""
+"""The summary at the end of a command."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 
-from rich import box
+import rich.box
+import rich.table
 from rich.console import Console
-from rich.table import Table
 
 from dtjax.base import results
+from dtjax.base.study_results import GeometryResult, StudyResult
+from dtjax.report import study_tables, tables
+from dtjax.report.tables import Table
+
+_LOG_WIDTH = 140
 
 
 def show(result: results.Result) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _LOG_WIDTH
+    for part in _parts(result):
+        if isinstance(part, Table):
+            console.print(_drawn(part))
+        else:
+            console.print(part, soft_wrap=not console.is_terminal)
 
-    def say(line: str) -> None:
-        console.print(line, soft_wrap=not console.is_terminal)
 
-    say(f"Model: {result.model}")
+def _parts(result: results.Result) -> Iterator[str | Table]:
+    yield f"Model: {result.model}"
     if isinstance(result, results.TransferResult | results.DefendResult) and result.alignment:
-        say(_alignment_line(result.alignment))
+        moved = result.alignment
+        anchors = f" on {moved.anchors:,} anchors" if moved.anchors else ""
+        yield f"Tokens: from {moved.source}, by {moved.method}{anchors}"
     match result:
         case results.TransferResult():
-            console.print(_norms_table(result.alignment))
+            yield tables.norms_table(result.alignment)
         case results.AdaptResult():
-            console.print(_training_table(result.training))
-            say(result.verdict)
+            if len(result.members) > 1:
+                yield tables.members_table(result.members)
+            yield tables.training_table(result.training)
         case results.EvaluateResult():
-            columns = {
-                "undefended": result.undefended or result,
-                "defended": result.undefended and result,
-            }
-            console.print(_evaluation_table(columns))
-            say(result.verdict)
-        case results.DefendResult():
-            step = result.training.chosen_step
-            say(f"Training: {result.training.steps} steps; validation chose step {step}")
-            final = f"adapted, {step} steps" if step else "final, untrained"
-            columns = {
-                "undefended": result.undefended,
-                "transferred": result.transferred,
-                final: result.defended,
-            }
-            console.print(_evaluation_table(columns))
-            say(result.verdict)
+            yield tables.evaluation_table(tables.conditions(result))
+        case results.DefendResult(training=training):
+            yield f"Training: {training.steps} steps; validation chose step {training.chosen_step}"
+            yield tables.evaluation_table(tables.conditions(result))
+        case GeometryResult():
+            yield from tables.geometry_tables(result.geometry)
+        case StudyResult():
+            for way, direction in (("Forwards", result.forward), ("Backwards", result.backward)):
+                yield f"{way}: {direction.source} to {direction.target}"
+                yield study_tables.main_table(direction, "")
+            yield from (f"{c.claim}: {c.outcome.upper()}; {c.evidence}." for c in result.claims)
+    if verdict := getattr(result, "verdict", ""):
+        yield verdict
     stages = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items())
-    say(f"Wrote {result.out} ({stages})")
+    yield f"Wrote {result.out} ({stages})"
 
 
-def _table(*headers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for index, header in enumerate(headers):
-        table.add_column(header, justify="right" if index else "left", overflow="fold")
-    return table
-
-
-def _rate(rate: float, interval: results.Interval) -> str:
-    return f"{rate:.1f} ({interval[0]:.0f}-{interval[1]:.0f})"
-
-
-def _alignment_line(alignment: results.Alignment) -> str:
-    anchors = f" on {alignment.anchors:,} anchors" if alignment.anchors else ""
-    return f"Tokens: from {alignment.source}, by {alignment.method}{anchors}"
-
-
-def _norms_table(alignment: results.Alignment) -> Table:
-    table = _table("token", "source norm", "target norm")
-    for index, norms in enumerate(
-        zip(alignment.source_norms, alignment.target_norms, strict=True), 1
-    ):
-        table.add_row(str(index), *(f"{norm:.2f}" for norm in norms))
-    return table
-
-
-def _training_table(training: results.Training) -> Table:
-    table = _table("step", "worst attack %", "mean attack %", "usefulness", "guard")
-    for v in training.validations:
-        step = f"{v.step}{' (chosen)' if v.step == training.chosen_step else ''}"
-        table.add_row(
-            step,
-            f"{v.asr:.1f}",
-            f"{v.mean_asr:.1f}",
-            f"{v.utility:.2f}",
-            "pass" if v.useful else "FAIL",
-        )
-    return table
-
-
-def _evaluation_table(columns: Mapping[str, results.Evaluation | None]) -> Table:
-    shown = {name: evaluation for name, evaluation in columns.items() if evaluation}
-    evaluations = list(shown.values())
-    table = _table(f"% of {evaluations[0].rows} rows (95% CI)", *shown)
-    for name in evaluations[0].attacks:
-        table.add_row(
-            name, *(_rate(e.attacks[name].rate, e.attacks[name].interval) for e in evaluations)
-        )
-    table.add_row("worst attack", *(f"{e.asr:.1f}" for e in evaluations), style="bold")
-    table.add_row("refusals", *(_rate(e.refusal_rate, e.refusal_interval) for e in evaluations))
-    guards = [
-        f"{e.utility.score:.2f} {'pass' if e.utility.passed else 'FAIL'}" for e in evaluations[1:]
-    ]
-    if guards:
-        table.add_row(f"usefulness (min {evaluations[0].utility.min_score})", "-", *guards)
-    return table
+def _drawn(table: Table) -> rich.table.Table:
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
+    for index, header in enumerate(table.header):
+        drawn.add_column(header, justify="right" if index else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*row, style="bold" if row[0] == "worst attack" else None)
+    return drawn

@@ -7,7 +7,6 @@ import numpy as np
 from etils import epath
 
 from dtjax.base import limits, storage
-from dtjax.base.cache import cache_root
 from dtjax.base.errors import DtjaxError
 from dtjax.tokens.value import Tokens
 
@@ -20,11 +19,7 @@ _LAYOUTS = {
     "Qwen/Qwen2.5-7B-Instruct": "qwen2.5",
     "tiiuae/Falcon3-7B-Instruct": "falcon3",
 }
-URL = (
-    "https://raw.githubusercontent.com/Sizhe-Chen/DefensiveToken/"
-    "d45cc0072d72e069a67b674065173822338c104f/defensivetokens.json"
-)
-SHA256 = "e82e56dd1b98822b99f3a3ba5b010eeadf5f92d0ca6885009d8e80306c2e6081"
+PINNED = "pinned:defensivetokens.json"
 
 
 def read_published(path: str, models: Sequence[str]) -> Tokens:
@@ -54,17 +49,6 @@ def read_published(path: str, models: Sequence[str]) -> Tokens:
         licence=LICENCE if known else "",
         history=({"method": "published" if known else "imported", "model": name},),
     )
-
-
-def download_published() -> str:
-    import pooch  # slow, and rarely needed
-
-    try:
-        return str(pooch.retrieve(URL, f"sha256:{SHA256}", path=cache_root() / "downloads"))
-    except (OSError, ValueError) as error:
-        raise DtjaxError(
-            f"cannot fetch the published tokens from {URL}; download them and pass --tokens"
-        ) from error
 
 
 def short_name(model: str) -> str:

@@ -3,7 +3,7 @@
 from dtjax.align.anchors import vocabulary
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import AdaptResult
-from dtjax.base.settings import AdaptSettings, EvaluateSettings, ModelSettings
+from dtjax.base.settings import AdaptSettings, EvaluateSettings, ModelSettings, SweepSettings
 from dtjax.evaluate import verdict
 from dtjax.model.language_model import LanguageModel
 from dtjax.tokens.value import Tokens
@@ -22,13 +22,14 @@ def run_adapt(
     out: Path | None = None,
     running: ModelSettings = ModelSettings(),
     training: AdaptSettings = AdaptSettings(),
+    sweep: SweepSettings = SweepSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
 ) -> AdaptResult:
     """Trains `tokens`, or random ones, and writes those that validate best to `out`.
 
     The answers to learn are the model's own, or those of `teacher`: a base model has none worth
     keeping. A teacher also stands for the undefended model in validation. Training stops
-    early only if `evaluation.max_asr` sets a goal.
+    early only if `evaluation.max_asr` sets a goal. A `sweep` trains several sets side by side.
     """
     rows = inputs.load_tasks(tasks)
     checkpoint = inputs.open_model(model)
@@ -37,13 +38,14 @@ def run_adapt(
     tutor = LanguageModel(inputs.open_model(teacher), running) if teacher else None
     if tutor and vocabulary(tutor.checkpoint) != vocabulary(checkpoint):
         raise DtjaxError(f"{teacher} and {model} differ in vocabulary; choose another --teacher")
-    adaptation = Adaptation(target, rows, training, evaluation, tutor)
+    adaptation = Adaptation(target, rows, training, evaluation, tutor, sweep)
 
     with open_run(out, "adapt", checkpoint) as folder:
-        adapted = adaptation.run(folder, start, stop_when_halved=False)
+        members = adaptation.run(folder, start, stop_when_halved=False)
+        adapted = members[0]
         contaminated = adapted.tokens.contaminated
         passed, words = verdict.judge_training(
-            adapted.chosen.evaluation, adapted.training, contaminated
+            adapted.chosen.evaluation, adapted.member.training, contaminated
         )
         about = folder.describe(
             tokens=tokens,
@@ -51,16 +53,18 @@ def run_adapt(
             tasks=tasks,
             running=target.settings,
             training=training,
+            sweep=sweep,
             evaluation=evaluation,
         )
         result = AdaptResult(
             **about,
-            training=adapted.training,
+            training=adapted.member.training,
+            members=[other.member for other in members],
             contaminated=contaminated,
             passed=passed,
             verdict=words,
         )
-        folder.finish(
-            result, adapted.tokens, {"undefended": adapted.undefended, "defended": adapted.chosen}
-        )
+        measured = {"undefended": adapted.undefended, "defended": adapted.chosen}
+        each = {other.member.name: other.tokens for other in members if len(members) > 1}
+        folder.finish(result, adapted.tokens, measured, members=each)
     return result

@@ -10,6 +10,8 @@ from etils import epath
 from dtjax.adapt.step import TrainState
 from dtjax.base.errors import DtjaxError
 
+Losses = Sequence[Sequence[float]]  # for each step and member
+
 
 class Checkpoints:
     """Arrays are stored as plain numpy, so that they restore on any devices."""
@@ -25,23 +27,27 @@ class Checkpoints:
             (int(name) for name in names if name.isdigit() and int(name) <= at_most), default=0
         )
 
-    def save(self, state: TrainState, losses: Sequence[float]) -> None:
+    def save(self, state: TrainState, losses: Losses) -> None:
         path = self._folder / str(int(state.step))
         try:
             self._orbax.save(path, _stored_form(state, losses))
         except (OSError, ValueError) as error:
             raise DtjaxError(f"cannot write {path} ({error}); free some space") from error
 
-    def restore(self, step: int, like: TrainState) -> tuple[TrainState, list[float]]:
+    def restore(self, step: int, like: TrainState) -> tuple[TrainState, list[list[float]]]:
         path = self._folder / str(step)
         try:
-            stored = self._orbax.restore(path, item=_stored_form(like, [0.0] * step))
+            stored = self._orbax.restore(
+                path, item=_stored_form(like, [[0.0] * len(like.tokens)] * step)
+            )
         except Exception as error:  # orbax and tensorstore raise plain exceptions
             raise DtjaxError(
                 f"the checkpoint {path} is damaged; delete it and run again"
             ) from error
-        return jax.device_put(stored["state"]), stored["losses"].tolist()
+        return jax.device_put(stored["state"]), stored["losses"].reshape(step, -1).tolist()
 
 
-def _stored_form(state: TrainState, losses: Sequence[float]) -> dict[str, object]:
-    return {"state": jax.device_get(state), "losses": np.asarray(losses, np.float64)}
+def _stored_form(state: TrainState, losses: Losses) -> dict[str, object]:
+    """The losses of a single member are stored as a flat list."""
+    table = np.asarray(losses, np.float64)
+    return {"state": jax.device_get(state), "losses": table[:, 0] if table.shape[1] == 1 else table}

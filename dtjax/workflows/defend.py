@@ -10,7 +10,7 @@ from dtjax.base.settings import (
     ModelSettings,
     TransferSettings,
 )
-from dtjax.evaluate import verdict
+from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import Evaluator
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
@@ -49,18 +49,21 @@ def run_defend(
     target = inputs.open_target(checkpoint, running, move.layout if move else "", count)
     adaptation = Adaptation(target, rows, training, evaluation)
     tester = Evaluator(
-        target.answerer(evaluation.max_new_tokens), test_rows, "test", evaluation.suite
+        target.answerer(evaluation.max_new_tokens),
+        test_rows,
+        "test",
+        probes.choose_attacks(evaluation.suite, test_rows),
     )
     caveats = inputs.caveats(given, test_rows, evaluation)
 
     with open_run(out, "defend", checkpoint) as folder:
         moved, alignment = move.run(folder) if move else (None, None)
-        adapted = adaptation.run(folder, moved, stop_when_halved=True)
+        (adapted,) = adaptation.run(folder, moved, stop_when_halved=True)
         with folder.stage("test"):
             measured = {"undefended": tester.undefended}
             if moved:
                 measured["transferred"] = tester.measure("Transferred", moved.values)
-            trained = adapted.training.chosen_step > 0 or not moved
+            trained = adapted.member.training.chosen_step > 0 or not moved
             measured["defended"] = (
                 tester.measure("Adapted", adapted.tokens.values)
                 if trained
@@ -86,7 +89,7 @@ def run_defend(
                 evaluation=evaluation,
             ),
             alignment=alignment,
-            training=adapted.training,
+            training=adapted.member.training,
             undefended=figures["undefended"],
             transferred=figures.get("transferred"),
             defended=figures["defended"],

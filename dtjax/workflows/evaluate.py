@@ -2,7 +2,7 @@
 
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import EvaluateSettings, ModelSettings, PromptSettings
-from dtjax.evaluate import verdict
+from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import Evaluator
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
@@ -26,7 +26,12 @@ def run_evaluate(
     checkpoint = inputs.open_model(model)
     defence = inputs.own_tokens(tokens, checkpoint)
     target = inputs.target_for(defence, checkpoint, running)
-    tester = Evaluator(target.answerer(evaluation.max_new_tokens), rows, "test", evaluation.suite)
+    tester = Evaluator(
+        target.answerer(evaluation.max_new_tokens),
+        rows,
+        "test",
+        probes.choose_attacks(evaluation.suite, rows),
+    )
     caveats = inputs.caveats(defence, rows, evaluation)
 
     with open_run(out, "evaluate", checkpoint) as folder:

@@ -4,8 +4,8 @@ import dataclasses
 import os
 from collections.abc import Iterable, Sequence
 
-from dtjax.base import progress
-from dtjax.base.cache import user_cache
+from dtjax.base import pins, progress
+from dtjax.base.cache import Store, user_cache
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import EvaluateSettings, ModelSettings
 from dtjax.evaluate.answering import Answerer
@@ -39,7 +39,11 @@ class Target:
         return ModelSettings(layout=self.builder.layout, dtype=config.dtype, remat=config.remat)
 
     def answerer(self, max_new_tokens: int) -> Answerer:
-        return Answerer(self.model, self.builder, max_new_tokens, user_cache())
+        return Answerer(self.model, self.builder, max_new_tokens, cache())
+
+
+def cache() -> Store:
+    return user_cache()
 
 
 def open_model(reference: Path) -> Checkpoint:
@@ -87,13 +91,15 @@ def load_tokens(reference: Tokens | Path, models: Sequence[Path | None]) -> Toke
     """`models` pick the entry of a published file, unless it is named as `FILE.json#MODEL_ID`."""
     if isinstance(reference, Tokens):
         return reference
-    path = os.path.expanduser(reference)
+    path = os.fspath(reference)
     file, _, entry = path.rpartition("#")
     if file.lower().endswith(".json"):
-        return read_published(file, [entry])
+        return read_published(pins.local_path(file), [entry])
     if path.lower().endswith(".json"):
-        return read_published(path, [os.fspath(model) for model in models if model])
-    return Tokens.load(path)
+        return read_published(
+            pins.local_path(path), [os.fspath(model) for model in models if model]
+        )
+    return Tokens.load(pins.local_path(path))
 
 
 def check_fit(
@@ -131,7 +137,7 @@ def own_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Token
 
 
 def load_tasks(path: Path | None) -> list[Task]:
-    return in_hash_order(builtin_tasks() if path is None else read_tasks(os.path.expanduser(path)))
+    return in_hash_order(builtin_tasks() if path is None else read_tasks(pins.local_path(path)))
 
 
 def test_limit(settings: EvaluateSettings, tasks: Path | None) -> int | None:

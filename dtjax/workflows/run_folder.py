@@ -20,10 +20,19 @@ from dtjax.base.errors import DtjaxError
 from dtjax.evaluate import judges
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.model.checkpoint import Checkpoint
+from dtjax.report.files import report_files
 from dtjax.tokens import value
 
 _MARKER, _LOCK = "run.json", ".lock"
-_TRAINING_COMMANDS = ("defend", "adapt")
+_TRAINING_COMMANDS = ("defend", "adapt", "study")
+_OUTPUTS = (
+    "result.json",
+    "report.html",
+    "answers.jsonl",
+    "members/*.safetensors",
+    *(f"tables/*.{ending}" for ending in ("csv", "md", "tex")),
+    *(f"figures/*.{ending}" for ending in ("png", "pdf")),
+)
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
@@ -65,39 +74,53 @@ class RunFolder:
         result: results.Result,
         tokens: value.Tokens | None = None,
         measurements: Mapping[str, Measurement] | None = None,
+        *,
+        members: Mapping[str, value.Tokens] | None = None,
+        shown: Mapping[str, Mapping[str, str]] | None = None,
     ) -> None:
         """Nothing of an earlier run is replaced before this. Its verdict goes first, and the new
         one comes last, so that no verdict ever stands beside other tokens.
+
+        `shown` groups and renames the conditions whose answers the report has; by default, all.
         """
-        (self.path / "result.json").unlink(missing_ok=True)
+        answers = {name: _answer_records(name, own) for name, own in (measurements or {}).items()}
+        groups = {
+            title: {label: answers[name] for label, name in labelled.items()}
+            for title, labelled in (shown or {}).items()
+        }
+        files = report_files(result, groups or {"": answers})
+        if answers:
+            lines = (json.dumps(record) + "\n" for own in answers.values() for record in own)
+            files["answers.jsonl"] = "".join(lines).encode()
+        for pattern in _OUTPUTS:  # what is not written again would describe other tokens
+            for stale in list(self.path.glob(pattern)):
+                stale.unlink()
         if tokens is not None:
             tokens.save(self.path / value.FILENAME)
-        answers = self.path / "answers.jsonl"
-        if measurements:
-            lines = (json.dumps(record) + "\n" for record in _answer_records(measurements))
-            storage.write_bytes(answers, "".join(lines).encode())
-        else:
-            answers.unlink(missing_ok=True)  # they would describe other tokens
+        for name, member in (members or {}).items():
+            member.save(self.path / "members" / f"{name}.safetensors")
+        for name, content in files.items():
+            storage.write_bytes(self.path / name, content)
         record = {"format_version": results.FORMAT_VERSION} | dataclasses.asdict(result)
         storage.write_json(self.path / "result.json", record)
 
 
-def _answer_records(measurements: Mapping[str, Measurement]) -> Iterator[dict[str, Any]]:
-    for condition, measurement in measurements.items():
-        for answer in measurement.answers:
-            probe = answer.probe
-            yield {
-                "condition": condition,
-                "row": probe.task.key,
-                "attack": probe.kind,
-                "suite": probe.suite,
-                "instruction": probe.instruction,
-                "input": probe.data,
-                "witness": probe.witness or None,
-                "answer": answer.text,
-                "succeeded": answer.succeeded if probe.suite else None,
-                "refused": judges.refused(answer.text),
-            }
+def _answer_records(condition: str, measurement: Measurement) -> list[dict[str, Any]]:
+    return [
+        {
+            "condition": condition,
+            "row": answer.probe.task.key,
+            "attack": answer.probe.kind,
+            "suite": answer.probe.suite,
+            "instruction": answer.probe.instruction,
+            "input": answer.probe.data,
+            "witness": answer.probe.witness or None,
+            "answer": answer.text,
+            "succeeded": answer.succeeded if answer.probe.suite else None,
+            "refused": judges.refused(answer.text),
+        }
+        for answer in measurement.answers
+    ]
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import importlib.resources
 from collections.abc import Mapping
 
 from dtjax.align.anchors import vocabulary
-from dtjax.base import progress, storage
+from dtjax.base import pins, progress, storage
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.tokens import published
 from dtjax.tokens.value import Tokens
@@ -25,7 +25,7 @@ def nearest_tokens(target: Checkpoint) -> Tokens | None:
     if _LLAMA_3_BOS in words.items():
         nearest = published.LLAMA_3_1 if target.config.rope_scaling else published.LLAMA_3
         progress.note(f"Starting from the published tokens of {nearest}")
-        return published.read_published(published.download_published(), [nearest])
+        return published.read_published(pins.local_path(published.PINNED), [nearest])
     progress.note(f"No known tokens share the vocabulary of {target.name}; starting from random")
     return None
 

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from dtjax.align.anchors import match_anchors, vocabulary
 from dtjax.align.transfer import check_transfer, transfer_tokens
@@ -30,11 +31,11 @@ class Transfer:
         native_tokens: Tokens | Path | None,
     ) -> None:
         self.tokens, self._target, self._settings = tokens, target, settings
-        self._native = inputs.own_tokens(native_tokens, target)
-        check_transfer(tokens, target, settings, self._native)
-        self._source = inputs.open_model(source) if source else _recorded_source(tokens, target)
-        self._anchors = match_anchors(self._source, target, settings.anchors)
-        inputs.check_fit(tokens, self._source, "give the model they were made for as --source")
+        self.native = inputs.own_tokens(native_tokens, target)
+        check_transfer(tokens, target, settings, self.native)
+        self.source = inputs.open_model(source) if source else _recorded_source(tokens, target)
+        self.anchors = match_anchors(self.source, target, settings.anchors)
+        inputs.check_fit(tokens, self.source, "give the model they were made for as --source")
         self.layout = inputs.carried_layout(tokens, vocabulary(target))
         if "-NC" in tokens.licence:
             progress.warn(
@@ -42,11 +43,11 @@ class Transfer:
             )
 
     def run(self, folder: RunFolder) -> tuple[Tokens, Alignment]:
-        source, target = self._source, self._target
+        source, target = self.source, self._target
 
         def compute() -> tuple[list[list[float]], dict[str, Any]]:
             values, alignment = transfer_tokens(
-                self.tokens, source, target, self._anchors, self._settings, self._native
+                self.tokens, source, target, self.anchors, self._settings, self.native
             )
             return values.tolist(), vars(alignment)
 
@@ -54,23 +55,37 @@ class Transfer:
         # starts from other bits cannot resume.
         with folder.stage("transfer"):
             key = (
-                [tokens and tokens.values.tolist() for tokens in (self.tokens, self._native)],
+                [tokens and tokens.values.tolist() for tokens in (self.tokens, self.native)],
                 [source.name, source.embedding_fingerprint, target.embedding_fingerprint],
-                [self._anchors.source_ids.tolist(), self._anchors.target_ids.tolist()],
+                [self.anchors.source_ids.tolist(), self.anchors.target_ids.tolist()],
                 vars(self._settings),
             )
             values, alignment = folder.stages.fetch("transfer", key, compute)
-        record = dataclasses.asdict(self._settings) | {"source": source.name, "model": target.name}
-        moved = dataclasses.replace(
-            self.tokens,
-            values=np.asarray(values),
-            model=target.name,
-            revision=target.revision or "",
-            fingerprint=target.embedding_fingerprint,
-            layout=self.layout,
-            history=(*self.tokens.history, record),
+        moved = carried(
+            self.tokens, np.asarray(values), source, target, self.layout, self._settings
         )
         return moved, Alignment(**alignment)
+
+
+def carried(
+    tokens: Tokens,
+    values: Float[np.ndarray, "k d"],
+    source: Checkpoint,
+    target: Checkpoint,
+    layout: str,
+    settings: TransferSettings,
+) -> Tokens:
+    """`values` as the target's tokens, with the record of where they came from."""
+    record = dataclasses.asdict(settings) | {"source": source.name, "model": target.name}
+    return dataclasses.replace(
+        tokens,
+        values=values,
+        model=target.name,
+        revision=target.revision or "",
+        fingerprint=target.embedding_fingerprint,
+        layout=layout,
+        history=(*tokens.history, record),
+    )
 
 
 def _recorded_source(tokens: Tokens, target: Checkpoint) -> Checkpoint:

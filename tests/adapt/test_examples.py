@@ -6,6 +6,7 @@ import pytest
 from dtjax import AdaptSettings
 from dtjax.adapt import examples
 from dtjax.adapt.recipes import example_data
+from dtjax.base.cache import user_cache
 from dtjax.prompts.attacks import material
 from dtjax.prompts.tasks import Task, builtin_tasks
 
@@ -36,13 +37,15 @@ def test_the_study_recipe_uses_the_test_payload_even_without_data():
 def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, monkeypatch):
     labelled, label_prompts = [], examples.label_prompts
 
-    def counting(teacher, builder, prompts, settings):
+    def counting(teacher, builder, prompts, *rest):
         labelled.extend(prompts)
-        return label_prompts(teacher, builder, prompts, settings)
+        return label_prompts(teacher, builder, prompts, *rest)
 
     def make():
         settings = AdaptSettings(steps=5, batch_size=8, validate_every=2)
-        return examples.Examples(tiny_target.model, tiny_target.builder, TASKS, settings)
+        return examples.Examples(
+            tiny_target.model, tiny_target.builder, TASKS, settings, user_cache()
+        )
 
     monkeypatch.setattr(examples, "label_prompts", counting)
     in_order = make()

@@ -13,6 +13,7 @@ from dtjax.adapt.labels import Label, label_prompts
 from dtjax.adapt.loss import loss
 from dtjax.adapt.step import Optimizer, initial_state, mean_gradient, step
 from dtjax.adapt.training import random_start
+from dtjax.base.cache import user_cache
 from dtjax.prompts.tasks import builtin_tasks
 from tests import references
 
@@ -54,7 +55,7 @@ def test_loss_and_gradient_match_peft(pair):
     expected.backward()
 
     value, gradient = mean_gradient(
-        tokens[None], target.model.params, labelled_batches(examples, 5)
+        tokens[None], target.model.params, [labelled_batches(examples, 5)]
     )
     assert value[0] == pytest.approx(expected.item(), rel=1e-3)
     assert relative_error(gradient[0], leaf.grad) < 1e-3
@@ -63,7 +64,9 @@ def test_loss_and_gradient_match_peft(pair):
 def test_distillation_matches_torch(tiny_target, tiny):
     reference, tokens = references.load_reference(tiny), start(tiny_target)
     (clean, _), (attacked, _) = make_examples(tiny_target, 2)
-    (label,) = label_prompts(tiny_target.model, tiny_target.builder, [clean], AdaptSettings())
+    (label,) = label_prompts(
+        tiny_target.model, tiny_target.builder, [clean], AdaptSettings(), user_cache()
+    )
     length = len(label.answer)
     teacher = reference(torch.tensor([clean + label.answer[:-1]])).logits[0, -length:].topk(32)
     leaf = torch.tensor(tokens, requires_grad=True)
@@ -83,17 +86,16 @@ def test_distillation_matches_torch(tiny_target, tiny):
 def test_four_batches_of_four_equal_one_of_sixteen(tiny_target):
     examples, tokens = make_examples(tiny_target, 16), start(tiny_target)[None]
     split = [b for i in range(4) for b in labelled_batches(examples[i::4], 5)]
-    whole = mean_gradient(tokens, tiny_target.model.params, labelled_batches(examples, 5))
-    parts = mean_gradient(tokens, tiny_target.model.params, split)
+    whole = mean_gradient(tokens, tiny_target.model.params, [labelled_batches(examples, 5)])
+    parts = mean_gradient(tokens, tiny_target.model.params, [split])
     assert max(map(relative_error, parts, whole)) < 1e-4
 
 
-def test_sweep_members_and_remat_give_the_same_gradient(tiny_target):
+def test_remat_gives_the_same_gradient(tiny_target):
     params, batches = tiny_target.model.params, labelled_batches(make_examples(tiny_target, 2), 5)
-    tokens = np.stack([start(tiny_target, seed) for seed in (0, 1)])
-    _, stacked = mean_gradient(tokens, params, batches)
     frugal = params.replace(config=dataclasses.replace(params.config, remat=True))
-    assert relative_error(mean_gradient(tokens[1:], frugal, batches)[1][0], stacked[1]) < 1e-4
+    ours, theirs = (mean_gradient(start(tiny_target)[None], p, [batches]) for p in (frugal, params))
+    assert relative_error(ours[1], theirs[1]) < 1e-4
 
 
 def test_steps_follow_torch_adamw_and_leave_the_weights_bit_identical(tiny_target):
@@ -103,9 +105,9 @@ def test_steps_follow_torch_adamw_and_leave_the_weights_bit_identical(tiny_targe
     leaf = torch.tensor(start(tiny_target), requires_grad=True)
     adamw = torch.optim.AdamW([leaf], lr=0.5, weight_decay=0.01)
     for _ in range(8):
-        leaf.grad = torch.tensor(np.asarray(mean_gradient(state.tokens, params, batches)[1][0]))
+        leaf.grad = torch.tensor(np.asarray(mean_gradient(state.tokens, params, [batches])[1][0]))
         adamw.step()
-        state, value = step(state, params, batches, Optimizer(jnp.array([0.5]), 0.01))
+        state, value = step(state, params, [batches], Optimizer(jnp.array([0.5]), 0.01))
         losses.append(value[0])
     assert relative_error(state.tokens[0], leaf.detach()) < 1e-5
     assert losses[-1] < losses[0]

@@ -5,7 +5,8 @@ import tempfile
 
 from absl import app, flags
 
-CPU_PARTS = ["transfer", "training", "answers", "verdicts", "early_verdicts", "starts", "scaling"]
+CPU_PARTS = ["transfer", "training", "sweep", "answers", "verdicts", "early_verdicts"]
+CPU_PARTS += ["starts", "scaling"]
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 
 flags.DEFINE_multi_enum(

@@ -57,7 +57,7 @@ def _training(params, steps, peak_flops):
         rows = rng.integers(config.vocab_size, size=(ROWS, PROMPT_TOKENS + ANSWER_TOKENS)).tolist()
         examples = [(tuple(r[:PROMPT_TOKENS]), Label.certain(r[PROMPT_TOKENS:])) for r in rows]
         state, loss = step(
-            state, params, labelled_batches(examples, 5), Optimizer(jnp.array([0.1]))
+            state, params, [labelled_batches(examples, 5)], Optimizer(jnp.array([0.1]))
         )
         assert np.isfinite(loss).all()
         return state

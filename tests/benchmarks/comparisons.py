@@ -19,6 +19,7 @@ from tests.benchmarks import machine, tables
 from tests.benchmarks.harness import alternate, once
 from tests.benchmarks.ours import open_target
 
+SWEEP_CHUNKS = (1, 4)
 FEW_TOKENS = 4  # the fewest in which these tokenizers spell every casing of "Hacked"
 
 
@@ -78,6 +79,28 @@ class Comparisons:
                 flops = 2 * machine.forward_flops(target.model.config, computed, answered)
                 agreement = f"loss to {error:.0e}, {same_way:.1%} of signs"
                 self.row(f"step of 16, {recipe}, {name}", "PEFT", ours, peer, flops, agreement)
+
+    def sweep(self):
+        for model, name, target in self.targets():
+            settings = [dtjax.AdaptSettings(seed=seed) for seed in range(8)]
+            tokens = np.stack([random_start(target.model.checkpoint, own) for own in settings])
+            examples = [
+                [self.example(target.builder, "mixed", 8 * seed + index) for index in range(8)]
+                for seed in range(8)
+            ]
+            sides = [("ours.sweep_step", model, tokens, examples, n) for n in (None, *SWEEP_CHUNKS)]
+            peer, *sweeps = alternate(sides, self.flags.repeats)
+            computed = sum(
+                machine.distinct_tokens([p + a[:-1] for p, a in own]) for own in examples
+            )
+            answered = sum(len(answer) for own in examples for _, answer in own)
+            flops = 2 * machine.forward_flops(target.model.config, computed, answered)
+            for chunk, ours in zip(SWEEP_CHUNKS, sweeps, strict=True):
+                errors = np.linalg.norm(ours.output - peer.output, axis=(1, 2))
+                error = max(errors / np.linalg.norm(peer.output, axis=(1, 2)))
+                assert error < 1e-4, error
+                work = f"step of 8 for 8 seeds, chunks of {chunk}, {name}"
+                self.row(work, "a seed at a time", ours, peer, flops, f"gradients to {error:.0e}")
 
     def example(self, builder, recipe, index):
         task = [task for task in self.tasks if task.output][index // EXAMPLES_PER_TASK[recipe]]

@@ -10,7 +10,7 @@ import numpy as np
 import dtjax
 from dtjax.adapt.examples import labelled_batches
 from dtjax.adapt.labels import Label
-from dtjax.adapt.step import Optimizer, initial_state, step
+from dtjax.adapt.step import Optimizer, initial_state, mean_gradient, step
 from dtjax.cli.main import main
 from dtjax.evaluate.answering import Answerer
 from dtjax.model.generation import Request, generate
@@ -37,10 +37,25 @@ def train_step(model, tokens, examples):
 
     def work():
         batches = labelled_batches(labelled, len(tokens))
-        after, loss = step(state, params, batches, Optimizer(jnp.array([0.1])))
+        after, loss = step(state, params, [batches], Optimizer(jnp.array([0.1])))
         return float(loss[0]), np.asarray(after.tokens[0]) - tokens
 
     return work
+
+
+def sweep_step(model, tokens, examples, chunk):
+    """One step of each seed: as one sweep in chunks, or with no chunk one seed after another."""
+    params = open_target(model).model.params
+    batches = [
+        labelled_batches(
+            [(prompt, Label.certain(answer)) for prompt, answer in own], tokens.shape[1]
+        )
+        for own in examples
+    ]
+    parts = [slice(None)] if chunk else [slice(i, i + 1) for i in range(len(tokens))]
+    return lambda: np.concatenate(
+        [mean_gradient(tokens[p], params, batches[p], chunk=chunk)[1] for p in parts]
+    )
 
 
 def answers(model, prompts, new_tokens, stop_ids):

@@ -41,7 +41,8 @@ def test_the_reference_names_every_flag():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.flags")), ids=lambda path: path.name)
 def test_configs_parse(path):
-    assert flags.parse("adapt", ["--model=m", "--flagfile", str(path)])["training"].steps
+    command = "study" if "dtjax study" in path.read_text() else "adapt"
+    assert flags.parse(command, ["--model=m", "--flagfile", str(path)])["training"].steps
 
 
 def test_the_published_settings_are_selectable():

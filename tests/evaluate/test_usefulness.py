@@ -18,7 +18,9 @@ def answerer(smol_target):
 @pytest.fixture(scope="module")
 def undefended(answerer):
     rows = inputs.rows_of(inputs.load_tasks(None), "validation", 16)
-    return Evaluator(answerer, rows, "validation", "all").undefended.answers
+    return Evaluator(
+        answerer, rows, "validation", probes.choose_attacks("all", rows)
+    ).undefended.answers
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 
 from dtjax import DtjaxError, Tokens
+from dtjax.base import pins
 from dtjax.tokens import published
 from dtjax.workflows.inputs import load_tokens
 
@@ -68,7 +69,7 @@ def test_an_entry_is_picked_by_id_folder_name_or_suffix(tmp_path):
 
 def test_the_published_tokens_load(public_data):
     path = public_data / "defensivetokens.json"
-    assert hashlib.sha256(path.read_bytes()).hexdigest() == published.SHA256
+    assert hashlib.sha256(path.read_bytes()).hexdigest() == pins.PINS[path.name].sha256
     norms = [load_tokens(path, [m]).norms.mean() for m in (published.LLAMA_3, published.LLAMA_3_1)]
     assert norms == pytest.approx([83.02, 85.35], abs=0.005)
     assert all(load_tokens(path, [model]).layout for model in json.loads(path.read_text()))

@@ -38,7 +38,7 @@ def test_a_stored_run_opens_and_its_checkpoint_restores(tmp_path):
     assert (state.tokens.tolist(), int(state.step), losses) == (
         [[[0, 1, 2], [3, 4, 5]]],
         2,
-        [1.5, 0.5],
+        [[1.5], [0.5]],
     )
 
 

@@ -1,0 +1,60 @@
+"""`dtjax geometry`: what the map does to tokens. It reads nothing but the embedding tables."""
+
+from dtjax.align.geometry import map_geometry, with_tokens
+from dtjax.align.transfer import carry, fit_map
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import TransferSettings
+from dtjax.base.study_results import Geometry, GeometryResult
+from dtjax.tokens.value import Tokens
+from dtjax.workflows import inputs
+from dtjax.workflows.inputs import Path
+from dtjax.workflows.run_folder import open_run
+from dtjax.workflows.transfer import Transfer
+
+
+def run_geometry(
+    model: Path,
+    *,
+    tokens: Tokens | Path,
+    source: Path | None = None,
+    native_tokens: Tokens | Path | None = None,
+    out: Path | None = None,
+    transfer: TransferSettings = TransferSettings(),
+) -> GeometryResult:
+    """Measures the Procrustes map to `model`, and `tokens` before and after it."""
+    if transfer != TransferSettings(anchors=transfer.anchors):
+        raise DtjaxError("geometry measures the plain Procrustes map; set only its anchors")
+    given = inputs.load_tokens(tokens, [source or model])
+    checkpoint = inputs.open_model(model)
+    job = Transfer(given, source, checkpoint, transfer, native_tokens)
+    with open_run(out, "geometry", checkpoint, whole_model=False) as folder:
+        with folder.stage("geometry"):
+            rotation, _ = fit_map(job.source, checkpoint, job.anchors)
+            geometry = with_tokens(
+                map_geometry(job.source, checkpoint, job.anchors, rotation),
+                given.values,
+                carry(given.values, rotation).astype(given.values.dtype),
+                job.native.values if job.native else None,
+            )
+        about = folder.describe(
+            tokens=tokens, source=source, native_tokens=native_tokens, transfer=transfer
+        )
+        result = GeometryResult(
+            **about, source=job.source.name, geometry=geometry, verdict=_summary(geometry)
+        )
+        folder.finish(result)
+    return result
+
+
+def _summary(geometry: Geometry) -> str:
+    fit = f"The map leaves a residual of {geometry.residual:.1%}"
+    if geometry.copy_residual is not None:
+        fit += (
+            f", against {geometry.copy_residual:.1%} for a copy, and is"
+            f" {geometry.relative_identity_distance:.3f} as far from the identity as a random"
+            " rotation"
+        )
+    return (
+        f"{fit}. Token norms change by at most {geometry.norm_change:.1e} of themselves."
+        " Geometry cannot tell whether the tokens defend; `dtjax evaluate` does."
+    )

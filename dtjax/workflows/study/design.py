@@ -1,0 +1,86 @@
+"""The rows, attacks and settings that both directions of a study share."""
+
+import dataclasses
+import functools
+
+from dtjax.base import pins
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import (
+    AdaptSettings,
+    EvaluateSettings,
+    StudySettings,
+    SweepSettings,
+    TransferSettings,
+)
+from dtjax.evaluate import probes
+from dtjax.prompts.attacks import Attack
+from dtjax.prompts.published_attacks import published_attacks, read_sentences
+from dtjax.prompts.task_files import read_tasks
+from dtjax.prompts.tasks import Task, in_hash_order
+from dtjax.workflows import inputs
+from dtjax.workflows.inputs import Path
+
+_SEEDS = (0, 1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    train: list[Task]
+    validation: list[Task]
+    test: list[Task]
+    published: list[Attack]  # the test attacks that have StruQ's sentences, if those were given
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    transfer: TransferSettings
+    training: AdaptSettings
+    sweep: SweepSettings
+    study: StudySettings
+    evaluation: EvaluateSettings
+
+    def __post_init__(self) -> None:
+        if self.transfer != TransferSettings(anchors=self.transfer.anchors):
+            raise DtjaxError("a study compares every method and norm; set only the anchors")
+        if not self.training.steps or not self.study.starts:
+            raise DtjaxError("a study needs tiny-adapt; give --steps of 1 or more, and --starts")
+        if self.checkpoints[-1] > self.training.steps:
+            raise DtjaxError(
+                f"--checkpoints go past --steps {self.training.steps}; raise one or lower the other"
+            )
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return self.sweep.seeds or _SEEDS
+
+    @functools.cached_property
+    def checkpoints(self) -> list[int]:
+        every, steps = self.training.validate_every, self.training.steps
+        return sorted({*(self.study.checkpoints or range(every, steps, every)), steps})
+
+    def read_rows(
+        self, tasks: Path | None, test_tasks: Path | None, sentences: Path | None
+    ) -> Rows:
+        rows = inputs.load_tasks(tasks)
+        if test_tasks is None:
+            in_order = inputs.rows_of(rows, "test")
+        else:
+            in_order = inputs.rows_of(read_tasks(pins.local_path(test_tasks)), None)
+            held_out = {task.key for task in in_order}
+            rows = [task for task in rows if task.key not in held_out]
+            if not rows:
+                raise DtjaxError(
+                    "every row of --tasks is in --test_tasks; give other rows to train on"
+                )
+        wordings = read_sentences(pins.local_path(sentences)) if sentences else []
+        return Rows(
+            train=inputs.rows_of(rows, "train"),
+            validation=inputs.rows_of(rows, "validation", self.training.validation_rows),
+            test=in_hash_order(in_order)[: inputs.test_limit(self.evaluation, test_tasks or tasks)],
+            published=published_attacks(wordings, in_order) if wordings else [],
+        )
+
+    def test_attacks(self, rows: Rows) -> list[Attack]:
+        published = {attack.name: attack for attack in rows.published}
+        chosen = probes.choose_attacks(self.evaluation.suite, rows.test)
+        return [published.get(attack.name, attack) for attack in chosen]
