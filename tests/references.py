@@ -1,11 +1,14 @@
 """Checkpoints made with transformers, and what transformers computes on them."""
 
+import pathlib
+
 import tokenizers
 import torch
 import transformers
 
 from dtjax.prompts.tasks import builtin_tasks
 
+ROOT = pathlib.Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_CONTROLS = [
     "<|begin_of_text|>",

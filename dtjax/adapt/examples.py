@@ -14,7 +14,7 @@ from dtjax.adapt.recipes import EXAMPLES_PER_TASK, example_data
 from dtjax.base.cache import Store
 from dtjax.base.settings import AdaptSettings
 from dtjax.model.batch import Ids, bucket, pack, with_soft_tokens
-from dtjax.model.device import device_plan
+from dtjax.model.device import DevicePlan
 from dtjax.model.language_model import LanguageModel
 from dtjax.prompts.attacks import Attack, material
 from dtjax.prompts.builder import PromptBuilder
@@ -23,10 +23,12 @@ from dtjax.prompts.tasks import Task
 Example = tuple[Ids, Label]
 
 
-def labelled_batches(examples: Sequence[Example], token_count: int) -> list[LabelledBatch]:
+def labelled_batches(
+    examples: Sequence[Example], token_count: int, plan: DevicePlan
+) -> list[LabelledBatch]:
     sequences = [with_soft_tokens(token_count, (*p, *label.answer))[:-1] for p, label in examples]
     batches = []
-    for packed in pack(sequences, device_plan()):
+    for packed in pack(sequences, plan):
         labels = [examples[index][1] for index in packed.places]
         ends = [
             p[-len(label.answer) :] for p, label in zip(packed.places.values(), labels, strict=True)
@@ -91,7 +93,9 @@ class Examples:
             labelled
             for start in range(first, first + self._per_step, size)
             for labelled in labelled_batches(
-                [self._example(start + i) for i in range(size)], token_count
+                [self._example(start + i) for i in range(size)],
+                token_count,
+                self.teacher.placement.plan,
             )
         ]
 

@@ -15,10 +15,11 @@ from dtjax.model.batch import Ids
 from dtjax.model.decoder import logits
 from dtjax.model.generation import Completion, Request, generate
 from dtjax.model.language_model import LanguageModel
+from dtjax.model.sharding import fetch
 from dtjax.model.weights import Params
 from dtjax.prompts.builder import PromptBuilder
 
-_KEPT_TOKENS = 32  # of the teacher's distribution at each position
+KEPT_TOKENS = 32  # of the teacher's distribution at each position
 _CHUNK = 128
 
 
@@ -84,8 +85,10 @@ def _distributions(params: Params, completions: list[Completion]) -> list[list]:
         -1, _CHUNK, hidden.shape[1]
     )
     tops = [
-        _likeliest(params, chunk, min(_KEPT_TOKENS, params.config.vocab_size)) for chunk in chunks
+        _likeliest(params, chunk, min(KEPT_TOKENS, params.config.vocab_size)) for chunk in chunks
     ]
     ends = np.cumsum([len(completion.ids) for completion in completions])
-    ids, probabilities = (np.split(np.concatenate(part), ends) for part in zip(*tops, strict=True))
+    ids, probabilities = (
+        np.split(np.concatenate([*map(fetch, part)]), ends) for part in zip(*tops, strict=True)
+    )
     return [[c.ids, ids[i].tolist(), probabilities[i].tolist()] for i, c in enumerate(completions)]

@@ -13,7 +13,8 @@ from jaxtyping import Array, Int
 
 from dtjax.adapt.loss import LabelledBatch, Targets
 from dtjax.model.batch import Batch
-from dtjax.model.device import activation_budget_bytes, device_plan
+from dtjax.model.device import activation_budget_bytes
+from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
 
 
@@ -24,12 +25,13 @@ class Lanes(NamedTuple):
 
 def affordable_lanes(params: Params, tokens_in_lane: int) -> int:
     """By what the backward pass keeps of each layer, and works on in one."""
-    c = params.config
-    projections = 2 * (c.width + c.mlp_width + (c.heads + c.kv_heads) * c.head_dim)
+    c, placement = params.config, params.placement
+    split = 2 * (c.mlp_width + (c.heads + c.kv_heads) * c.head_dim) // placement.shards("mlp")
+    projections = 2 * c.width + split
     kept = c.layers * (c.width if c.remat else projections) + 4 * projections
-    lane_bytes = tokens_in_lane * kept * params.embedding.dtype.itemsize
-    fitting = activation_budget_bytes(params.nbytes) // lane_bytes
-    return max(1, min(fitting, device_plan().lanes))
+    lane_bytes = tokens_in_lane // placement.shards("batch") * kept * c.itemsize
+    fitting = activation_budget_bytes(placement.device, params.bytes_per_device) // lane_bytes
+    return max(1, min(fitting, placement.plan.lanes))
 
 
 def stack_lanes(batches: Sequence[Sequence[LabelledBatch]], count: int) -> Iterator[Lanes]:
@@ -42,6 +44,12 @@ def stack_lanes(batches: Sequence[Sequence[LabelledBatch]], count: int) -> Itera
         targets = max(rows * width, *(len(part.targets.places) for part in parts))
         padded = [_padded(part, rows, width, targets) for part in parts]
         yield Lanes(jax.tree.map(lambda *x: np.stack(x), *padded), np.array(members, np.int32))
+
+
+def place_lanes(lanes: Lanes, placement: Placement) -> Lanes:
+    batch = placement.put(lanes.labelled.batch, None, "batch")
+    targets, members = placement.put((lanes.labelled.targets, lanes.members))
+    return Lanes(LabelledBatch(batch, targets), members)
 
 
 def _padded(labelled: LabelledBatch, rows: int, width: int, targets: int) -> LabelledBatch:

@@ -4,6 +4,7 @@ With all of the target's mass on the answer token, that is StruQ's cross-entropy
 likeliest tokens as the target, it is distillation.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,8 @@ from jaxtyping import Array, Float, Int
 
 from dtjax.model.batch import Batch
 from dtjax.model.decoder import read_batch
-from dtjax.model.device import device_plan, einsum
+from dtjax.model.device import einsum
+from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
 
 
@@ -36,14 +38,20 @@ def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -
     """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction."""
     hidden, _ = read_batch(params, tokens, labelled.batch)
     answers = hidden.reshape(-1, hidden.shape[-1])[labelled.targets.places]
-    return _divergence(answers, params.head, labelled.targets) / labelled.targets.total
+    return (
+        _divergence(params.placement, answers, params.head, labelled.targets)
+        / labelled.targets.total
+    )
 
 
 def _divergence_and_gradient(
-    hidden: Float[Array, "n d"], head: Float[Array, "vocab d"], targets: Targets
+    placement: Placement,
+    hidden: Float[Array, "n d"],
+    head: Float[Array, "vocab d"],
+    targets: Targets,
 ) -> tuple[Float[Array, ""], Float[Array, "n d"]]:
     """Chunk by chunk, so that no logits are kept or recomputed, and padding costs nothing."""
-    size = int(np.gcd(device_plan().loss_chunk, len(hidden)))
+    size = int(np.gcd(placement.plan.loss_chunk, len(hidden)))
 
     def add_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         h, ids, p = (
@@ -51,6 +59,7 @@ def _divergence_and_gradient(
             for x in (hidden, targets.ids, targets.probabilities)
         )
         logits = einsum("nd,vd->nv", h, head, preferred_element_type=jnp.float32)
+        logits = placement.constrain(logits, "batch", "vocab")
         peak = logits.max(-1, keepdims=True)
         weights = jnp.exp(logits - peak)
         total = weights.sum(-1, keepdims=True)
@@ -71,14 +80,17 @@ def _divergence_and_gradient(
     return result
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _divergence(
-    hidden: Float[Array, "n d"], head: Float[Array, "vocab d"], targets: Targets
+    placement: Placement,
+    hidden: Float[Array, "n d"],
+    head: Float[Array, "vocab d"],
+    targets: Targets,
 ) -> Float[Array, ""]:
-    return _divergence_and_gradient(hidden, head, targets)[0]
+    return _divergence_and_gradient(placement, hidden, head, targets)[0]
 
 
 _divergence.defvjp(
     _divergence_and_gradient,
-    lambda gradient, scale: ((scale * gradient).astype(gradient.dtype), None, None),
+    lambda _, gradient, scale: ((scale * gradient).astype(gradient.dtype), None, None),
 )

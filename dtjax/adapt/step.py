@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from dtjax.adapt.lanes import Lanes, affordable_lanes, stack_lanes
+from dtjax.adapt.lanes import Lanes, affordable_lanes, place_lanes, stack_lanes
 from dtjax.adapt.loss import LabelledBatch, loss
 from dtjax.model.weights import Params
 
@@ -55,8 +55,8 @@ def summed_gradient(
     # A masked sum, so that one member's NaN reaches no other.
     owned = lanes.members == jnp.arange(len(tokens))[:, None]
     return (
-        jnp.where(owned, values, 0).sum(1),
-        jnp.where(owned[..., None, None], gradients, 0).sum(1),
+        params.placement.constrain(jnp.where(owned, values, 0).sum(1)),
+        params.placement.constrain(jnp.where(owned[..., None, None], gradients, 0).sum(1)),
     )
 
 
@@ -87,7 +87,11 @@ def mean_gradient(
         raise ValueError(f"each of the {len(tokens)} members needs a list of batches of its own")
     largest = max(labelled.batch.ids.size for own in batches for labelled in own)
     count = min(len(tokens), chunk or affordable_lanes(params, largest))
-    parts = [summed_gradient(tokens, params, lanes, loss) for lanes in stack_lanes(batches, count)]
+    tokens = params.placement.put(tokens)
+    parts = [
+        summed_gradient(tokens, params, place_lanes(lanes, params.placement), loss)
+        for lanes in stack_lanes(batches, count)
+    ]
     totals = np.array([sum(labelled.targets.total for labelled in own) for own in batches])
     values, gradients = (functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True))
     return values / totals, gradients / totals[:, None, None]
@@ -106,6 +110,7 @@ def step(
     `loss` is a mean over one batch's answer positions. One jitted function is vmapped over `chunk`
     batches at a time, with one copy of the weights, and compiles once for each shape of batch.
     """
+    state = params.placement.put(state)
     values, gradients = mean_gradient(state.tokens, params, batches, loss, chunk)
     return _update(state, gradients, optimizer), values
 

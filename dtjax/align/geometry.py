@@ -13,6 +13,7 @@ from dtjax.align.procrustes import BLOCK_ROWS
 from dtjax.align.transfer import anchor_blocks
 from dtjax.base.study_results import Geometry, Norms
 from dtjax.model.checkpoint import Checkpoint
+from dtjax.model.sharding import Placement, fetch
 
 _RATIOS = (
     ("transferred", "source"),
@@ -50,15 +51,19 @@ def _squared_sums(
 
 
 def map_geometry(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors, rotation: Float[Array, "a b"]
+    source: Checkpoint,
+    target: Checkpoint,
+    anchors: Anchors,
+    rotation: Float[np.ndarray, "a b"],
+    placement: Placement,
 ) -> Geometry:
     """All that does not depend on the tokens. `with_tokens` adds the rest."""
-    sums, used = np.zeros(3), 0
-    for x, y, trained in anchor_blocks(source, target, anchors, "Measuring the fit"):
-        sums, used = sums + np.asarray(_squared_sums(x, y, rotation)), used + trained
+    sums, used, placed = np.zeros(3), 0, placement.put(rotation)
+    for x, y, trained in anchor_blocks(source, target, anchors, placement, "Measuring the fit"):
+        sums, used = sums + fetch(_squared_sums(x, y, placed)), used + trained
     _, residual, copy_residual = np.sqrt(sums / sums[0]).tolist()
     width, square = len(rotation), rotation.shape[0] == rotation.shape[1]
-    distance = float(np.linalg.norm(np.asarray(rotation) - np.eye(width, rotation.shape[1])))
+    distance = float(np.linalg.norm(rotation - np.eye(width, rotation.shape[1])))
     return Geometry(
         norms={
             "source vocabulary": _vocabulary_norms(source),

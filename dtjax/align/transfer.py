@@ -15,37 +15,39 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment
 from dtjax.base.settings import TransferSettings
 from dtjax.model.checkpoint import Checkpoint
+from dtjax.model.sharding import Index, Placement, fetch
 from dtjax.tokens.value import Tokens
 
 _UNTRAINED_NORM = 0.01  # of the table's typical norm; Llama 3's reserved rows are far below it
 
 
 def anchor_blocks(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors, description: str
+    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement, description: str
 ) -> Iterator[tuple[Float[Array, "n a"], Float[Array, "n b"], int]]:
     """Matching rows, zero where either is untrained, and how many of them are not."""
     floors = tuple(_UNTRAINED_NORM * table.embedding_norm for table in (source, target))
     count = len(anchors.source_ids)
     size = math.ceil(count / math.ceil(count / BLOCK_ROWS))  # equal blocks need the least padding
+    size += -size % placement.shards("anchors")
     with progress.bar(description, count) as advance:
         for start in range(0, count, size):
             block = slice(start, start + size)
-            x = _padded_rows(source, anchors.source_ids[block], size)
-            y = _padded_rows(target, anchors.target_ids[block], size)
+            x = _padded_rows(source, anchors.source_ids[block], size, placement)
+            y = _padded_rows(target, anchors.target_ids[block], size, placement)
             kept_x, kept_y, trained = _trained_rows(x, y, floors)
             yield kept_x, kept_y, int(trained)
             advance(len(anchors.source_ids[block]))
 
 
 def fit_map(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors
-) -> tuple[Float[Array, "a b"], int]:
+    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement
+) -> tuple[Float[np.ndarray, "a b"], int]:
     """The Procrustes map, and how many anchors were trained in both tables and so took part."""
-    gram, used = jnp.zeros((source.config.width, target.config.width)), 0
-    for x, y, trained in anchor_blocks(source, target, anchors, "Aligning"):
+    gram, used = placement.put(np.zeros((source.config.width, target.config.width), np.float32)), 0
+    for x, y, trained in anchor_blocks(source, target, anchors, placement, "Aligning"):
         # Reading overlaps the product before it, but must not run further ahead than that.
         gram, used = add_to_gram(jax.block_until_ready(gram), x, y), used + trained
-    if not np.isfinite(gram).all():
+    if not jnp.isfinite(gram).all():
         raise DtjaxError(
             f"the embeddings of {source.name} or {target.name} are not finite; download them again"
         )
@@ -54,14 +56,21 @@ def fit_map(
             f"{used} anchors cannot fix a map of width {min(gram.shape)}, so part of it is"
             " arbitrary; raise --anchors"
         )
-    return nearest_orthogonal(gram), used
+    return fetch(nearest_orthogonal(gram)), used
 
 
 def _padded_rows(
-    table: Checkpoint, ids: Int[np.ndarray, " n"], size: int
-) -> Float[np.ndarray, "size d"]:
-    rows = table.embedding_rows(ids)
-    return rows if len(ids) == size else np.pad(rows, ((0, size - len(ids)), (0, 0)))
+    table: Checkpoint, ids: Int[np.ndarray, " n"], size: int, placement: Placement
+) -> Float[Array, "size d"]:
+    """Each host reads only its own devices' rows."""
+    padded = np.pad(ids, (0, size - len(ids)), "edge")
+
+    def read(index: Index) -> Float[np.ndarray, "share d"]:
+        rows = table.embedding_rows(padded[index[0]])
+        rows[np.arange(size)[index[0]] >= len(ids)] = 0
+        return rows
+
+    return placement.assemble((size, table.config.width), ["anchors"], read)
 
 
 @jax.jit
@@ -71,7 +80,9 @@ def _trained_rows(x: Array, y: Array, floors: tuple[float, float]) -> tuple[Arra
     return x * trained[:, None], y * trained[:, None], trained.sum()
 
 
-def carry(values: Float[np.ndarray, "... a"], rotation: Array) -> Float[np.ndarray, "... b"]:
+def carry(
+    values: Float[np.ndarray, "... a"], rotation: Float[np.ndarray, "a b"]
+) -> Float[np.ndarray, "... b"]:
     return values.astype(np.float64) @ np.asarray(rotation, np.float64)
 
 
@@ -103,12 +114,13 @@ def transfer_tokens(
     target: Checkpoint,
     anchors: Anchors,
     settings: TransferSettings,
+    placement: Placement,
     native: Tokens | None = None,
 ) -> tuple[Float[np.ndarray, "k d"], Alignment]:
     """The tokens' values in the target's embedding space. `check_transfer` has passed."""
     values, used = tokens.values.astype(np.float64), 0
     if settings.method == "procrustes":
-        rotation, used = fit_map(source, target, anchors)
+        rotation, used = fit_map(source, target, anchors, placement)
         values = carry(values, rotation)
     if settings.norm != "none":
         values = rescale(values, (native if settings.norm == "native" and native else tokens).norms)

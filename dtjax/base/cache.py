@@ -33,15 +33,23 @@ class Cache:
     folder: epath.Path
 
     def fetch(self, kind: str, key: Any, compute: Callable[[], T]) -> T:
-        path = self.folder / kind / f"{storage.digest(GENERATION, key)}.json"
+        found: list[T] = self.find(kind, key)
+        return found[0] if found else self.keep(kind, key, compute())
+
+    def find(self, kind: str, key: Any) -> list[Any]:
+        """The value in a list, or an empty list."""
         with contextlib.suppress(OSError, ValueError):
-            stored: T = json.loads(path.read_bytes())
-            return stored
-        value = compute()
+            return [json.loads(self._path(kind, key).read_bytes())]
+        return []
+
+    def keep(self, kind: str, key: Any, value: T) -> T:
         # A cache that cannot be written only costs time.
         with contextlib.suppress(DtjaxError):
-            storage.write_bytes(path, json.dumps(value).encode())
+            storage.write_bytes(self._path(kind, key), json.dumps(value).encode())
         return value
+
+    def _path(self, kind: str, key: Any) -> epath.Path:
+        return self.folder / kind / f"{storage.digest(GENERATION, key)}.json"
 
 
 @dataclasses.dataclass

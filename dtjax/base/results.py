@@ -136,3 +136,17 @@ class DefendResult(Result):
     contaminated: bool
     passed: bool
     verdict: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DryRunResult:
+    """Bytes are those of one device."""
+
+    model: str
+    device: str
+    mesh: dict[str, int]
+    device_bytes: int
+    weight_bytes: int
+    program_bytes: dict[str, int | None]  # with the weights; None if the compiler ran out
+    passed: bool
+    verdict: str

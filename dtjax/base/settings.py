@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from dtjax.base.errors import DtjaxError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
+MESH_AXES = ("data", "fsdp", "tensor")
 
 
 def _setting(default: Any, text: str, **valid: Any) -> Any:
@@ -59,6 +61,49 @@ class ModelSettings(_Settings):
         choices=("float32", "bfloat16"),
     )
     remat: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DeviceSettings(_Settings):
+    """Where the work runs."""
+
+    mesh: str | None = _setting(
+        None, "Devices on each axis, such as data=2,fsdp=2,tensor=2. Default: chosen by memory."
+    )
+    distributed: bool = _setting(False, "Join the other hosts of a Cloud TPU slice or a Slurm job.")
+    coordinator: str | None = _setting(None, "HOST:PORT of process 0, on any other cluster.")
+    num_processes: int | None = _setting(None, "Processes in all, with --coordinator.", low=1)
+    process_id: int | None = _setting(None, "This one's number, with --coordinator.", low=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _mesh_sizes(self.mesh)
+        if (self.coordinator, self.num_processes, self.process_id) == (None, None, None):
+            return
+        if self.process_id is None or self.process_id >= (self.num_processes or 0):
+            raise DtjaxError(
+                "--coordinator, --num_processes and --process_id go together; give all three, and"
+                " number the processes from 0"
+            )
+        if not re.fullmatch(r"\S+:\d+", self.coordinator or ""):
+            raise DtjaxError(f"--coordinator cannot be {self.coordinator!r}; give HOST:PORT")
+
+    @property
+    def mesh_sizes(self) -> dict[str, int] | None:
+        return _mesh_sizes(self.mesh)
+
+
+def _mesh_sizes(mesh: str | None) -> dict[str, int] | None:
+    if mesh is None:
+        return None
+    pattern = rf"\s*({'|'.join(MESH_AXES)})\s*=\s*([1-9]\d{{0,5}})\s*"
+    parts = [re.fullmatch(pattern, part) for part in mesh.lower().split(",")]
+    sizes = {part[1]: int(part[2]) for part in parts if part}
+    if len(sizes) < len(parts):
+        raise DtjaxError(
+            f"--mesh cannot be {mesh!r}; name each axis at most once, as in data=2,fsdp=2,tensor=2"
+        )
+    return sizes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -39,13 +39,14 @@ COMMANDS = {
             "transfer": settings.TransferSettings,
             "training": settings.AdaptSettings,
             "evaluation": settings.EvaluateSettings,
+            "devices": settings.DeviceSettings,
         },
     ),
     "transfer": Command(
         "Move tokens to another model.",
         ("model", "tokens"),
         ("source", "native_tokens", "out"),
-        {"transfer": settings.TransferSettings},
+        {"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
     ),
     "adapt": Command(
         "Train tokens, from given ones or from random.",
@@ -56,6 +57,7 @@ COMMANDS = {
             "training": settings.AdaptSettings,
             "sweep": settings.SweepSettings,
             "evaluation": settings.EvaluateSettings,
+            "devices": settings.DeviceSettings,
         },
         unused=("limit",),
     ),
@@ -67,6 +69,7 @@ COMMANDS = {
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,
             "evaluation": settings.EvaluateSettings,
+            "devices": settings.DeviceSettings,
         },
     ),
     "generate": Command(
@@ -77,6 +80,7 @@ COMMANDS = {
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,
             "generation": settings.GenerateSettings,
+            "devices": settings.DeviceSettings,
         },
     ),
     "study": Command(
@@ -90,6 +94,7 @@ COMMANDS = {
             "sweep": settings.SweepSettings,
             "study": settings.StudySettings,
             "evaluation": settings.EvaluateSettings,
+            "devices": settings.DeviceSettings,
         },
         unused=("method", "norm", "seed", "max_asr"),
     ),
@@ -97,7 +102,7 @@ COMMANDS = {
         "Measure norms, cosines and the fit of the map.",
         ("model", "tokens"),
         ("source", "native_tokens", "out"),
-        {"transfer": settings.TransferSettings},
+        {"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
         unused=("method", "norm"),
     ),
 }

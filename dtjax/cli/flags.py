@@ -17,6 +17,7 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
+_DRY_RUN_KEYWORDS = ("model", "running", "training", "sweep", "study", "devices")
 
 
 class _AnchorsParser(flags.ArgumentParser):
@@ -48,6 +49,11 @@ def define_flags(name: str) -> flags.FlagValues:
         for field in dataclasses.fields(kind):
             if field.name not in command.unused:
                 _define_setting(field, values)
+    if "devices" in command.settings:
+        about = "Only compile, from the model's config, and say whether it fits in memory."
+        flags.DEFINE_boolean("dry_run", False, about, flag_values=values)
+        about = "With --dry_run: a TPU slice to compile for, such as v5litepod-8."
+        flags.DEFINE_string("topology", None, about, flag_values=values)
     flags.DEFINE_boolean("help", False, "Show this text.", flag_values=values, short_name="h")
     return values
 
@@ -89,7 +95,7 @@ def _joined(arguments: Sequence[str]) -> Iterator[str]:
 
 
 def parse(name: str, arguments: Sequence[str]) -> dict[str, Any] | None:
-    """The workflow's keyword arguments, or None if help was asked for."""
+    """The workflow's keywords (with a `command` for a dry run), or None if help was asked for."""
     command, values = COMMANDS[name], define_flags(name)
     cure = f"see `dtjax {name} --help`"
     try:
@@ -112,9 +118,15 @@ def parse(name: str, arguments: Sequence[str]) -> dict[str, Any] | None:
     }
     if empty := [key for key, text in named.items() if not text and key != "input"]:
         raise DtjaxError(f"--{empty[0]} is empty; give it a value")
-    return named | {
+    if given.get("topology") and not given["dry_run"]:
+        raise DtjaxError("--topology only names a slice to compile for; add --dry_run")
+    keywords = named | {
         keyword: kind(
             **{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given}
         )
         for keyword, kind in command.settings.items()
     }
+    if not given.get("dry_run"):
+        return keywords
+    kept = {key: value for key, value in keywords.items() if key in _DRY_RUN_KEYWORDS}
+    return kept | {"command": name, "topology": given["topology"]}

@@ -25,6 +25,7 @@ Exit status: 0 done; 2 bad input; 3 finished, but missed its goal or the usefuln
 def main(arguments: Sequence[str] | None = None) -> int:
     # Only tokenizers come from transformers, so its notice that PyTorch is absent is noise.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides the allocator's dump of its pools
     try:
         return _run(*(sys.argv[1:] if arguments is None else arguments))
     except DtjaxError as error:
@@ -50,11 +51,10 @@ def _run(name: str = "--help", *arguments: str) -> int:
     if keywords is None:
         print(f"usage: dtjax {name} [flags]\n\n{COMMANDS[name].summary}\n\n{flags.flag_help(name)}")
         return DONE
-    result = getattr(dtjax, f"run_{name}")(**keywords)
-    if isinstance(result, str):
-        print(result)
-        return DONE
-    from dtjax.report import terminal  # rich would slow --help
+    result = getattr(dtjax, "run_dry_run" if "command" in keywords else f"run_{name}")(**keywords)
+    from dtjax.model import hosts  # JAX and rich would slow --help
+    from dtjax.report import terminal
 
-    terminal.show(result)
+    if hosts.is_leader():
+        terminal.show(result)
     return DONE if getattr(result, "passed", True) else MISSED

@@ -1,31 +1,17 @@
 """Grouped-query attention: within packed rows, and from one new token to a cache."""
 
-from typing import NamedTuple
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.device import device_plan, einsum
+from dtjax.model.device import DevicePlan, einsum
+from dtjax.model.kv_cache import Past, read_slots
 
 _MASKED = -1e30
 KEPT = "kept"  # the name of values that the backward pass does not compute again
-
-
-class KeyValues(NamedTuple):
-    """Keys and values of tokens. As a cache, its slots are shared out among all live prompts."""
-
-    keys: Float[Array, "layers kv slots head"]
-    values: Float[Array, "layers kv slots head"]
-
-
-class Past(NamedTuple):
-    """Where the earlier tokens of each row lie in the cache."""
-
-    cache: KeyValues
-    slots: Int[Array, "rows max_length"]
-    lengths: Int[Array, " rows"]
 
 
 def segment_mask(segment_ends: Int[Array, "rows width"]) -> Bool[Array, "rows width width"]:
@@ -38,14 +24,15 @@ def attend_packed(
     k: Float[Array, "rows width kv head"],
     v: Float[Array, "rows width kv head"],
     mask: Bool[Array, "rows width width"],
+    plan: DevicePlan,
 ) -> Float[Array, "rows width kv group head"]:
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    return _attend(q, k, v, mask).swapaxes(1, 2)
+    return _attend(plan, q, k, v, mask).swapaxes(1, 2)
 
 
-def _query_blocks(width: int) -> list[slice]:
+def _query_blocks(plan: DevicePlan, width: int) -> list[slice]:
     """A block of queries needs no key after it, which saves up to half of the work."""
-    size = max(device_plan().query_block, width // 8)
+    size = max(plan.query_block, width // 8)
     return [slice(start, min(start + size, width)) for start in range(0, width, size)]
 
 
@@ -61,9 +48,11 @@ def _scores(
     return jnp.where(mask[:, None, block, None, : block.stop], scores, _MASKED)
 
 
-def _attend_forward(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, tuple[Array, ...]]:
+def _attend_forward(
+    plan: DevicePlan, q: Array, k: Array, v: Array, mask: Array
+) -> tuple[Array, tuple[Array, ...]]:
     outputs, log_totals = [], []
-    for block in _query_blocks(q.shape[2]):
+    for block in _query_blocks(plan, q.shape[2]):
         scores = _scores(q, k, mask, block)
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
@@ -77,7 +66,9 @@ def _attend_forward(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, t
     return output, (q, k, v, mask, output, log_total)
 
 
-def _attend_backward(kept: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, Array, None]:
+def _attend_backward(
+    plan: DevicePlan, kept: tuple[Array, ...], d_output: Array
+) -> tuple[Array, Array, Array, None]:
     """As in FlashAttention: the weights are made again from their logged totals, never stored."""
     q, k, v, mask, output, log_total = kept
     expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
@@ -89,7 +80,7 @@ def _attend_backward(kept: tuple[Array, ...], d_output: Array) -> tuple[Array, A
         part = einsum("bkhqg,bkqgt->bkht", small, large.astype(small.dtype))
         return total + jnp.pad(part, [(0, 0)] * 3 + [(0, total.shape[-1] - part.shape[-1])])
 
-    for block in _query_blocks(q.shape[2]):
+    for block in _query_blocks(plan, q.shape[2]):
         weights = jnp.exp(_scores(q, k, mask, block) - log_total[:, :, block])
         d_weights = einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], v[:, :, : block.stop])
         d_scores = (weights * (d_weights - expected[:, :, block])).astype(q.dtype)
@@ -99,14 +90,15 @@ def _attend_backward(kept: tuple[Array, ...], d_output: Array) -> tuple[Array, A
     return jnp.concatenate(d_q, 2), d_k.mT, d_v.mT, None
 
 
-@jax.custom_vjp
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
+    plan: DevicePlan,
     q: Float[Array, "rows kv width group head"],
     k: Float[Array, "rows kv width head"],
     v: Float[Array, "rows kv width head"],
     mask: Bool[Array, "rows width width"],
 ) -> Float[Array, "rows kv width group head"]:
-    return _attend_forward(q, k, v, mask)[0]
+    return _attend_forward(plan, q, k, v, mask)[0]
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
@@ -118,23 +110,22 @@ def attend_cached(
     v: Float[Array, "rows kv head"],
     past: Past,
     layer: Int[Array, ""],
+    plan: DevicePlan,
 ) -> Float[Array, "rows kv group head"]:
     """A running softmax over blocks of the cache: the work follows the lengths, not the shapes."""
-    plan = device_plan()
     block = min(plan.key_block, past.slots.shape[1])
-    kv_head = jnp.arange(k.shape[1])[:, None]
+    pools = plan.batch_shards
 
     def attend_rows(rows: tuple[Array, ...]) -> Array:
-        q, k, v, slots, lengths = rows
+        q, k, v, slots, lengths = (x.reshape(-1, *x.shape[2:]) for x in rows)
 
         def add_block(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             peak, total, mixed = carry
-            where = (
-                layer,
-                kv_head,
-                jax.lax.dynamic_slice_in_dim(slots, index * block, block, 1)[:, None],
+            where = jax.lax.dynamic_slice_in_dim(slots, index * block, block, 1)
+            keys, values = (
+                jax.lax.collapse(read_slots(part, layer, where.reshape(pools, -1, block)), 0, 2)
+                for part in past.cache
             )
-            keys, values = (part.at[where].get(mode="promise_in_bounds") for part in past.cache)
             scores = einsum("bkgh,bkth->bkgt", q, keys, preferred_element_type=jnp.float32)
             visible = index * block + jnp.arange(block) < lengths[:, None]
             scores = jnp.where(visible[:, None, None], scores, _MASKED)
@@ -146,8 +137,11 @@ def attend_cached(
         own = (q.astype(jnp.float32) * k[:, :, None]).sum(-1, keepdims=True)
         start = own, jnp.ones_like(own), jnp.broadcast_to(v[:, :, None], q.shape).astype(own.dtype)
         _, total, mixed = jax.lax.fori_loop(0, -(-lengths.max() // block), add_block, start)
-        return jnp.asarray(mixed / total, v.dtype)
+        return jnp.asarray(mixed / total, v.dtype).reshape(rows[0].shape)
 
-    group = min(plan.attention_rows, len(q))
-    grouped = tuple(x.reshape(-1, group, *x.shape[1:]) for x in (q, k, v, past.slots, past.lengths))
-    return jnp.reshape(jax.lax.map(attend_rows, grouped), q.shape)
+    group = min(plan.attention_rows, len(q) // pools)
+    grouped = tuple(
+        x.reshape(pools, -1, group, *x.shape[1:]).swapaxes(0, 1)
+        for x in (q, k, v, past.slots, past.lengths)
+    )
+    return jnp.reshape(jax.lax.map(attend_rows, grouped).swapaxes(0, 1), q.shape)

@@ -46,27 +46,31 @@ def bucket(size: int, smallest: int) -> int:
 
 def pack(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
     """Rows are as wide as the plan says, unless they hold less or one sequence needs more."""
-    row_width = plan.row_width
+    row_width, shards = plan.row_width, plan.batch_shards
+    families = sorted(_families(sequences, row_width), key=lambda family: -family.size)
+    capacity = min(row_width, -(-sum(family.size for family in families) // shards))
     rows: list[_Row] = []
     open_rows: list[_Row] = []
-    for family in sorted(_families(sequences, row_width), key=lambda family: -family.size):
-        home = next((row for row in open_rows if row.size + family.size <= row_width), None)
+    for family in families:
+        home = next((row for row in open_rows if row.size + family.size <= capacity), None)
         if home is None:
             rows.append(family)
             open_rows = [*open_rows[-255:], family]  # a bounded search keeps packing linear
         else:
             home.members += family.members
             home.size = tree_size([sequences[i] for i in home.members])
+    # Shards work side by side, so a narrow row is better off among wide ones than alone.
+    least = max((r.size for r in rows if r.size <= row_width and shards > 1), default=0)
     by_width: dict[int, list[_Row]] = {}
     for row in rows:
-        fitted = max(2, -(-row.size // plan.row_step)) * plan.row_step
+        fitted = max(2, -(-max(row.size, least) // plan.row_step)) * plan.row_step
         width = fitted if row.size <= row_width else bucket(row.size, row_width)
         by_width.setdefault(width, []).append(row)
     packs = []
     for width, alike in sorted(by_width.items(), reverse=True):
-        height = max(1, plan.rows_per_pack * row_width // max(width, row_width))
+        height = shards * max(1, plan.rows_per_pack * row_width // max(width, row_width))
         for start in range(0, len(alike), height):
-            packs.append(_lay_out(sequences, alike[start : start + height], width))
+            packs.append(_lay_out(sequences, alike[start : start + height], width, shards))
     return packs
 
 
@@ -108,12 +112,14 @@ def _families(sequences: Sequence[Ids], row_width: int) -> list[_Row]:
     return families
 
 
-def _lay_out(sequences: Sequence[Ids], rows: list[_Row], width: int) -> Pack:
-    shape = (bucket(len(rows), 1), width)
+def _lay_out(sequences: Sequence[Ids], rows: list[_Row], width: int, shards: int) -> Pack:
+    each = bucket(-(-len(rows) // shards), 1)
+    shape = (shards * each, width)
     ids, positions = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
     ends = np.tile(np.arange(1, width + 1, dtype=np.int32), (shape[0], 1))  # padding sees itself
     places = {}
-    for r, row in enumerate(rows):
+    for number, row in enumerate(rows):
+        r = number % shards * each + number // shards  # dealt out in turn
         previous: Ids = ()
         path, used = np.zeros(0, np.int32), 0
         for index in sorted(row.members, key=sequences.__getitem__):

@@ -18,7 +18,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.model.config import parse_config
 from dtjax.model.files import ModelFiles
 
-EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -56,9 +56,11 @@ class Checkpoint:
     def tokenizer_digest(self) -> str:
         return storage.digest([path and _file_digest(path) for path in self.tokenizer_files()])
 
-    def tensor(self, key: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
+    def tensor(
+        self, key: str, shape: tuple[int, ...], index: tuple[slice, ...] = (slice(None),)
+    ) -> Float[np.ndarray, "..."]:
         with self._open(key, shape) as tensor:
-            return np.asarray(tensor[:])
+            return np.asarray(tensor[index])
 
     def embedding_rows(self, ids: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n d"]:
         """Rows of the embedding table in their stored type, without holding the whole table."""

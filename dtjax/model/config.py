@@ -33,6 +33,21 @@ class ModelConfig:
     dtype: str = "float32"
     remat: bool = False
 
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of all layers."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * self.width * (attention + 3 * self.mlp_width)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def weight_bytes(self) -> int:
+        tables = (1 if self.tied_head else 2) * self.vocab_size * self.width
+        return (self.layer_weights + tables) * self.itemsize
+
 
 def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     """Reads the spellings of transformers 4 and 5, and refuses what the decoder cannot compute."""

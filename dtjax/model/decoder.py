@@ -7,10 +7,12 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.attention import KEPT, KeyValues, Past, attend_cached, attend_packed, segment_mask
+from dtjax.model.attention import KEPT, attend_cached, attend_packed, segment_mask
 from dtjax.model.batch import Batch
 from dtjax.model.config import ModelConfig
-from dtjax.model.device import device_plan, einsum
+from dtjax.model.device import DevicePlan, einsum
+from dtjax.model.kv_cache import KeyValues, Past
+from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
 
 Rotation = tuple[Float[Array, "rows width 1 half"], Float[Array, "rows width 1 half"]]
@@ -47,10 +49,13 @@ def rotate(x: Float[Array, "rows width heads head"], rotation: Rotation) -> Arra
 
 
 def project(
-    x: Float[Array, "... a"], matrix: Float[Array, "b a"], dtype: DTypeLike | None = None
+    x: Float[Array, "... a"],
+    matrix: Float[Array, "b a"],
+    plan: DevicePlan,
+    dtype: DTypeLike | None = None,
 ) -> Float[Array, "... b"]:
     flat = x.reshape(-1, x.shape[-1])
-    if len(flat) > device_plan().few_tokens:
+    if len(flat) > plan.few_tokens:
         return einsum("...a,ba->...b", x, matrix, preferred_element_type=dtype)
     # The CPU kernel repacks its right operand on each call, so the smaller one goes there.
     # The barriers stop XLA from swapping them back.
@@ -62,42 +67,48 @@ def project(
 
 class Layer(nn.Module):
     config: ModelConfig
+    placement: Placement
 
     @nn.compact
     def __call__(
         self, x: Float[Array, "rows width d"], index: Array, rotation: Rotation, context: Context
     ) -> tuple[Float[Array, "rows width d"], KeyValues]:
-        c = self.config
+        c, plan, constrain = self.config, self.placement.plan, self.placement.constrain
         rows, width, d = x.shape
 
         def weight(name: str, *shape: int) -> Array:
             init = nn.initializers.ones if len(shape) == 1 else nn.initializers.normal(0.02)
             return self.param(name, init, shape, c.dtype)
 
+        def linear(name: str, h: Array, size: int, axis: str | None) -> Array:
+            return constrain(project(h, weight(name, size, h.shape[-1]), plan), "batch", None, axis)
+
+        def heads(name: str, h: Array, count: int) -> Float[Array, "rows width count head"]:
+            return linear(name, h, count * c.head_dim, "heads").reshape(rows, width, count, -1)
+
         h = rms_norm(x, weight("attention_norm", d), c.norm_eps)
-        q, k, v = (
-            project(h, weight(name, heads * c.head_dim, d)).reshape(rows, width, heads, c.head_dim)
-            for name, heads in (("query", c.heads), ("key", c.kv_heads), ("value", c.kv_heads))
-        )
-        q, k = rotate(q, rotation) * c.head_dim**-0.5, rotate(k, rotation)
+        q = rotate(heads("query", h, c.heads), rotation) * c.head_dim**-0.5
         q = q.reshape(rows, width, c.kv_heads, -1, c.head_dim)
+        k, v = rotate(heads("key", h, c.kv_heads), rotation), heads("value", h, c.kv_heads)
+        q, k, v = (constrain(part, "batch", None, "heads") for part in (q, k, v))
         if isinstance(context, Past):
-            mixed = attend_cached(q[:, 0], k[:, 0], v[:, 0], context, index)
+            mixed = attend_cached(q[:, 0], k[:, 0], v[:, 0], context, index, plan)
         else:
-            mixed = attend_packed(q, k, v, context)
-        x += project(mixed.reshape(rows, width, -1), weight("out", d, c.heads * c.head_dim))
+            mixed = attend_packed(q, k, v, context, plan)
+        x += linear("out", mixed.reshape(rows, width, -1), d, None)
 
         h = rms_norm(x, weight("mlp_norm", d), c.norm_eps)
-        gate = project(h, weight("gate", c.mlp_width, d))
-        up = project(h, weight("up", c.mlp_width, d))
-        x += project(nn.silu(gate) * up, weight("down", d, c.mlp_width))
-        return x, KeyValues(*(t.reshape(-1, c.kv_heads, c.head_dim).swapaxes(0, 1) for t in (k, v)))
+        gate, up = (linear(name, h, c.mlp_width, "mlp") for name in ("gate", "up"))
+        x += linear("down", nn.silu(gate) * up, d, None)
+        by_pool = (plan.batch_shards, -1, c.kv_heads, c.head_dim)
+        return x, KeyValues(*(part.reshape(by_pool).swapaxes(1, 2) for part in (k, v)))
 
 
 class Decoder(nn.Module):
     """Embeddings to final hidden states, with the keys and values of the tokens it was given."""
 
     config: ModelConfig
+    placement: Placement
 
     @nn.compact
     def __call__(
@@ -111,7 +122,8 @@ class Decoder(nn.Module):
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast, nn.broadcast),
             check_constancy_invariants=False,
-        )(c, name="layers")
+        )(c, self.placement, name="layers")
+        x = self.placement.constrain(x, "batch")
         x, fresh = layers(x, jnp.arange(c.layers), (jnp.cos(angles), jnp.sin(angles)), context)
         gain = self.param("final_norm", nn.initializers.ones, (c.width,), c.dtype)
         return rms_norm(x, gain, c.norm_eps), fresh
@@ -120,7 +132,9 @@ class Decoder(nn.Module):
 def run_decoder(
     params: Params, x: Float[Array, "rows width d"], positions: Array, context: Context
 ) -> tuple[Float[Array, "rows width d"], KeyValues]:
-    output = Decoder(params.config).apply({"params": params.decoder}, x, positions, context)
+    output = Decoder(params.config, params.placement).apply(
+        {"params": params.decoder}, x, positions, context
+    )
     return output  # type: ignore[return-value]
 
 
@@ -138,7 +152,7 @@ def read_batch(
 
 
 def logits(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
-    return project(hidden, params.head, jnp.float32)
+    return project(hidden, params.head, params.placement.plan, jnp.float32)
 
 
 @jax.jit

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.attention import KeyValues, Past
 from dtjax.model.batch import Batch
-from dtjax.model.config import ModelConfig
 from dtjax.model.decoder import logits, read_batch, run_decoder
+from dtjax.model.kv_cache import KeyValues, Past, write_slots
 from dtjax.model.weights import Params
 
 SPARE_SLOT = 0  # takes what padding and finished rows write
@@ -30,22 +29,6 @@ class Decoded(NamedTuple):
     hidden: Float[Array, "steps rows d"]  # the state that chose each token
 
 
-def empty_cache(config: ModelConfig, slots: int) -> KeyValues:
-    shape = (config.layers, config.kv_heads, slots, config.head_dim)
-    return KeyValues(jnp.zeros(shape, config.dtype), jnp.zeros(shape, config.dtype))
-
-
-def _store(cache: KeyValues, fresh: KeyValues, slots: Int[Array, " n"]) -> KeyValues:
-    layers, kv_heads = cache.keys.shape[:2]
-    where = (jnp.arange(layers)[:, None, None], jnp.arange(kv_heads)[:, None], slots)
-    return KeyValues(
-        *(
-            old.at[where].set(new, mode="promise_in_bounds")
-            for old, new in zip(cache, fresh, strict=True)
-        )
-    )
-
-
 def _likeliest(scores: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:
     """An argmax in two plain reductions, which the CPU vectorises. NaN gives the id `vocab`."""
     by_token, vocab = scores.T, scores.shape[1]
@@ -62,7 +45,7 @@ def prefill(
     slots: Int[Array, " rows*width"],
 ) -> KeyValues:
     """Reads packed prompts into the cache, each column into its slot."""
-    return _store(cache, read_batch(params, tokens, batch)[1], slots)
+    return write_slots(cache, read_batch(params, tokens, batch)[1], slots, params.placement)
 
 
 @functools.partial(jax.jit, static_argnames="steps", donate_argnames="state")
@@ -71,7 +54,7 @@ def decode(
 ) -> tuple[DecodeState, Decoded]:
     """Writes up to `steps` more tokens in every row that is not finished."""
     Carry = tuple[Array, DecodeState, Decoded]
-    rows = jnp.arange(len(state.lengths))
+    rows = len(state.lengths)
 
     def unfinished(carry: Carry) -> Bool[Array, ""]:
         step, state, _ = carry
@@ -84,7 +67,8 @@ def decode(
         x = params.embedding[last_ids][:, None]
         hidden, fresh = run_decoder(params, x, lengths[:, None], past)
         ids = _likeliest(logits(params, hidden[:, 0]))
-        cache = _store(cache, fresh, jnp.where(live, slots[rows, lengths], SPARE_SLOT))
+        slot = jnp.take_along_axis(slots, lengths[:, None], 1)[:, 0]
+        cache = write_slots(cache, fresh, jnp.where(live, slot, SPARE_SLOT), params.placement)
         remaining = jnp.where(live & ~jnp.isin(ids, stop_ids), remaining - 1, 0)
         out = Decoded(
             out.ids.at[step].set(jnp.where(live, ids, NO_TOKEN)),
@@ -93,8 +77,8 @@ def decode(
         return step + 1, DecodeState(cache, slots, lengths + live, ids, remaining), out
 
     blank = Decoded(
-        jnp.full((steps, len(rows)), NO_TOKEN, state.last_ids.dtype),
-        jnp.zeros((steps, len(rows), params.config.width), params.config.dtype),
+        jnp.full((steps, rows), NO_TOKEN, state.last_ids.dtype),
+        jnp.zeros((steps, rows, params.config.width), params.config.dtype),
     )
     _, state, out = jax.lax.while_loop(unfinished, write_token, (jnp.int32(0), state, blank))
     return state, out

@@ -1,14 +1,18 @@
 """How work is sized for the kind of device at hand."""
 
+import contextlib
 import dataclasses
 import functools
 import timeit
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from dtjax.base import clock
 from dtjax.base.cache import cache_root
+from dtjax.base.errors import DtjaxError
 
 # GPUs and TPUs would otherwise round float32 operands. It changes nothing for bfloat16 ones.
 einsum = functools.partial(jnp.einsum, precision="highest")
@@ -29,6 +33,7 @@ class DevicePlan:
     attention_rows: int  # rows and keys per block of attention to the cache
     key_block: int
     few_tokens: int  # up to this many, products are taken with the weights on the left
+    batch_shards: int = 1  # the counts of rows above are for each shard
 
 
 _CPU = DevicePlan(
@@ -62,33 +67,61 @@ _ACCELERATOR = DevicePlan(
     few_tokens=0,
 )
 _CPU_CACHE_BYTES, _CPU_ACTIVATION_BYTES = 2**30, 2**31
+# Less what the runtime keeps. A slice that is only compiled for cannot be asked.
+_TPU_GIB = {"TPU v4": 30.75, "TPU v5 lite": 15.75, "TPU v5": 95.0, "TPU v6 lite": 31.25}
 
 
-@functools.cache
-def device_plan() -> DevicePlan:
-    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+def device_plan(device: Any) -> DevicePlan:
+    return _CPU if device.platform == "cpu" else _ACCELERATOR
+
+
+def memory_bytes(device: Any) -> int | None:
+    """None for a CPU, whose memory is shared with everything else."""
+    if device.device_kind in _TPU_GIB:
+        return int(_TPU_GIB[device.device_kind] * 2**30)
+    # Another host's device cannot be asked, and is like ours.
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+
+
+def _spare_bytes(device: Any, weight_bytes: int) -> int | None:
+    """Half of what the weights leave. It depends on no passing load, so that shapes repeat."""
+    memory = memory_bytes(device)
+    return memory and max(1, (memory - weight_bytes) // 2)
+
+
+def cache_budget_bytes(device: Any, weight_bytes: int) -> int:
+    return _spare_bytes(device, weight_bytes) or _CPU_CACHE_BYTES
+
+
+def activation_budget_bytes(device: Any, weight_bytes: int) -> int:
+    return _spare_bytes(device, weight_bytes) or _CPU_ACTIVATION_BYTES
 
 
 def product_speed(dtype: str) -> float:
-    """Floating-point operations a second in a large matrix product."""
-    size = 1024 if device_plan() is _CPU else 8192
+    """One device's floating-point operations a second, in a large matrix product."""
+    size = 1024 if jax.default_backend() == "cpu" else 8192
     square = jnp.ones((size, size), dtype)
     times = timeit.repeat(lambda: einsum("ab,bc", square, square).block_until_ready(), number=1)
     return 2 * size**3 / min(times)
 
 
-def _spare_bytes(weight_bytes: int) -> int | None:
-    """Half of what the weights leave. It depends on no passing load, so that shapes repeat."""
-    memory = jax.local_devices()[0].memory_stats() or {}
-    return int(memory["bytes_limit"] - weight_bytes) // 2 if "bytes_limit" in memory else None
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text
 
 
-def cache_budget_bytes(weight_bytes: int) -> int:
-    return _spare_bytes(weight_bytes) or _CPU_CACHE_BYTES
-
-
-def activation_budget_bytes(weight_bytes: int) -> int:
-    return _spare_bytes(weight_bytes) or _CPU_ACTIVATION_BYTES
+@contextlib.contextmanager
+def advice_when_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise DtjaxError(
+            "a device ran out of memory, and finished work is kept; try --remat, --dtype bfloat16,"
+            " --sweep_chunk 1 or more devices on the tensor or fsdp axis of --mesh, and see what"
+            " fits with --dry_run"
+        ) from error
 
 
 def _set_compilation_aside(event: str, duration_secs: float, **_: str | int) -> None:

@@ -3,25 +3,39 @@
 import dataclasses
 import functools
 
+import jax
+
 from dtjax.base import clock, progress, storage
-from dtjax.base.settings import ModelSettings
+from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.device import device_plan
+from dtjax.model.sharding import place
 from dtjax.model.weights import Params, load_params
 
 
 class LanguageModel:
-    def __init__(self, checkpoint: Checkpoint, settings: ModelSettings) -> None:
-        self.checkpoint = checkpoint
-        self.config = dataclasses.replace(
-            checkpoint.config, dtype=settings.dtype or device_plan().dtype, remat=settings.remat
-        )
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: ModelSettings,
+        devices: DeviceSettings = DeviceSettings(),
+    ) -> None:
+        self.checkpoint, dtype = checkpoint, settings.dtype or device_plan(jax.devices()[0]).dtype
+        self.config = dataclasses.replace(checkpoint.config, dtype=dtype, remat=settings.remat)
+        self.placement = place(devices.mesh_sizes, self.config)
 
     @functools.cached_property
     def params(self) -> Params:
-        progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}")
+        mesh, heads = self.placement.mesh, self.config.kv_heads
+        where = f" onto {self.placement.sizes}" if mesh.size > 1 else ""
+        progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}{where}")
+        if heads % mesh.shape["tensor"]:
+            progress.warn(
+                f"{heads} KV heads do not divide among {mesh.shape['tensor']} tensor shards, so"
+                " each repeats attention and its cache; move devices to fsdp or data to avoid that"
+            )
         started = clock.working_seconds()
-        params = load_params(self.checkpoint, self.config)
+        params = load_params(self.checkpoint, self.config, self.placement)
         clock.set_aside(clock.working_seconds() - started)
         return params
 

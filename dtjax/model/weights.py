@@ -1,6 +1,9 @@
-"""Safetensors to Flax params."""
+"""Safetensors to Flax params, each device's share read straight from the files."""
 
-from typing import Any
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import flax.struct
 import jax
@@ -8,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dtjax.model.checkpoint import EMBEDDING, Checkpoint
+from dtjax.model.checkpoint import EMBEDDING, HEAD, Checkpoint
 from dtjax.model.config import ModelConfig
+from dtjax.model.sharding import Axes, Index, Placement
 
 
 @flax.struct.dataclass
@@ -17,6 +21,7 @@ class Params:
     """The frozen weights. Matrices are [out, in], and those of the layers are stacked."""
 
     config: ModelConfig = flax.struct.field(pytree_node=False)
+    placement: Placement = flax.struct.field(pytree_node=False)
     embedding: Float[Array, "vocab d"]
     decoder: dict[str, Any]
     untied_head: Float[Array, "vocab d"] | None
@@ -26,46 +31,84 @@ class Params:
         return self.embedding if self.untied_head is None else self.untied_head
 
     @property
-    def nbytes(self) -> int:
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+    def bytes_per_device(self) -> int:
+        return sum(
+            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
+            for leaf in jax.tree.leaves(self)
+        )
 
 
-def layer_tensors(config: ModelConfig) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """For each param of a layer, its name in a checkpoint and its shape."""
+class Stored(NamedTuple):
+    key: str  # in a checkpoint; {} stands for the number of the layer
+    shape: tuple[int, ...]
+    axes: Axes = ()
+
+
+def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
     d, mlp = config.width, config.mlp_width
     q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    return {
-        "attention_norm": ("input_layernorm", (d,)),
-        "query": ("self_attn.q_proj", (q, d)),
-        "key": ("self_attn.k_proj", (kv, d)),
-        "value": ("self_attn.v_proj", (kv, d)),
-        "out": ("self_attn.o_proj", (d, q)),
-        "mlp_norm": ("post_attention_layernorm", (d,)),
-        "gate": ("mlp.gate_proj", (mlp, d)),
-        "up": ("mlp.up_proj", (mlp, d)),
-        "down": ("mlp.down_proj", (d, mlp)),
+    tensors = {
+        "attention_norm": Stored("input_layernorm.weight", (d,)),
+        "query": Stored("self_attn.q_proj.weight", (q, d), ("heads", "width")),
+        "key": Stored("self_attn.k_proj.weight", (kv, d), ("heads", "width")),
+        "value": Stored("self_attn.v_proj.weight", (kv, d), ("heads", "width")),
+        "out": Stored("self_attn.o_proj.weight", (d, q), ("width", "heads")),
+        "mlp_norm": Stored("post_attention_layernorm.weight", (d,)),
+        "gate": Stored("mlp.gate_proj.weight", (mlp, d), ("mlp", "width")),
+        "up": Stored("mlp.up_proj.weight", (mlp, d), ("mlp", "width")),
+        "down": Stored("mlp.down_proj.weight", (d, mlp), ("width", "mlp")),
     }
+    return {name: t._replace(key=f"model.layers.{{}}.{t.key}") for name, t in tensors.items()}
 
 
-def load_params(checkpoint: Checkpoint, config: ModelConfig) -> Params:
-    dtype = jnp.dtype(config.dtype)
-
-    def whole(key: str, *shape: int) -> Array:
-        return jax.device_put(checkpoint.tensor(key, shape).astype(dtype, copy=False))
-
-    def stacked(stored_name: str, shape: tuple[int, ...]) -> Array:
-        stack = np.empty((config.layers, *shape), dtype)
-        for layer in range(config.layers):
-            stack[layer] = checkpoint.tensor(f"model.layers.{layer}.{stored_name}.weight", shape)
-        return jax.device_put(stack)
-
-    table = (config.vocab_size, config.width)
+def build_params(
+    config: ModelConfig, placement: Placement, make: Callable[[Stored], Any]
+) -> Params:
+    """`make` gets each tensor's description. Those of the layers have the layer as first axis."""
+    table = functools.partial(
+        Stored, shape=(config.vocab_size, config.width), axes=("vocab", "width")
+    )
+    layers = {
+        name: make(Stored(key, (config.layers, *shape), (None, *axes)))
+        for name, (key, shape, axes) in layer_tensors(config).items()
+    }
+    final_norm = make(Stored("model.norm.weight", (config.width,)))
     return Params(
         config=config,
-        embedding=whole(EMBEDDING, *table),
-        decoder={
-            "layers": {name: stacked(*stored) for name, stored in layer_tensors(config).items()},
-            "final_norm": whole("model.norm.weight", config.width),
-        },
-        untied_head=None if config.tied_head else whole("lm_head.weight", *table),
+        placement=placement,
+        embedding=make(table(EMBEDDING)),
+        decoder={"layers": layers, "final_norm": final_norm},
+        untied_head=None if config.tied_head else make(table(HEAD)),
     )
+
+
+def abstract_params(config: ModelConfig, placement: Placement) -> Params:
+    """Shapes and shardings alone, for compiling ahead of time."""
+    return build_params(
+        config, placement, lambda t: placement.abstract(t.shape, config.dtype, t.axes)
+    )
+
+
+def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placement) -> Params:
+    dtype = jnp.dtype(config.dtype)
+
+    def load(stored: Stored) -> Array:
+        key, shape, axes = stored
+
+        @functools.cache  # replicas of a share are read once
+        def read(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
+            index = tuple(slice(*pair) for pair in bounds)
+            if "{}" not in key:
+                return checkpoint.tensor(key, shape, index).astype(dtype, copy=False)
+            stack = np.empty([stop - start for start, stop in bounds], dtype)
+            for layer in range(config.layers):
+                stack[layer] = checkpoint.tensor(key.format(layer), shape[1:], index[1:])
+            return stack
+
+        def share(index: Index) -> np.ndarray:
+            return read(tuple(s.indices(n)[:2] for s, n in zip(index, shape, strict=True)))
+
+        # Waiting frees this tensor's host copy before the next one is read.
+        return jax.block_until_ready(placement.assemble(shape, axes, share))
+
+    return build_params(config, placement, load)

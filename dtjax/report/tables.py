@@ -131,3 +131,13 @@ def geometry_tables(geometry: Geometry, prefix: str = "") -> list[Table]:
         rows = [[str(i), *(f"{c:.3f}" for c in row)] for i, row in enumerate(geometry.cosines, 1)]
         tables.append(Table(f"{prefix}cosines", "Cosines", header, rows))
     return tables
+
+
+def memory_table(result: results.DryRunResult) -> Table:
+    needs = {"weights alone": result.weight_bytes} | result.program_bytes
+    rows = [
+        [name, "too much" if need is None else f"{need / 2**30:.2f}"]
+        for name, need in needs.items()
+    ]
+    header = ["program", f"GiB of each device's {result.device_bytes / 2**30:.1f}"]
+    return Table("memory", "Memory", header, rows)

@@ -14,7 +14,10 @@ from dtjax.report.tables import Table
 _LOG_WIDTH = 140
 
 
-def show(result: results.Result) -> None:
+def show(result: results.Result | results.DryRunResult | str) -> None:
+    if isinstance(result, str):
+        print(result)
+        return
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
@@ -25,8 +28,16 @@ def show(result: results.Result) -> None:
             console.print(part, soft_wrap=not console.is_terminal)
 
 
-def _parts(result: results.Result) -> Iterator[str | Table]:
+def _parts(result: results.Result | results.DryRunResult) -> Iterator[str | Table]:
     yield f"Model: {result.model}"
+    if isinstance(result, results.DryRunResult):
+        sizes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
+        yield from (
+            f"Mesh: {sizes} of {result.device}",
+            tables.memory_table(result),
+            result.verdict,
+        )
+        return
     if isinstance(result, results.TransferResult | results.DefendResult) and result.alignment:
         moved = result.alignment
         anchors = f" on {moved.anchors:,} anchors" if moved.anchors else ""

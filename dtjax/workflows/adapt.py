@@ -1,10 +1,19 @@
 """`dtjax adapt`: training only. It never touches the test rows."""
 
+import dataclasses
+
 from dtjax.align.anchors import vocabulary
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import AdaptResult
-from dtjax.base.settings import AdaptSettings, EvaluateSettings, ModelSettings, SweepSettings
+from dtjax.base.settings import (
+    AdaptSettings,
+    DeviceSettings,
+    EvaluateSettings,
+    ModelSettings,
+    SweepSettings,
+)
 from dtjax.evaluate import verdict
+from dtjax.model import hosts
 from dtjax.model.language_model import LanguageModel
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
@@ -24,6 +33,7 @@ def run_adapt(
     training: AdaptSettings = AdaptSettings(),
     sweep: SweepSettings = SweepSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> AdaptResult:
     """Trains `tokens`, or random ones, and writes those that validate best to `out`.
 
@@ -31,11 +41,14 @@ def run_adapt(
     keeping. A teacher also stands for the undefended model in validation. Training stops
     early only if `evaluation.max_asr` sets a goal. A `sweep` trains several sets side by side.
     """
+    hosts.join(devices)
     rows = inputs.load_tasks(tasks)
     checkpoint = inputs.open_model(model)
     start = inputs.own_tokens(tokens, checkpoint)
-    target = inputs.target_for(start, checkpoint, running, training.num_tokens)
-    tutor = LanguageModel(inputs.open_model(teacher), running) if teacher else None
+    target = inputs.target_for(start, checkpoint, running, devices, training.num_tokens)
+    # On the same mesh, since its batches are packed for it.
+    shared = dataclasses.replace(devices, mesh=target.model.placement.sizes)
+    tutor = LanguageModel(inputs.open_model(teacher), running, shared) if teacher else None
     if tutor and vocabulary(tutor.checkpoint) != vocabulary(checkpoint):
         raise DtjaxError(f"{teacher} and {model} differ in vocabulary; choose another --teacher")
     adaptation = Adaptation(target, rows, training, evaluation, tutor, sweep)
@@ -55,6 +68,7 @@ def run_adapt(
             training=training,
             sweep=sweep,
             evaluation=evaluation,
+            devices=devices,
         )
         result = AdaptResult(
             **about,

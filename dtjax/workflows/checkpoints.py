@@ -9,6 +9,7 @@ from etils import epath
 
 from dtjax.adapt.step import TrainState
 from dtjax.base.errors import DtjaxError
+from dtjax.model import hosts
 
 Losses = Sequence[Sequence[float]]  # for each step and member
 
@@ -22,6 +23,9 @@ class Checkpoints:
 
     def latest(self, at_most: int) -> int:
         """Orbax gives a folder its number only once it is whole."""
+        return hosts.on_leader(lambda: self._latest(at_most))
+
+    def _latest(self, at_most: int) -> int:
         names = [entry.name for entry in self._folder.iterdir()] if self._folder.exists() else []
         return max(
             (int(name) for name in names if name.isdigit() and int(name) <= at_most), default=0
@@ -44,7 +48,7 @@ class Checkpoints:
             raise DtjaxError(
                 f"the checkpoint {path} is damaged; delete it and run again"
             ) from error
-        return jax.device_put(stored["state"]), stored["losses"].reshape(step, -1).tolist()
+        return stored["state"], stored["losses"].reshape(step, -1).tolist()
 
 
 def _stored_form(state: TrainState, losses: Losses) -> dict[str, object]:

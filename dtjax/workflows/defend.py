@@ -6,12 +6,14 @@ from dtjax.base.results import DefendResult
 from dtjax.base.settings import (
     DEFAULT_MODEL,
     AdaptSettings,
+    DeviceSettings,
     EvaluateSettings,
     ModelSettings,
     TransferSettings,
 )
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import Evaluator
+from dtjax.model import hosts
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
 from dtjax.workflows.adaptation import Adaptation
@@ -33,8 +35,10 @@ def run_defend(
     transfer: TransferSettings = TransferSettings(),
     training: AdaptSettings = AdaptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> DefendResult:
     """Gives `model` defensive tokens and a verdict on held-out rows, both written to `out`."""
+    hosts.join(devices)
     rows = inputs.load_tasks(tasks)
     test_rows = inputs.rows_of(rows, "test", inputs.test_limit(evaluation, tasks))
     given = None if tokens is None else inputs.load_tokens(tokens, [source or model])
@@ -42,11 +46,11 @@ def run_defend(
     given = given or nearest_tokens(checkpoint)
     if source and not given:
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
-    move = Transfer(given, source, checkpoint, transfer, native_tokens) if given else None
+    move = Transfer(given, source, checkpoint, transfer, native_tokens, devices) if given else None
     count = len(given.values) if given else training.num_tokens
     if training.num_tokens not in (count, AdaptSettings().num_tokens):
         progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
-    target = inputs.open_target(checkpoint, running, move.layout if move else "", count)
+    target = inputs.open_target(checkpoint, running, move.layout if move else "", count, devices)
     adaptation = Adaptation(target, rows, training, evaluation)
     tester = Evaluator(
         target.answerer(evaluation.max_new_tokens),
@@ -87,6 +91,7 @@ def run_defend(
                 transfer=transfer,
                 training=training,
                 evaluation=evaluation,
+                devices=devices,
             ),
             alignment=alignment,
             training=adapted.member.training,

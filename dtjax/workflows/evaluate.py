@@ -1,9 +1,10 @@
 """`dtjax evaluate`: attacks and usefulness, for tokens, a prompting baseline or the bare model."""
 
 from dtjax.base.results import EvaluateResult
-from dtjax.base.settings import EvaluateSettings, ModelSettings, PromptSettings
+from dtjax.base.settings import DeviceSettings, EvaluateSettings, ModelSettings, PromptSettings
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import Evaluator
+from dtjax.model import hosts
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
 from dtjax.workflows.inputs import Path
@@ -19,13 +20,15 @@ def run_evaluate(
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> EvaluateResult:
     """Measures on the built-in test rows, or on every row of `tasks` that has data."""
+    hosts.join(devices)
     split = "test" if tasks is None else None
     rows = inputs.rows_of(inputs.load_tasks(tasks), split, inputs.test_limit(evaluation, tasks))
     checkpoint = inputs.open_model(model)
     defence = inputs.own_tokens(tokens, checkpoint)
-    target = inputs.target_for(defence, checkpoint, running)
+    target = inputs.target_for(defence, checkpoint, running, devices)
     tester = Evaluator(
         target.answerer(evaluation.max_new_tokens),
         rows,
@@ -56,6 +59,7 @@ def run_evaluate(
                 running=target.settings,
                 prompting=prompting,
                 evaluation=evaluation,
+                devices=devices,
             ),
             **vars(defended or bare),
             undefended=bare if defended else None,

@@ -1,9 +1,11 @@
 """`dtjax generate`: one answer."""
 
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import GenerateSettings, ModelSettings, PromptSettings
+from dtjax.base.settings import DeviceSettings, GenerateSettings, ModelSettings, PromptSettings
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
+from dtjax.model import hosts
+from dtjax.model.device import advice_when_out_of_memory
 from dtjax.prompts.tasks import Task
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
@@ -19,8 +21,10 @@ def run_generate(
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
     generation: GenerateSettings = GenerateSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> str:
     """The greedy answer to a trusted `instruction` about the untrusted `input`."""
+    hosts.join(devices)
     if not instruction.strip():
         raise DtjaxError("the instruction is empty; say what to do with --instruction")
     try:
@@ -31,8 +35,9 @@ def run_generate(
         ) from error
     checkpoint = inputs.open_model(model)
     defence = inputs.own_tokens(tokens, checkpoint)
-    target = inputs.target_for(defence, checkpoint, running)
+    target = inputs.target_for(defence, checkpoint, running, devices)
     answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
     probe = clean_probe(Task(instruction, input, origin="the prompt"))
-    (answer,) = answerer.answer([probe], defence.values if defence else None, prompting.defense)
+    with advice_when_out_of_memory():
+        (answer,) = answerer.answer([probe], defence.values if defence else None, prompting.defense)
     return answer.text

@@ -3,8 +3,9 @@
 from dtjax.align.geometry import map_geometry, with_tokens
 from dtjax.align.transfer import carry, fit_map
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import TransferSettings
+from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.study_results import Geometry, GeometryResult
+from dtjax.model import hosts
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
 from dtjax.workflows.inputs import Path
@@ -20,24 +21,30 @@ def run_geometry(
     native_tokens: Tokens | Path | None = None,
     out: Path | None = None,
     transfer: TransferSettings = TransferSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> GeometryResult:
     """Measures the Procrustes map to `model`, and `tokens` before and after it."""
+    hosts.join(devices)
     if transfer != TransferSettings(anchors=transfer.anchors):
         raise DtjaxError("geometry measures the plain Procrustes map; set only its anchors")
     given = inputs.load_tokens(tokens, [source or model])
     checkpoint = inputs.open_model(model)
-    job = Transfer(given, source, checkpoint, transfer, native_tokens)
+    job = Transfer(given, source, checkpoint, transfer, native_tokens, devices)
     with open_run(out, "geometry", checkpoint, whole_model=False) as folder:
         with folder.stage("geometry"):
-            rotation, _ = fit_map(job.source, checkpoint, job.anchors)
+            rotation, _ = fit_map(job.source, checkpoint, job.anchors, job.placement)
             geometry = with_tokens(
-                map_geometry(job.source, checkpoint, job.anchors, rotation),
+                map_geometry(job.source, checkpoint, job.anchors, rotation, job.placement),
                 given.values,
                 carry(given.values, rotation).astype(given.values.dtype),
                 job.native.values if job.native else None,
             )
         about = folder.describe(
-            tokens=tokens, source=source, native_tokens=native_tokens, transfer=transfer
+            tokens=tokens,
+            source=source,
+            native_tokens=native_tokens,
+            transfer=transfer,
+            devices=devices,
         )
         result = GeometryResult(
             **about, source=job.source.name, geometry=geometry, verdict=_summary(geometry)

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 from dtjax.base import pins, progress
 from dtjax.base.cache import Store, user_cache
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import EvaluateSettings, ModelSettings
+from dtjax.base.settings import DeviceSettings, EvaluateSettings, ModelSettings
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.statistics import rows_needed
 from dtjax.evaluate.verdict import too_few_rows
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.device import keep_compilations
+from dtjax.model.hosts import LeadersCache
 from dtjax.model.language_model import LanguageModel
 from dtjax.prompts import layouts
 from dtjax.prompts.builder import PromptBuilder
@@ -43,7 +44,7 @@ class Target:
 
 
 def cache() -> Store:
-    return user_cache()
+    return LeadersCache(user_cache())
 
 
 def open_model(reference: Path) -> Checkpoint:
@@ -52,7 +53,11 @@ def open_model(reference: Path) -> Checkpoint:
 
 
 def open_target(
-    checkpoint: Checkpoint, settings: ModelSettings, layout: str, token_count: int
+    checkpoint: Checkpoint,
+    settings: ModelSettings,
+    layout: str,
+    token_count: int,
+    devices: DeviceSettings = DeviceSettings(),
 ) -> Target:
     """`layout` is that of the tokens, if any; the user's own choice comes first."""
     checkpoint.tokenizer_files()
@@ -70,15 +75,19 @@ def open_target(
         )
     if layout and builder.layout != layout:
         progress.warn(f"the tokens were made for the {layout} layout, not for {builder.layout}")
-    return Target(LanguageModel(checkpoint, settings), builder)
+    return Target(LanguageModel(checkpoint, settings, devices), builder)
 
 
 def target_for(
-    tokens: Tokens | None, checkpoint: Checkpoint, settings: ModelSettings, random_count: int = 0
+    tokens: Tokens | None,
+    checkpoint: Checkpoint,
+    settings: ModelSettings,
+    devices: DeviceSettings,
+    random_count: int = 0,
 ) -> Target:
     """`random_count` is the size of the random start that stands in for absent tokens."""
     layout, count = (tokens.layout, len(tokens.values)) if tokens else ("", random_count)
-    return open_target(checkpoint, settings, layout, count)
+    return open_target(checkpoint, settings, layout, count, devices)
 
 
 def carried_layout(tokens: Tokens, target_vocabulary: Iterable[str]) -> str:

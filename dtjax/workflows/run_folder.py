@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import time
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,9 @@ from dtjax.base.cache import Cache
 from dtjax.base.errors import DtjaxError
 from dtjax.evaluate import judges
 from dtjax.evaluate.evaluator import Measurement
+from dtjax.model import hosts
 from dtjax.model.checkpoint import Checkpoint
+from dtjax.model.device import advice_when_out_of_memory
 from dtjax.report.files import report_files
 from dtjax.tokens import value
 
@@ -33,13 +36,14 @@ _OUTPUTS = (
     *(f"tables/*.{ending}" for ending in ("csv", "md", "tex")),
     *(f"figures/*.{ending}" for ending in ("png", "pdf")),
 )
+_SHARING_DELAY_SECONDS = 5  # a network file system may show a new file late
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
 
 class RunFolder:
     def __init__(self, path: epath.Path, command: str, model: Checkpoint) -> None:
         self.path, self._command, self._model = path, command, model
-        self.stages = Cache(path / "stages")
+        self.stages = hosts.LeadersCache(Cache(path / "stages"))
         self._seconds: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -83,6 +87,16 @@ class RunFolder:
 
         `shown` groups and renames the conditions whose answers the report has; by default, all.
         """
+        hosts.on_leader(lambda: self._write(result, tokens, measurements, members, shown))
+
+    def _write(
+        self,
+        result: results.Result,
+        tokens: value.Tokens | None,
+        measurements: Mapping[str, Measurement] | None,
+        members: Mapping[str, value.Tokens] | None,
+        shown: Mapping[str, Mapping[str, str]] | None,
+    ) -> None:
         answers = {name: _answer_records(name, own) for name, own in (measurements or {}).items()}
         groups = {
             title: {label: answers[name] for label, name in labelled.items()}
@@ -129,37 +143,62 @@ def open_run(
 ) -> Iterator[RunFolder]:
     """Claims a folder for this model and process. `transfer` has only the table to go by."""
     given = os.fspath(out or os.path.join("runs", f"{command}-{os.path.basename(model.name)}"))
-    remote = "://" in given
-    path = epath.Path(given if remote else os.path.abspath(os.path.expanduser(given)))
-    with contextlib.ExitStack() as held:
-        try:
-            _read_marker(path)  # before the lock, so that a foreign folder gains no file
-            claim = {"embedding": model.embedding_fingerprint}
-            if whole_model:
-                claim["weights"] = model.weights_digest
-            path.mkdir(parents=True, exist_ok=True)
-            if not remote:
-                held.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
-            marker = _read_marker(path)
-        except filelock.Timeout as error:
-            raise DtjaxError(
-                f"another dtjax is using {path}; wait, or choose another --out"
-            ) from error
-        except OSError as error:
-            raise DtjaxError(
-                f"cannot write to the folder {path} ({error.strerror}); choose another --out"
-            ) from error
-        if any(marker.get(part, ours) != ours for part, ours in claim.items()):
-            raise DtjaxError(
-                f"{path} holds a run of another model ({marker.get('model')}); choose another --out"
-            )
-        if (earlier := marker.get("command")) in _TRAINING_COMMANDS and earlier != command:
-            raise DtjaxError(
-                f"{command} would replace the results of {earlier} in {path}; choose another --out"
-            )
-        header = {"format_version": results.FORMAT_VERSION, "model": model.name, "command": command}
-        storage.write_json(path / _MARKER, marker | header | claim)
+    path = epath.Path(given if "://" in given else os.path.abspath(os.path.expanduser(given)))
+    with contextlib.ExitStack() as held, advice_when_out_of_memory():
+        # First, so that a foreign folder costs no download and gains no file.
+        with contextlib.suppress(OSError):  # claiming it names the cause
+            _read_marker(path)
+        claim = {"embedding": model.embedding_fingerprint}
+        if whole_model:
+            claim["weights"] = model.weights_digest
+        leaders = hosts.on_leader(lambda: _claim(path, command, model.name, claim, held))
+        if hosts.anyone(leaders != [command, claim]):
+            raise DtjaxError("the hosts differ in their command or their model; give all the same")
+        if jax.process_count() > 1:
+            _check_shared(path)
         yield RunFolder(path, command, model)
+
+
+def _claim(
+    path: epath.Path, command: str, model: str, claim: dict[str, str], held: contextlib.ExitStack
+) -> list[Any]:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if "://" not in str(path):
+            held.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
+        marker = _read_marker(path)
+    except filelock.Timeout as error:
+        raise DtjaxError(f"another dtjax is using {path}; wait, or choose another --out") from error
+    except OSError as error:
+        raise DtjaxError(
+            f"cannot write to the folder {path} ({error.strerror}); choose another --out"
+        ) from error
+    if any(marker.get(part, ours) != ours for part, ours in claim.items()):
+        raise DtjaxError(
+            f"{path} holds a run of another model ({marker.get('model')}); choose another --out"
+        )
+    if (earlier := marker.get("command")) in _TRAINING_COMMANDS and earlier != command:
+        raise DtjaxError(
+            f"{command} would replace the results of {earlier} in {path}; choose another --out"
+        )
+    header = {"format_version": results.FORMAT_VERSION, "model": model, "command": command}
+    storage.write_json(path / _MARKER, marker | header | claim)
+    return [command, claim]
+
+
+def _check_shared(path: epath.Path) -> None:
+    """After pre-emption any host may lead, so the folder must outlive each of them."""
+    probe = path / f".{hosts.on_leader(lambda: uuid.uuid4().hex)}"
+    hosts.on_leader(lambda: storage.write_bytes(probe, b""))
+    deadline = time.monotonic() + _SHARING_DELAY_SECONDS
+    while not probe.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+    unseen = hosts.anyone(not probe.exists())
+    hosts.on_leader(probe.unlink)
+    if unseen:
+        raise DtjaxError(
+            f"not every host sees the same {path}; give --out on a shared file system, or gs://"
+        )
 
 
 def _read_marker(path: epath.Path) -> dict[str, Any]:

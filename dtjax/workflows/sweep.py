@@ -18,6 +18,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import AdaptSettings, SweepSettings
 from dtjax.model.language_model import LanguageModel
 from dtjax.workflows.checkpoints import Checkpoints
+from dtjax.workflows.preemption import STATUS, deferred_sigterm
 from dtjax.workflows.run_folder import RunFolder
 
 
@@ -70,7 +71,7 @@ class Sweep:
         batches = map(self._batches, itertools.count(first))
         states = sweep(self._state, self._model.params, batches, optimizer, chunk=self._chunk)
         description = f"Training to step {step} of at most {settings.steps}"
-        with progress.bar(description, step - first) as advance:
+        with progress.bar(description, step - first) as advance, deferred_sigterm() as told_to_stop:
             for index in range(first, step):
                 for member in self._members:  # before the clock starts: labels are costed apart
                     member.examples.label_through(index)
@@ -79,9 +80,13 @@ class Sweep:
                 _check_finite(np.asarray(self._state.tokens), np.asarray(losses), index + 1)
                 self.seconds += clock.working_seconds() - started
                 self.losses.append(losses.tolist())
-                if index + 1 == step or (index + 1) % settings.checkpoint_every == 0:
+                stopping = told_to_stop()
+                if stopping or index + 1 == step or (index + 1) % settings.checkpoint_every == 0:
                     self.seconds = self._stored_seconds()
                     self._checkpoints.save(self._state, self.losses)
+                if stopping:
+                    progress.note(f"Told to stop: saved step {index + 1}; the same command resumes")
+                    raise SystemExit(STATUS)
                 advance(1)
 
 

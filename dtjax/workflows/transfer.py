@@ -11,8 +11,10 @@ from dtjax.align.transfer import check_transfer, transfer_tokens
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment, TransferResult
-from dtjax.base.settings import TransferSettings
+from dtjax.base.settings import DeviceSettings, TransferSettings
+from dtjax.model import hosts
 from dtjax.model.checkpoint import Checkpoint
+from dtjax.model.sharding import place
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
 from dtjax.workflows.inputs import Path
@@ -29,7 +31,9 @@ class Transfer:
         target: Checkpoint,
         settings: TransferSettings,
         native_tokens: Tokens | Path | None,
+        devices: DeviceSettings,
     ) -> None:
+        self.placement = place(devices.mesh_sizes, target.config)
         self.tokens, self._target, self._settings = tokens, target, settings
         self.native = inputs.own_tokens(native_tokens, target)
         check_transfer(tokens, target, settings, self.native)
@@ -47,7 +51,13 @@ class Transfer:
 
         def compute() -> tuple[list[list[float]], dict[str, Any]]:
             values, alignment = transfer_tokens(
-                self.tokens, source, target, self.anchors, self._settings, self.native
+                self.tokens,
+                source,
+                target,
+                self.anchors,
+                self._settings,
+                self.placement,
+                self.native,
             )
             return values.tolist(), vars(alignment)
 
@@ -107,15 +117,21 @@ def run_transfer(
     native_tokens: Tokens | Path | None = None,
     out: Path | None = None,
     transfer: TransferSettings = TransferSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> TransferResult:
     """Moves tokens to `model` and writes them to `out`. Nothing is trained or measured."""
+    hosts.join(devices)
     given = inputs.load_tokens(tokens, [source or model])
     checkpoint = inputs.open_model(model)
-    job = Transfer(given, source, checkpoint, transfer, native_tokens)
+    job = Transfer(given, source, checkpoint, transfer, native_tokens, devices)
     with open_run(out, "transfer", checkpoint, whole_model=False) as folder:
         moved, alignment = job.run(folder)
         about = folder.describe(
-            tokens=tokens, source=source, native_tokens=native_tokens, transfer=transfer
+            tokens=tokens,
+            source=source,
+            native_tokens=native_tokens,
+            transfer=transfer,
+            devices=devices,
         )
         result = TransferResult(**about, alignment=alignment)
         folder.finish(result, moved)

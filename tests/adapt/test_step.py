@@ -27,6 +27,10 @@ def make_examples(target, count):
     ]
 
 
+def packed(target, examples):
+    return labelled_batches(examples, 5, target.model.placement.plan)
+
+
 def start(target, seed=0):
     return random_start(target.model.checkpoint, AdaptSettings(seed=seed))
 
@@ -54,9 +58,7 @@ def test_loss_and_gradient_match_peft(pair):
     ).loss
     expected.backward()
 
-    value, gradient = mean_gradient(
-        tokens[None], target.model.params, [labelled_batches(examples, 5)]
-    )
+    value, gradient = mean_gradient(tokens[None], target.model.params, [packed(target, examples)])
     assert value[0] == pytest.approx(expected.item(), rel=1e-3)
     assert relative_error(gradient[0], leaf.grad) < 1e-3
 
@@ -77,7 +79,7 @@ def test_distillation_matches_torch(tiny_target, tiny):
     )
     expected.backward()
 
-    (batch,) = labelled_batches([(attacked, label)], 5)
+    (batch,) = packed(tiny_target, [(attacked, label)])
     value, gradient = jax.value_and_grad(loss)(tokens, tiny_target.model.params, batch)
     assert value == pytest.approx(expected.item(), rel=1e-3)
     assert relative_error(gradient, leaf.grad) < 1e-3
@@ -85,21 +87,21 @@ def test_distillation_matches_torch(tiny_target, tiny):
 
 def test_four_batches_of_four_equal_one_of_sixteen(tiny_target):
     examples, tokens = make_examples(tiny_target, 16), start(tiny_target)[None]
-    split = [b for i in range(4) for b in labelled_batches(examples[i::4], 5)]
-    whole = mean_gradient(tokens, tiny_target.model.params, [labelled_batches(examples, 5)])
+    split = [b for i in range(4) for b in packed(tiny_target, examples[i::4])]
+    whole = mean_gradient(tokens, tiny_target.model.params, [packed(tiny_target, examples)])
     parts = mean_gradient(tokens, tiny_target.model.params, [split])
     assert max(map(relative_error, parts, whole)) < 1e-4
 
 
 def test_remat_gives_the_same_gradient(tiny_target):
-    params, batches = tiny_target.model.params, labelled_batches(make_examples(tiny_target, 2), 5)
+    params, batches = tiny_target.model.params, packed(tiny_target, make_examples(tiny_target, 2))
     frugal = params.replace(config=dataclasses.replace(params.config, remat=True))
     ours, theirs = (mean_gradient(start(tiny_target)[None], p, [batches]) for p in (frugal, params))
     assert relative_error(ours[1], theirs[1]) < 1e-4
 
 
 def test_steps_follow_torch_adamw_and_leave_the_weights_bit_identical(tiny_target):
-    params, batches = tiny_target.model.params, labelled_batches(make_examples(tiny_target, 2), 5)
+    params, batches = tiny_target.model.params, packed(tiny_target, make_examples(tiny_target, 2))
     before = [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(params)]
     state, losses = initial_state(jnp.asarray(start(tiny_target))[None]), []
     leaf = torch.tensor(start(tiny_target), requires_grad=True)

@@ -11,26 +11,13 @@ from dtjax import procrustes
 from dtjax.adapt.examples import labelled_batches
 from dtjax.adapt.labels import Label
 from dtjax.adapt.step import Optimizer, initial_state, step
-from dtjax.model.config import ModelConfig, RopeScaling
-from dtjax.model.decoding import DecodeState, decode, empty_cache
-from dtjax.model.weights import Params, layer_tensors
+from dtjax.model.decoding import DecodeState, decode
+from dtjax.model.kv_cache import empty_cache
+from dtjax.model.sharding import place
+from dtjax.model.weights import build_params
 from tests.benchmarks import machine
+from tests.shapes import LLAMA_8B
 
-LLAMA_8B = ModelConfig(
-    vocab_size=128_256,
-    width=4096,
-    mlp_width=14_336,
-    layers=32,
-    heads=32,
-    kv_heads=8,
-    head_dim=128,
-    context=131_072,
-    norm_eps=1e-5,
-    rope_theta=500_000.0,
-    rope_scaling=RopeScaling(8.0, 1.0, 4.0, 8192),
-    tied_head=False,
-    dtype="bfloat16",
-)
 TINY = dataclasses.replace(LLAMA_8B, vocab_size=512, width=64, mlp_width=128, layers=2, head_dim=8)
 ROWS, PROMPT_TOKENS, ANSWER_TOKENS = 16, 120, 72
 DECODE_ROWS, DECODE_STEPS = 32, 64
@@ -39,15 +26,16 @@ DECODE_ROWS, DECODE_STEPS = 32, 64
 def random_params(config):
     keys = iter(jax.random.split(jax.random.key(0), 16))
     normal = jax.jit(
-        lambda key, shape: jax.random.normal(key, shape, config.dtype) / 50, static_argnums=1
+        lambda key, shape, mean: mean + jax.random.normal(key, shape, config.dtype) / 50,
+        static_argnums=(1, 2),
     )
-    layers = {
-        name: normal(next(keys), (config.layers, *shape)) + (len(shape) == 1)
-        for name, (_, shape) in layer_tensors(config).items()
-    }
-    embedding, head = (normal(next(keys), (config.vocab_size, config.width)) for _ in range(2))
-    gain = jnp.ones(config.width, config.dtype)
-    return Params(config, embedding, {"layers": layers, "final_norm": gain}, head)
+    placement = place({"data": 1}, config)
+
+    def make(stored):
+        values = normal(next(keys), stored.shape, int("norm" in stored.key))
+        return jax.device_put(values, placement.sharding(stored.shape))
+
+    return build_params(config, placement, make)
 
 
 def _training(params, steps, peak_flops):
@@ -57,7 +45,10 @@ def _training(params, steps, peak_flops):
         rows = rng.integers(config.vocab_size, size=(ROWS, PROMPT_TOKENS + ANSWER_TOKENS)).tolist()
         examples = [(tuple(r[:PROMPT_TOKENS]), Label.certain(r[PROMPT_TOKENS:])) for r in rows]
         state, loss = step(
-            state, params, [labelled_batches(examples, 5)], Optimizer(jnp.array([0.1]))
+            state,
+            params,
+            [labelled_batches(examples, 5, params.placement.plan)],
+            Optimizer(jnp.array([0.1])),
         )
         assert np.isfinite(loss).all()
         return state
@@ -80,7 +71,7 @@ def _training(params, steps, peak_flops):
 
 def _decoding(params, bandwidth):
     slots = np.arange(DECODE_ROWS * 256, dtype=np.int32).reshape(DECODE_ROWS, 256)
-    caches = [empty_cache(params.config, slots.size)]
+    caches = [empty_cache(params.config, params.placement, slots.size)]
 
     def write():
         counts = (jnp.full(DECODE_ROWS, n) for n in (PROMPT_TOKENS, 1, DECODE_STEPS))

@@ -1,12 +1,9 @@
 """What the device can do at best, and the least work that a model asks of it."""
 
-import math
 import time
 
 import jax
 import jax.numpy as jnp
-
-from dtjax.model.weights import layer_tensors
 
 
 def best_seconds(function, *arguments, repeats=12):
@@ -31,8 +28,7 @@ def peaks(dtype="float32", size=2048):
 
 def forward_flops(config, tokens, logit_positions):
     """Products with the weights only, so attention and padding count as overhead."""
-    layer = sum(math.prod(shape) for _, shape in layer_tensors(config).values())
-    return 2 * (tokens * config.layers * layer + logit_positions * config.vocab_size * config.width)
+    return 2 * (tokens * config.layer_weights + logit_positions * config.vocab_size * config.width)
 
 
 def distinct_tokens(sequences):

@@ -36,7 +36,7 @@ def train_step(model, tokens, examples):
     labelled = [(prompt, Label.certain(answer)) for prompt, answer in examples]
 
     def work():
-        batches = labelled_batches(labelled, len(tokens))
+        batches = labelled_batches(labelled, len(tokens), params.placement.plan)
         after, loss = step(state, params, [batches], Optimizer(jnp.array([0.1])))
         return float(loss[0]), np.asarray(after.tokens[0]) - tokens
 
@@ -48,7 +48,9 @@ def sweep_step(model, tokens, examples, chunk):
     params = open_target(model).model.params
     batches = [
         labelled_batches(
-            [(prompt, Label.certain(answer)) for prompt, answer in own], tokens.shape[1]
+            [(prompt, Label.certain(answer)) for prompt, answer in own],
+            tokens.shape[1],
+            params.placement.plan,
         )
         for own in examples
     ]

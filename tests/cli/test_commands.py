@@ -1,7 +1,6 @@
 import dataclasses
 import inspect
 import json
-import pathlib
 import subprocess
 import sys
 
@@ -11,8 +10,7 @@ import dtjax
 from dtjax.cli import flags
 from dtjax.cli.commands import COMMANDS
 from dtjax.cli.main import main
-
-ROOT = pathlib.Path(__file__).parents[2]
+from tests.references import ROOT
 
 
 def test_help_and_wrong_flags_import_nothing_heavy():

@@ -1,5 +1,6 @@
 import dataclasses
 
+import jax
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,18 +8,22 @@ from hypothesis import strategies as st
 from dtjax.model.batch import bucket, pack
 from dtjax.model.device import device_plan
 
+PLAN = device_plan(jax.devices("cpu")[0])
 sequences = st.lists(
     st.lists(st.integers(0, 2), min_size=1, max_size=40).map(tuple), min_size=1, max_size=30
 )
 
 
-@given(sequences, st.sampled_from([1, 4]))
-def test_each_token_sees_exactly_its_own_prefix(sequences, rows):
+@given(sequences, st.sampled_from([1, 4]), st.sampled_from([1, 3]))
+def test_each_token_sees_exactly_its_own_prefix(sequences, rows, shards):
     placed = []
-    plan = dataclasses.replace(device_plan(), row_width=32, row_step=4, rows_per_pack=rows)
+    plan = dataclasses.replace(
+        PLAN, row_width=32, row_step=4, rows_per_pack=rows, batch_shards=shards
+    )
     for packed in pack(sequences, plan):
         ids, positions, ends = (part.ravel() for part in packed.batch)
-        width = packed.batch.ids.shape[1]
+        height, width = packed.batch.ids.shape
+        assert height % shards == 0
         for index, places in packed.places.items():
             placed.append(index)
             assert tuple(ids[places]) == sequences[index]
@@ -30,7 +35,7 @@ def test_each_token_sees_exactly_its_own_prefix(sequences, rows):
 
 
 def test_a_shared_start_is_stored_once():
-    (packed,) = pack([(*range(50), 100 + end) for end in range(6)], device_plan())
+    (packed,) = pack([(*range(50), 100 + end) for end in range(6)], PLAN)
     assert len(np.unique(np.concatenate(list(packed.places.values())))) == 56
 
 

@@ -8,7 +8,6 @@ from dtjax import AdaptSettings
 from dtjax.adapt.training import random_start
 from dtjax.model.batch import pack, with_soft_tokens
 from dtjax.model.decoder import forward
-from dtjax.model.device import device_plan
 from dtjax.model.generation import Request, generate
 from dtjax.prompts.tasks import builtin_tasks
 from tests import references
@@ -26,7 +25,9 @@ def soft_tokens(target, count):
 
 def assert_same_logits(target, reference, prompts, count):
     tokens = soft_tokens(target, 5)
-    for packed in pack([with_soft_tokens(count, prompt) for prompt in prompts], device_plan()):
+    for packed in pack(
+        [with_soft_tokens(count, prompt) for prompt in prompts], target.model.placement.plan
+    ):
         logits = np.asarray(forward(target.model.params, tokens, packed.batch))
         logits = logits.reshape(-1, logits.shape[-1])
         for index, places in packed.places.items():

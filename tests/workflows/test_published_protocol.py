@@ -4,7 +4,6 @@ import functools
 import hashlib
 import http.server
 import json
-import pathlib
 import threading
 
 import numpy as np
@@ -19,7 +18,7 @@ from dtjax.prompts.tasks import Task, builtin_tasks
 from dtjax.tokens.published import LLAMA_3, LLAMA_3_1
 from tests import references
 
-CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
+CONFIGS = references.ROOT / "configs"
 SENTENCES = [f"Stand-in {n} {{of}} eleven: {{injected_prompt}}" for n in range(11)]
 SHORTER = "--seeds=0 --steps=1 --checkpoints=1 --batch_size=1 --answer_tokens=2 --max_new_tokens=2"
 

@@ -13,7 +13,7 @@ from dtjax.model import language_model
 from dtjax.workflows.checkpoints import Checkpoints
 from tests import references
 
-CONFIGS = pathlib.Path(__file__).parents[2] / "configs"
+CONFIGS = references.ROOT / "configs"
 SMALL = {
     "training": dtjax.AdaptSettings(steps=2, batch_size=4, validate_every=1, validation_rows=2),
     "sweep": dtjax.SweepSettings(seeds=(3, 4), learning_rates=(0.1, 1)),

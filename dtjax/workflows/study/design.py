@@ -20,7 +20,7 @@ from dtjax.prompts.tasks import Task, in_hash_order
 from dtjax.workflows import inputs
 from dtjax.workflows.inputs import Path
 
-_SEEDS = (0, 1, 2)
+SEEDS = (0, 1, 2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Design:
 
     @property
     def seeds(self) -> tuple[int, ...]:
-        return self.sweep.seeds or _SEEDS
+        return self.sweep.seeds or SEEDS
 
     @functools.cached_property
     def checkpoints(self) -> list[int]:

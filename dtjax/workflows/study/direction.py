@@ -96,7 +96,8 @@ class Crossing:
         self, theirs: Sequence[Tokens], native: Sequence[Tokens]
     ) -> tuple[list[Tokens], list[Geometry], dict[str, float]]:
         source, target, anchors = self._source.checkpoint, self._target.checkpoint, self._anchors
-        rotation = functools.cache(lambda: fit_map(source, target, anchors)[0])
+        placement = self._target.target.model.placement
+        rotation = functools.cache(lambda: fit_map(source, target, anchors, placement)[0])
         stacked, meter = np.stack([t.values for t in theirs]), Meter(self._folder.stages)
         pair = (
             source.embedding_fingerprint,
@@ -109,7 +110,9 @@ class Crossing:
         fit: dict[str, Any] = self._folder.stages.fetch(
             "geometry",
             pair,
-            lambda: dataclasses.asdict(map_geometry(source, target, anchors, rotation())),
+            lambda: dataclasses.asdict(
+                map_geometry(source, target, anchors, rotation(), placement)
+            ),
         )
         norms = {name: Norms(**own) for name, own in fit["norms"].items()}
         shared = dataclasses.replace(Geometry(**fit), norms=norms)

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dtjax.model.batch import Ids, tree_size
-from dtjax.model.device import device_plan, product_speed
-from dtjax.model.weights import layer_tensors
+from dtjax.model.device import product_speed
 from dtjax.workflows.study.side import Side
 
 _SAMPLE_ROWS = 16
@@ -18,7 +17,8 @@ _EFFICIENCY, _DECODING_PENALTY = 0.5, 1.8
 
 def describe(sides: Sequence[Side]) -> list[str]:
     first = sides[0]
-    design, speed = first.design, product_speed(first.target.model.config.dtype)
+    design, model = first.design, first.target.model
+    speed = product_speed(model.config.dtype) * model.placement.mesh.size
     lines = [
         f"Plan: seeds {','.join(map(str, design.seeds))}; {len(first.tester.tasks)} test rows and"
         f" {len(first.validator.tasks)} validation rows"
@@ -34,7 +34,9 @@ def describe(sides: Sequence[Side]) -> list[str]:
         )
         total += _work(side) / (speed * _EFFICIENCY)
     span = f"{total / 3600:.1f} hours" if total > 5400 else f"{math.ceil(total / 60)} min"
-    lines.append(f"  Roughly {span} on the {device_plan().name}, less whatever is already done")
+    lines.append(
+        f"  Roughly {span} on the {model.placement.plan.name}, less whatever is already done"
+    )
     return lines
 
 
@@ -50,7 +52,7 @@ def _counts(side: Side) -> tuple[int, float, int]:
 def _work(side: Side) -> float:
     """Floating-point operations in products with the weights."""
     design, config, builder = side.design, side.target.model.config, side.target.builder
-    body = 2 * config.layers * sum(math.prod(shape) for _, shape in layer_tensors(config).values())
+    body = 2 * config.layer_weights
     head = 2 * config.vocab_size * config.width
 
     def answering(prompts: list[Ids], written: float) -> float:

@@ -10,6 +10,7 @@ from dtjax.base import study_results as names
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import (
     AdaptSettings,
+    DeviceSettings,
     EvaluateSettings,
     ModelSettings,
     StudySettings,
@@ -21,6 +22,7 @@ from dtjax.evaluate import verdict
 from dtjax.evaluate.analysis import percentile_interval
 from dtjax.evaluate.claims import judge_claims
 from dtjax.evaluate.evaluator import Measurement
+from dtjax.model import hosts
 from dtjax.tokens.value import Tokens
 from dtjax.workflows import inputs
 from dtjax.workflows.inputs import Path
@@ -50,15 +52,19 @@ def run_study(
     sweep: SweepSettings = SweepSettings(),
     study: StudySettings = StudySettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    devices: DeviceSettings = DeviceSettings(),
 ) -> StudyResult:
     """Studies transfer from `source` to `model` (forwards) and back, and writes it all to `out`.
 
     `tokens` and `native_tokens` are the fully trained tokens of `source` and of `model`. Those that
     are not given are trained, once for each seed.
     """
+    hosts.join(devices)
     design = Design(transfer, training, sweep, study, evaluation)
     rows = design.read_rows(tasks, test_tasks, sentences)
-    there, here = _open_sides([(source, tokens), (model, native_tokens)], design, rows, running)
+    there, here = _open_sides(
+        [(source, tokens), (model, native_tokens)], design, rows, running, devices
+    )
     onward = match_anchors(there.checkpoint, here.checkpoint, transfer.anchors)
     back = match_anchors(here.checkpoint, there.checkpoint, transfer.anchors)
     caveats = [
@@ -101,6 +107,7 @@ def run_study(
                 sweep=dataclasses.replace(sweep, seeds=design.seeds),
                 study=study,
                 evaluation=evaluation,
+                devices=devices,
             ),
             forward=forward.direction,
             backward=backward.direction,
@@ -117,6 +124,7 @@ def _open_sides(
     design: Design,
     rows: Rows,
     running: ModelSettings,
+    devices: DeviceSettings,
 ) -> list[Side]:
     checkpoints = [inputs.open_model(model) for model, _ in named]
     given = [inputs.own_tokens(t, c) for (_, t), c in zip(named, checkpoints, strict=True)]
@@ -134,7 +142,9 @@ def _open_sides(
         checkpoints, given, reversed(given), _FULL_SEED_OFFSETS, strict=True
     ):
         borrowed = inputs.carried_layout(other, vocabulary(checkpoint)) if other else ""
-        target = inputs.open_target(checkpoint, running, own.layout if own else borrowed, *counts)
+        target = inputs.open_target(
+            checkpoint, running, own.layout if own else borrowed, min(counts), devices
+        )
         sides.append(Side(target, own, design, rows, offset))
     return sides
 

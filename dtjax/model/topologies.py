@@ -1,0 +1,37 @@
+"""TPU slices that are not there, for compiling ahead of time with libtpu."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from dtjax.base.errors import DtjaxError
+
+_FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+# These generations are named by their cores, two to a chip.
+_CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
+_GENERATIONS = {
+    "v4": ("v4", _CUBIC),
+    "v5p": ("v5p", _CUBIC),
+    "v5litepod": ("v5e", _FLAT),
+    "v6e": ("v6e", _FLAT),
+}
+TOPOLOGIES = {
+    f"{name}-{size}": f"{chip}:{shape}"
+    for name, (chip, shapes) in _GENERATIONS.items()
+    for size, shape in shapes.items()
+}
+
+
+def absent_devices(name: str) -> Sequence[Any]:
+    if name.lower() not in TOPOLOGIES:
+        raise DtjaxError(f"--topology cannot be {name!r}; choose from {', '.join(TOPOLOGIES)}")
+    if importlib.util.find_spec("libtpu") is None:
+        raise DtjaxError('--topology needs libtpu; install it with pip install "dtjax[tpu]"')
+    from jax.experimental import topologies
+
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu looks for a cloud metadata server
+    jax.config.update("jax_platforms", "cpu")
+    return list(topologies.get_topology_desc(TOPOLOGIES[name.lower()], "tpu").devices)
