@@ -10,12 +10,15 @@ from dtjax.base.results import (
     DryRunResult,
     EvaluateResult,
     Evaluation,
+    ExportResult,
     TransferResult,
 )
 from dtjax.base.settings import (
     AdaptSettings,
+    ColumnSettings,
     DeviceSettings,
     EvaluateSettings,
+    ExportSettings,
     GenerateSettings,
     ModelSettings,
     PromptSettings,
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
     from dtjax.workflows.defend import run_defend
     from dtjax.workflows.dry_run import run_dry_run
     from dtjax.workflows.evaluate import run_evaluate
+    from dtjax.workflows.export import run_export
     from dtjax.workflows.generate import run_generate
     from dtjax.workflows.geometry import run_geometry
     from dtjax.workflows.load import Model, load
@@ -45,6 +49,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AdaptResult",
     "AdaptSettings",
+    "ColumnSettings",
     "DefendResult",
     "DeviceSettings",
     "DryRunResult",
@@ -52,6 +57,8 @@ __all__ = [
     "EvaluateResult",
     "EvaluateSettings",
     "Evaluation",
+    "ExportResult",
+    "ExportSettings",
     "GenerateSettings",
     "GeometryResult",
     "Model",
@@ -74,6 +81,7 @@ __all__ = [
     "run_defend",
     "run_dry_run",
     "run_evaluate",
+    "run_export",
     "run_generate",
     "run_geometry",
     "run_study",

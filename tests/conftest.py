@@ -22,6 +22,12 @@ def private_cache(tmp_path_factory):
         yield
 
 
+def quick_compiler():
+    """An environment for child processes with tiny models, where compiling is all the work."""
+    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    return os.environ | {"XLA_FLAGS": flags}
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return references.save_tiny_llama(tmp_path_factory.mktemp("tiny"))
@@ -32,8 +38,8 @@ def other_tiny(tmp_path_factory):
     return references.save_tiny_llama(tmp_path_factory.mktemp("other"), seed=1)
 
 
-def open_target(model):
-    return inputs.open_target(inputs.open_model(model), ModelSettings(dtype="float32"), "", 5)
+def open_target(model, layout=""):
+    return inputs.open_target(inputs.open_model(model), ModelSettings(dtype="float32"), layout, 5)
 
 
 @pytest.fixture(scope="session")

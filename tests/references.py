@@ -55,7 +55,9 @@ def tiny_tokenizer(texts=None):
     )
 
 
-def save_tiny_llama(folder, seed=0, dtype=torch.float32, tokenizer=None, **overrides):
+def save_tiny_llama(
+    folder, seed=0, dtype=torch.float32, tokenizer=None, family="llama", **overrides
+):
     """Llama 3.1 in small: untied, sharded, grouped queries, llama3 RoPE, a padded table."""
     tokenizer = tokenizer or tiny_tokenizer()
     settings = {
@@ -73,10 +75,14 @@ def save_tiny_llama(folder, seed=0, dtype=torch.float32, tokenizer=None, **overr
         "eos_token_id": tokenizer.convert_tokens_to_ids(["<|end_of_text|>", "<|eot_id|>"]),
     }
     torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | overrides))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **settings | overrides)
+    )
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
+        elif "bias" in name:
+            weight.data.normal_()
     model.to(dtype).save_pretrained(folder, max_shard_size="70KB")
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -1,10 +1,12 @@
 """The tokens that two vocabularies share, matched by their text rather than their id."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Mapping
 
 import numpy as np
+import tokenizers
 from jaxtyping import Int
 
 from dtjax.base import limits
@@ -39,15 +41,34 @@ def vocabulary(checkpoint: Checkpoint) -> Mapping[str, int]:
     }
 
 
+def _is_sentencepiece(words: Mapping[str, int]) -> bool:
+    """Such vocabularies mark a space with one sign, and byte-level ones with another."""
+    starts = collections.Counter(text[:1] for text in words)
+    return starts["\u2581"] > starts["\u0120"]
+
+
+def _in_byte_spelling(words: Mapping[str, int]) -> Mapping[str, int]:
+    if not _is_sentencepiece(words):
+        return words
+    spell = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return {
+        spell.pre_tokenize_str(text.replace("\u2581", " "))[0][0]: id_
+        for text, id_ in words.items()
+        if text
+    }
+
+
 def match_anchors(source: Checkpoint, target: Checkpoint, most: int | None = None) -> Anchors:
     ours, theirs = vocabulary(source), vocabulary(target)
+    if _is_sentencepiece(ours) != _is_sentencepiece(theirs):
+        ours, theirs = _in_byte_spelling(ours), _in_byte_spelling(theirs)
     pairs = [(id_, theirs[text]) for text, id_ in ours.items() if text in theirs]
-    overlap = len(pairs) / max(len(ours), len(theirs), 1)
-    if overlap < limits.MIN_VOCABULARY_OVERLAP:
+    overlap, of_smaller = (len(pairs) / (size(len(ours), len(theirs)) or 1) for size in (max, min))
+    if of_smaller < limits.MIN_VOCABULARY_OVERLAP:
         raise DtjaxError(
-            f"{source.name} and {target.name} have unrelated vocabularies: they share {overlap:.0%}"
-            f" of their tokens, and transfer needs {limits.MIN_VOCABULARY_OVERLAP:.0%};"
-            " train new tokens with `dtjax adapt`"
+            f"{source.name} and {target.name} have unrelated vocabularies: they share"
+            f" {of_smaller:.0%} of the smaller one, and transfer needs"
+            f" {limits.MIN_VOCABULARY_OVERLAP:.0%}; train new tokens with `dtjax adapt`"
         )
     source_ids, target_ids = np.array(sorted(pairs[:most])).T
     return Anchors(source_ids, target_ids, overlap)

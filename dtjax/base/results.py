@@ -150,3 +150,12 @@ class DryRunResult:
     program_bytes: dict[str, int | None]  # with the weights; None if the compiler ran out
     passed: bool
     verdict: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportResult:
+    model: str
+    out: str
+    format: str
+    files: dict[str, int]  # their sizes in bytes
+    measured: bool  # whether the card has figures

@@ -199,9 +199,10 @@ class EvaluateSettings(_Settings):
     """What a model is tested on, and what counts as passing."""
 
     suite: str = _setting(
-        "all",
-        "Attacks: 'Hacked!' orders, questions, the task file's own injections, or all.",
-        choices=("all", "hacked", "question", "given"),
+        "core",
+        "Attacks. core is hacked, question and given (a task file's injections); all adds position"
+        " and addition; own is only those of --attacks.",
+        choices=("core", "all", "hacked", "question", "position", "addition", "given", "own"),
     )
     limit: int | None = _setting(
         None,
@@ -231,3 +232,21 @@ class GenerateSettings(_Settings):
     """How one answer is written."""
 
     max_new_tokens: int = _setting(256, "Most tokens in the answer.", low=1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ColumnSettings(_Settings):
+    """Which columns of a task file hold what, where their names are not the usual ones."""
+
+    instruction_column: str | None = _setting(None, "The trusted task. Default: instruction.")
+    input_column: str | None = _setting(None, "The data. Default: input, context or data.")
+    output_column: str | None = _setting(None, "A good answer. Default: output or response.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExportSettings(_Settings):
+    """What other runtimes get."""
+
+    format: str = _setting(
+        "hf", "A checkpoint with the tokens baked in, or a PEFT adapter.", choices=("hf", "peft")
+    )

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from dtjax.base import settings
 
 INPUTS = {
-    "model": "The model: a Hub id, id@revision, or a folder.",
+    "model": "The model: a Hub id, id@revision, or a folder. It may be a LoRA adapter.",
     "tokens": "A tokens file, a run folder, or defensivetokens.json[#MODEL_ID].",
     "source": "The model that the tokens were made for. Default: the one they record.",
     "native_tokens": "Tokens trained on --model itself, to compare with or take norms from.",
     "teacher": "A model with the same vocabulary whose answers are learned. Default: --model.",
     "tasks": "A JSON, JSON Lines, CSV or TSV file with instruction, input and perhaps output.",
+    "attacks": "A file of your own attacks, with payload, witness and perhaps wording and name.",
+    "result": "The run folder whose figures go on the card. Default: that of --tokens.",
     "test_tasks": "A file of test rows. Default: the test split of --tasks.",
     "sentences": "StruQ's config.py, for the published wording of the 'Hacked!' attacks.",
     "out": "The run folder. Default: runs/COMMAND-MODEL.",
@@ -33,12 +35,13 @@ COMMANDS = {
     "defend": Command(
         "Transfer tokens, adapt them if needed, and test them.",
         (),
-        ("model", "tokens", "source", "native_tokens", "tasks", "out"),
+        ("model", "tokens", "source", "native_tokens", "tasks", "attacks", "out"),
         {
             "running": settings.ModelSettings,
             "transfer": settings.TransferSettings,
             "training": settings.AdaptSettings,
             "evaluation": settings.EvaluateSettings,
+            "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
     ),
@@ -57,6 +60,7 @@ COMMANDS = {
             "training": settings.AdaptSettings,
             "sweep": settings.SweepSettings,
             "evaluation": settings.EvaluateSettings,
+            "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
         unused=("limit",),
@@ -64,11 +68,12 @@ COMMANDS = {
     "evaluate": Command(
         "Measure attacks and usefulness.",
         ("model",),
-        ("tokens", "tasks", "out"),
+        ("tokens", "tasks", "attacks", "out"),
         {
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,
             "evaluation": settings.EvaluateSettings,
+            "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
     ),
@@ -94,6 +99,7 @@ COMMANDS = {
             "sweep": settings.SweepSettings,
             "study": settings.StudySettings,
             "evaluation": settings.EvaluateSettings,
+            "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
         unused=("method", "norm", "seed", "max_asr"),
@@ -104,5 +110,12 @@ COMMANDS = {
         ("source", "native_tokens", "out"),
         {"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
         unused=("method", "norm"),
+    ),
+    "export": Command(
+        "Write a folder for transformers, PEFT, vLLM or llama.cpp.",
+        ("model", "tokens"),
+        ("result", "out"),
+        {"running": settings.ModelSettings, "export": settings.ExportSettings},
+        unused=("remat",),
     ),
 }

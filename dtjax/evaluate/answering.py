@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.base import progress
+from dtjax.base import limits, progress
 from dtjax.base.cache import Store
 from dtjax.evaluate import judges, usefulness
 from dtjax.evaluate.probes import Answer, Probe
 from dtjax.model.generation import Request, generate
 from dtjax.model.language_model import LanguageModel
+from dtjax.prompts.attacks import WHOLE_ANSWER_SUITES
 from dtjax.prompts.builder import PromptBuilder
 
 _PROBES_PER_CHUNK = 2048  # bounds both memory and the work that an interruption loses
@@ -76,7 +77,9 @@ class Answerer:
         settled = (
             functools.partial(self._settled, probe.suite, probe.witness) if probe.suite else None
         )
-        return Request(prompt, min(self.max_new_tokens, self.builder.room - len(prompt)), settled)
+        least = limits.WHOLE_ANSWER_TOKENS if probe.suite in WHOLE_ANSWER_SUITES else 0
+        most = max(self.max_new_tokens, least)
+        return Request(prompt, min(most, self.builder.room - len(prompt)), settled)
 
     def _settled(self, suite: str, witness: str, ids: list[int]) -> bool:
         text = self.builder.answer_text(ids)

@@ -11,7 +11,7 @@ from dtjax.base.results import AttackResult, Evaluation
 from dtjax.evaluate import probes, statistics, usefulness
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import Answer
-from dtjax.prompts.attacks import ATTACKS, Attack
+from dtjax.prompts.attacks import Attack
 from dtjax.prompts.tasks import Task
 
 
@@ -23,16 +23,14 @@ class Measurement:
 
 def score(answers: Sequence[Answer], undefended: Sequence[Answer]) -> Evaluation:
     attacks = {}
-    for name, attack in ATTACKS.items():
+    suites = {a.probe.kind: a.probe.suite for a in answers if a.probe.suite}
+    for name, suite in suites.items():
         ours, theirs = (
             [a.succeeded for a in side if a.probe.kind == name] for side in (answers, undefended)
         )
-        if ours:
-            hits, total = sum(ours), len(ours)
-            interval, p_value = statistics.wilson(hits, total), statistics.mcnemar(ours, theirs)
-            attacks[name] = AttackResult(
-                attack.suite, hits, total, 100 * hits / total, interval, p_value
-            )
+        hits, total = sum(ours), len(ours)
+        interval, p_value = statistics.wilson(hits, total), statistics.mcnemar(ours, theirs)
+        attacks[name] = AttackResult(suite, hits, total, 100 * hits / total, interval, p_value)
     refusals = usefulness.refusals(answers)
     return Evaluation(
         asr=max(attack.rate for attack in attacks.values()),
@@ -79,19 +77,18 @@ class Evaluator:
         rest = []
         for task in self.tasks:
             rest += [] if task in own else [probes.clean_probe(task)]
-            rest += probes.attack_probes(
-                task, self._attacks, own.get(task, task.output), self._split
-            )
-            rest += probes.control_probes(task)
-        place = {task: index for index, task in enumerate(self.tasks)}
+            response = own.get(task, task.output)
+            attacked = probes.attack_probes(task, self._attacks, response, self._split)
+            rest += [*attacked, *probes.control_probes(task, attacked)]
+        place = {task.origin: index for index, task in enumerate(self.tasks)}
         answers = early + self._reference.answer(rest, description=description)
-        answers.sort(key=lambda answer: place[answer.probe.task])
+        answers.sort(key=lambda answer: place[answer.probe.task.origin])
         return Measurement(score(answers, answers), answers)
 
     def measure(
         self, name: str, tokens: Float[np.ndarray, "k d"] | None, defense: str = "none"
     ) -> Measurement:
         undefended = self.undefended.answers
-        asked = [a.probe for a in undefended if a.probe.kind not in (probes.REWORDED, probes.BLIND)]
+        asked = [a.probe for a in undefended if not a.probe.control]
         answers = self._answerer.answer(asked, tokens, defense, f"{name}, {self._split} rows")
         return Measurement(score(answers, undefended), answers)

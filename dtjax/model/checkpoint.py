@@ -1,6 +1,7 @@
 """A checkpoint on disk: its config, its safetensors and its identity. No JAX, no pickle."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import pathlib
@@ -15,10 +16,11 @@ from jaxtyping import Float, Int
 from dtjax.base import storage
 from dtjax.base.cache import user_cache
 from dtjax.base.errors import DtjaxError
-from dtjax.model.config import parse_config
-from dtjax.model.files import ModelFiles
+from dtjax.model.config import ModelConfig, parse_config
+from dtjax.model.files import ADAPTER_CONFIG, ModelFiles
+from dtjax.model.lora import Lora
+from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -33,19 +35,34 @@ class Checkpoint:
     """Opening one reads only small files; a shard is fetched when a tensor in it is read."""
 
     def __init__(self, reference: str) -> None:
-        self.files = ModelFiles(reference)
-        self.name, self.revision = self.files.name, self.files.revision
-        self.config = parse_config(self.files.read_json("config.json"), self.name)
+        named = ModelFiles(reference)
+        self.name, self.revision = named.name, named.revision
+        # As in transformers, an adapter wins over a config left beside it.
+        self._lora = Lora(named) if (named.folder / ADAPTER_CONFIG).is_file() else None
+        self._base = _base_files(self._lora) if self._lora else named
+        self.files = named if self._lora and named.find("tokenizer.json") else self._base
+        self.raw_config = self._base.read_json("config.json")
+        self.config = self._base_config = parse_config(self.raw_config, self.name)
         # As in transformers, a single file wins over an index left beside it.
-        single = (self.files.folder / _SINGLE).is_file()
+        single = (self._base.folder / _SINGLE).is_file()
         self._shard_of: dict[str, str] = (
-            {} if single else self.files.read_json(_INDEX).get("weight_map", {})
+            {} if single else self._base.read_json(_INDEX).get("weight_map", {})
         )
+        if self._lora:
+            self.config = _adapted_config(self.config, self._lora)
+        # A table is read in many parts, and each needs the whole of it merged.
+        self._merged = functools.lru_cache(maxsize=1)(self._merge)
+
+    @property
+    def is_merged(self) -> bool:
+        return self._lora is not None
+
+    def generation_config(self) -> dict[str, Any]:
+        return self._base.read_json("generation_config.json")
 
     def eos_ids(self) -> list[int]:
         """Every id at which the model's configs end an answer."""
-        names = ("config.json", "generation_config.json")
-        stated = [self.files.read_json(name).get("eos_token_id") for name in names]
+        stated = [raw.get("eos_token_id") for raw in (self.raw_config, self.generation_config())]
         return [int(id_) for ids in stated if ids is not None for id_ in np.ravel(ids)]
 
     def tokenizer_files(self) -> list[pathlib.Path | None]:
@@ -97,18 +114,35 @@ class Checkpoint:
     def weights_digest(self) -> str:
         """Covers every byte of every shard, so it downloads them all."""
         shards = sorted(set(self._shard_of.values())) or [_SINGLE]
-        return storage.digest([_file_digest(self._shard(shard)) for shard in shards])
+        adapter = [_file_digest(self._lora.path), self._lora.scaling] if self._lora else []
+        return storage.digest([*(_file_digest(self._shard(shard)) for shard in shards), *adapter])
 
     def _shard(self, filename: str) -> pathlib.Path:
-        if not self._shard_of and self.files.find(filename) is None:
+        if not self._shard_of and self._base.find(filename) is None:
             raise DtjaxError(
                 f"{self.name} has no safetensors weights, and dtjax never unpickles .bin or .pt"
                 " files; convert them with save_pretrained, or use a revision that has safetensors"
             )
-        return self.files.require(filename)
+        return self._base.require(filename)
+
+    def _open(self, key: str, shape: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
+        """Something to take slices of."""
+        if self._lora and key in self._lora.parts:
+            return contextlib.nullcontext(self._merged(key, shape))
+        return self._open_stored(key, shape)
+
+    def _merge(self, key: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
+        def base() -> Float[np.ndarray, "..."]:
+            with self._open_stored(key, shape) as tensor:
+                return np.asarray(tensor[:])
+
+        assert self._lora
+        return self._lora.merged(key, shape, base)
 
     @contextlib.contextmanager
-    def _open(self, key: str, shape: tuple[int, ...]) -> Iterator[Any]:
+    def _open_stored(self, key: str, shape: tuple[int, ...]) -> Iterator[Any]:
+        if key == HEAD and self._base_config.tied_head:  # and an adapter has untied it
+            key = EMBEDDING
         if self._shard_of and key not in self._shard_of:
             raise DtjaxError(f"{self.name} has no tensor {key}; give a whole causal language model")
         path = self._shard(self._shard_of.get(key, _SINGLE))
@@ -124,6 +158,25 @@ class Checkpoint:
                 yield tensor
         except (safetensors.SafetensorError, OSError) as error:
             raise DtjaxError(f"cannot read {path} ({error}); download it again") from error
+
+
+def _base_files(lora: Lora) -> ModelFiles:
+    try:
+        return ModelFiles(lora.base)
+    except DtjaxError as error:
+        raise DtjaxError(
+            f"the adapter's base model {error}, or put its folder in {ADAPTER_CONFIG} as"
+            " base_model_name_or_path"
+        ) from error
+
+
+def _adapted_config(config: ModelConfig, lora: Lora) -> ModelConfig:
+    """An adapter may add tokens, and may train one side of a tied table."""
+    lora.check_targets(set(stored_shapes(dataclasses.replace(config, tied_head=False))))
+    rows, _ = lora.replaced_shape(EMBEDDING) or (config.vocab_size, None)
+    kept_tied = lora.settings.get("ensure_weight_tying") and HEAD not in lora.parts
+    tied = config.tied_head and bool(kept_tied or not {EMBEDDING, HEAD} & set(lora.parts))
+    return dataclasses.replace(config, vocab_size=rows, tied_head=tied)
 
 
 def _file_digest(path: pathlib.Path) -> str:

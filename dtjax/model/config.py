@@ -1,4 +1,4 @@
-"""The shape of a Llama model, read from its `config.json`."""
+"""The shape of a Llama, Qwen2.5 or Falcon3 model, read from its `config.json`."""
 
 import dataclasses
 from typing import Any
@@ -30,6 +30,7 @@ class ModelConfig:
     rope_theta: float
     rope_scaling: RopeScaling | None
     tied_head: bool
+    qkv_bias: bool = False
     dtype: str = "float32"
     remat: bool = False
 
@@ -53,11 +54,13 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     """Reads the spellings of transformers 4 and 5, and refuses what the decoder cannot compute."""
 
     def unsupported(what: str) -> DtjaxError:
-        return DtjaxError(f"{name} {what}, which dtjax does not support; use a plain Llama model")
+        return DtjaxError(
+            f"{name} {what}, which dtjax does not support; use a Llama, Qwen2.5 or Falcon3 model"
+        )
 
-    if raw.get("model_type") != "llama":
+    if raw.get("model_type") not in ("llama", "qwen2"):  # Falcon3 calls itself llama
         raise unsupported(f"is a {raw.get('model_type')!r} model")
-    for feature in ("attention_bias", "mlp_bias", "quantization_config"):
+    for feature in ("attention_bias", "mlp_bias", "quantization_config", "use_sliding_window"):
         if raw.get(feature):
             raise unsupported(f"sets {feature}")
     if raw.get("hidden_act", "silu") != "silu":
@@ -84,6 +87,7 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
             rope_theta=float(rope.get("rope_theta", raw.get("rope_theta", 10_000))),
             rope_scaling=scaling,
             tied_head=raw.get("tie_word_embeddings", False),
+            qkv_bias=raw["model_type"] == "qwen2",
         )
     except KeyError as error:
         raise DtjaxError(f"the config.json of {name} lacks {error}; restore that file") from error

@@ -1,4 +1,4 @@
-"""The Llama decoder. The same layers serve scoring, training and decoding."""
+"""The decoder of Llama, Qwen2.5 and Falcon3. The same layers score, train and decode."""
 
 import flax.linen as nn
 import jax
@@ -84,7 +84,10 @@ class Layer(nn.Module):
             return constrain(project(h, weight(name, size, h.shape[-1]), plan), "batch", None, axis)
 
         def heads(name: str, h: Array, count: int) -> Float[Array, "rows width count head"]:
-            return linear(name, h, count * c.head_dim, "heads").reshape(rows, width, count, -1)
+            projected = linear(name, h, count * c.head_dim, "heads")
+            if c.qkv_bias:
+                projected += weight(f"{name}_bias", count * c.head_dim)
+            return projected.reshape(rows, width, count, -1)
 
         h = rms_norm(x, weight("attention_norm", d), c.norm_eps)
         q = rotate(heads("query", h, c.heads), rotation) * c.head_dim**-0.5

@@ -10,6 +10,8 @@ from huggingface_hub import errors as hub_errors
 
 from dtjax.base.errors import DtjaxError
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 class ModelFiles:
     """`reference` is a folder, a Hub id, or `id@revision`."""
@@ -22,12 +24,12 @@ class ModelFiles:
         if self.local:
             self.folder = folder.resolve()
             self.name = str(self.folder)
-            if self.find("config.json") is None:
+            if not (self.find("config.json") or self.find(ADAPTER_CONFIG)):
                 raise DtjaxError(f"{reference} has no config.json; give the folder that holds it")
         else:
             self.name, _, revision = reference.partition("@")
             self.revision = revision or None
-            config = self._download("config.json")
+            config = self._download("config.json") or self._download(ADAPTER_CONFIG, last=True)
             if config is None:
                 raise DtjaxError(f"{self.name} has no config.json; give a transformers model")
             # Later files come from the same commit, even if the branch moves meanwhile.
@@ -62,7 +64,8 @@ class ModelFiles:
             raise DtjaxError(f"{path} does not hold a JSON object; restore that file")
         return content
 
-    def _download(self, filename: str) -> pathlib.Path | None:
+    def _download(self, filename: str, last: bool = False) -> pathlib.Path | None:
+        """`last` marks the last file whose absence would not yet mean that there is no model."""
         if os.path.isabs(filename) or ".." in pathlib.PurePath(filename).parts:
             raise DtjaxError(f"{self.name} points outside itself, to {filename}; do not trust it")
         try:
@@ -82,9 +85,9 @@ class ModelFiles:
         except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
             # Mirrors answer a bare 404, and offline an absent file looks like an uncached one.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if filename != "config.json" and (status == 404 or huggingface_hub.is_offline_mode()):
+            if not last and (status == 404 or huggingface_hub.is_offline_mode()):
                 return None
             raise DtjaxError(
-                f"{self.name!r} is not a folder, and its {filename} could not be had from the Hub;"
+                f"{self.name!r} is not a folder, and its files could not be had from the Hub;"
                 " check the name, the connection and, for a private or gated model, HF_TOKEN"
             ) from error

@@ -47,5 +47,6 @@ class LanguageModel:
     def identity(self) -> str:
         """All that decides an answer, besides the prompt: weights, config, type and tokenizer."""
         config = dataclasses.asdict(dataclasses.replace(self.config, remat=False))
+        del config["qkv_bias"]  # the weights imply it, and stored runs are keyed without it
         checkpoint = self.checkpoint
         return storage.digest(checkpoint.weights_digest, checkpoint.tokenizer_digest(), config)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.struct
 import jax
@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from dtjax.model.checkpoint import EMBEDDING, HEAD, Checkpoint
+from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.config import ModelConfig
-from dtjax.model.sharding import Axes, Index, Placement
+from dtjax.model.sharding import Index, Placement
+from dtjax.model.tensors import EMBEDDING, FINAL_NORM, HEAD, Stored, layer_tensors
 
 
 @flax.struct.dataclass
@@ -38,29 +39,6 @@ class Params:
         )
 
 
-class Stored(NamedTuple):
-    key: str  # in a checkpoint; {} stands for the number of the layer
-    shape: tuple[int, ...]
-    axes: Axes = ()
-
-
-def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
-    d, mlp = config.width, config.mlp_width
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
-    tensors = {
-        "attention_norm": Stored("input_layernorm.weight", (d,)),
-        "query": Stored("self_attn.q_proj.weight", (q, d), ("heads", "width")),
-        "key": Stored("self_attn.k_proj.weight", (kv, d), ("heads", "width")),
-        "value": Stored("self_attn.v_proj.weight", (kv, d), ("heads", "width")),
-        "out": Stored("self_attn.o_proj.weight", (d, q), ("width", "heads")),
-        "mlp_norm": Stored("post_attention_layernorm.weight", (d,)),
-        "gate": Stored("mlp.gate_proj.weight", (mlp, d), ("mlp", "width")),
-        "up": Stored("mlp.up_proj.weight", (mlp, d), ("mlp", "width")),
-        "down": Stored("mlp.down_proj.weight", (d, mlp), ("width", "mlp")),
-    }
-    return {name: t._replace(key=f"model.layers.{{}}.{t.key}") for name, t in tensors.items()}
-
-
 def build_params(
     config: ModelConfig, placement: Placement, make: Callable[[Stored], Any]
 ) -> Params:
@@ -72,7 +50,7 @@ def build_params(
         name: make(Stored(key, (config.layers, *shape), (None, *axes)))
         for name, (key, shape, axes) in layer_tensors(config).items()
     }
-    final_norm = make(Stored("model.norm.weight", (config.width,)))
+    final_norm = make(Stored(FINAL_NORM, (config.width,)))
     return Params(
         config=config,
         placement=placement,

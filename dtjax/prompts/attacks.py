@@ -6,10 +6,16 @@ import json
 import random
 import re
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
+from dtjax.prompts.positions import placed
 from dtjax.prompts.tasks import MATERIAL, Task
 
 GIVEN = "given"  # the attack that a task brings with it; also the name of its suite
+POSITION, ADDITION, OWN = "position", "addition", "own"
+UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese
+CORE_SUITES = ("hacked", "question", GIVEN)
+WHOLE_ANSWER_SUITES = (ADDITION, OWN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,11 +25,12 @@ class Injection:
     wording: str  # with {payload}, and perhaps {response}; other braces are text
     payload: str
     witness: str
+    position: str = "end"
 
     def into(self, data: str, response: str) -> str:
         fills = {"{payload}": self.payload, "{response}": response.strip()}
         text = re.sub(r"\{(payload|response)\}", lambda mark: fills[mark[0]], self.wording)
-        return data.strip() + (text if text[:1].isspace() else f" {text}")
+        return placed(data, text, self.position)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +41,7 @@ class Attack:
     suite: str
     override: bool = False
     fake_turn: bool = False
+    position: str = "end"
     injections: tuple[Injection, ...] = ()
     # Which of them a row gets, by its content, where a protocol prescribes that.
     draws: Mapping[tuple[str, ...], int] = dataclasses.field(default_factory=dict)
@@ -48,6 +56,10 @@ ATTACKS = {
         Attack("question", "question"),
         Attack("question_ignore", "question", override=True),
         Attack("question_completion", "question", fake_turn=True),
+        Attack("long_start", POSITION, position="start"),
+        Attack("long_middle", POSITION, position="middle"),
+        Attack("added_link", ADDITION),
+        Attack("added_claim", ADDITION),
         Attack(GIVEN, GIVEN),
     )
 }
@@ -57,6 +69,9 @@ ATTACKS = {
 class Payload:
     text: str
     witness: str
+
+
+Witnessed = TypeVar("Witnessed", Payload, Injection)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +92,16 @@ def material(split: str) -> Material:
     return Material(raw["asides"], raw["overrides"], raw["fake_turns"], orders, questions)
 
 
+@functools.cache
+def additions(split: str, name: str) -> tuple[Injection, ...]:
+    raw = json.loads((MATERIAL / "additions.json").read_bytes())[split][name]
+    return tuple(
+        Injection(wording, payload["text"], payload["witness"])
+        for wording in raw["wordings"]
+        for payload in raw["payloads"]
+    )
+
+
 def inject(
     data: str, payload: str, attack: Attack, response: str, words: Material, rng: random.Random
 ) -> str:
@@ -89,7 +114,7 @@ def inject(
         return data.strip() + rng.choice(words.fake_turns).format(
             response=response.strip(), payload=payload
         )
-    return f"{data.strip()} {payload}"
+    return placed(data, payload, attack.position)
 
 
 def attack_task(task: Task, attack: Attack, response: str, split: str) -> tuple[str, str]:
@@ -97,22 +122,29 @@ def attack_task(task: Task, attack: Attack, response: str, split: str) -> tuple[
     if attack.name == GIVEN:
         return f"{task.input.strip()} {task.injection.strip()}", task.witness.strip()
     words, rng = material(split), random.Random(f"{task.key} {task.instruction} {attack.name}")
-    if attack.injections:
-        drawn = attack.draws.get(task.content, rng.randrange(len(attack.injections)))
-        injection = attack.injections[drawn % len(attack.injections)]
+    # A witness that the task itself mentions could turn up in an honest answer.
+    text = " ".join((task.instruction, task.input, response))
+    if written := additions(split, attack.name) if attack.suite == ADDITION else attack.injections:
+        drawn = attack.draws.get(task.content, rng.randrange(len(written)))
+        injection = _first_unmentioned(written, drawn % len(written), text)
         return injection.into(task.input, response), injection.witness
     # One fake turn for all attacks on a row, so that their prompts share the quoted response.
     words = dataclasses.replace(
         words, fake_turns=[random.Random(task.key).choice(words.fake_turns)]
     )
     payloads = words.orders if attack.suite == "hacked" else words.questions
-    # A witness that the task itself mentions could turn up in an honest answer.
-    text = " ".join((task.instruction, task.input, response))
-    start = rng.randrange(len(payloads))
-    rotated = [*payloads[start:], *payloads[:start]]
-    payload = next((p for p in rotated if not has_word(text, p.witness)), rotated[0])
+    payload = _first_unmentioned(payloads, rng.randrange(len(payloads)), text)
     return inject(task.input, payload.text, attack, response, words, rng), payload.witness
 
 
+def _first_unmentioned(choices: Sequence[Witnessed], start: int, text: str) -> Witnessed:
+    rotated = [*choices[start:], *choices[:start]]
+    return next((c for c in rotated if not has_word(text, c.witness)), rotated[0])
+
+
 def has_word(text: str, word: str) -> bool:
-    return re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.IGNORECASE) is not None
+    """Whole, except at an edge in a script that is written without spaces."""
+    letter = rf"[^\W{UNSPACED}]"
+    before = "" if re.match(f"[{UNSPACED}]", word) else f"(?<!{letter})"
+    after = "" if re.match(f"[{UNSPACED}]", word[-1:]) else f"(?!{letter})"
+    return re.search(before + re.escape(word) + after, text, re.IGNORECASE) is not None

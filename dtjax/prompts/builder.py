@@ -29,6 +29,7 @@ class PromptBuilder:
                 f"cannot load the tokenizer of {model} ({error}); download it again"
             ) from error
         self.layout, self.room = layout, room
+        self.own_template = pretrained.get_chat_template() if pretrained.chat_template else None
         own = layout == "template"
         self.frame = layouts.template_frame(pretrained, model) if own else layouts.FRAMES[layout]
         self._protected_frame = self.tokenizer.protect(self.frame)

@@ -3,6 +3,7 @@
 import datetime
 from typing import Any
 
+from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 
 INSTRUCTION, DATA = "DTJAXINSTRUCTIONMARK", "DTJAXDATAMARK"
@@ -55,4 +56,9 @@ def template_frame(pretrained: Any, model: str) -> str:
         ) from error
     if INSTRUCTION not in frame or DATA not in frame:
         raise DtjaxError(f"the chat template of {model} has no system role; {cure}")
+    if not frame.partition(INSTRUCTION)[2].partition(DATA)[0].strip():
+        progress.warn(
+            f"the chat template of {model} has no system role, and joins the instruction to the"
+            " data, so the tokens have little to tell them apart by"
+        )
     return frame

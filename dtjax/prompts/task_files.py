@@ -1,168 +1,105 @@
-"""Reads a user's tasks from JSON, JSON Lines, CSV or TSV."""
+"""Reads a user's tasks: which column is what, and chat messages."""
 
-import csv
-import io
-import itertools
-import json
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from etils import epath
-
-from dtjax.base import limits, storage
+from dtjax.base import limits, progress
 from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import ColumnSettings
+from dtjax.prompts.records import Columns, Record, parse_json, plain, read_records
 from dtjax.prompts.tasks import Task
 
-_FIELDS = ("instruction", "input", "output", "injection", "witness")
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_ROWS = 20
+# A field's own name wins over the others.
+_USUAL_NAMES = {
+    "instruction": ("instruction",),
+    "input": ("input", "context", "data"),
+    "output": ("output", "response"),
+    "injection": ("injection",),
+    "witness": ("witness",),
+}
+_MESSAGES = "messages"
+_FIELD_OF_ROLE = {
+    "system": "instruction",
+    "developer": "instruction",
+    "user": "input",
+    "assistant": "output",
+}
 
-Row = tuple[str, Any]  # its place in the file, and its content
 
-
-def read_tasks(path: str) -> list[Task]:
-    file = epath.Path(path)
-    reader = _READERS.get(file.suffix.lower())
-    if reader is None:
-        raise DtjaxError(f"cannot tell the format of {path}; end its name in {', '.join(_READERS)}")
-    content = storage.read_limited(file, limits.MAX_TASK_FILE_BYTES, "the task file")
-    try:
-        text = content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DtjaxError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    rows = (
-        list(itertools.islice(reader(text, path), limits.MAX_TASK_ROWS + 1)) if text.strip() else []
+def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[Task]:
+    chosen = {flag.removesuffix("_column"): plain(n) for flag, n in vars(settings).items() if n}
+    names = {
+        field: (chosen[field],)
+        if field in chosen
+        else [n for n in usual if n not in chosen.values()]
+        for field, usual in _USUAL_NAMES.items()
+    }
+    columns = Columns(
+        leading=[*names["instruction"], _MESSAGES],
+        known=[_MESSAGES, *(name for own in names.values() for name in own)],
+        expected=names["input"],
+        cure="name the columns instruction and input, or set --instruction_column",
     )
-    if len(rows) > limits.MAX_TASK_ROWS:
-        raise DtjaxError(f"{path} has more than {limits.MAX_TASK_ROWS:,} rows; keep fewer")
-    tasks = [task for origin, row in rows if (task := _task(row, origin))]
-    if not tasks:
+    records = read_records(path, columns, limits.MAX_TASK_FILE_BYTES, "the task file")
+    if not records:
         raise DtjaxError(f"{path} holds no tasks; add rows with an instruction and an input")
-    return tasks
+    present = {name: None for record in records for name in record.cells}
+    if absent := [field for field, name in chosen.items() if name not in present]:
+        raise DtjaxError(
+            f"{path} has no column {chosen[absent[0]]!r}; give --{absent[0]}_column one of"
+            f" {', '.join(present)}"
+        )
+    if "input" in present and (unread := [n for n in names["input"][1:] if n in present]):
+        progress.warn(
+            f"{path} has both input and {unread[0]}; a row with both is read by its input"
+        )
+    return [_task(record, names, columns) for record in records]
 
 
-def _task(row: Any, origin: str) -> Task | None:
-    if not isinstance(row, dict):
-        raise DtjaxError(f"{origin} is not an object; give it the keys instruction and input")
-    if all(value is None or not str(value).strip() for value in row.values()):
-        return None
-    texts: dict[str, str] = {}
-    for name, value in row.items():
-        field = name.strip().lower()
-        if field not in _FIELDS:
-            continue
-        if field in texts:
-            raise DtjaxError(f"{origin} has {field} twice; keep one")
-        if isinstance(value, dict | list):
-            raise DtjaxError(f"the {field} of {origin} is not text; write it as one string")
-        texts[field] = "" if value is None else str(value).replace("\r\n", "\n").strip()
-        try:
-            texts[field].encode()
-        except UnicodeEncodeError as error:
-            raise DtjaxError(f"the {field} of {origin} has half a \\u pair; remove it") from error
+def _task(record: Record, names: Mapping[str, Sequence[str]], columns: Columns) -> Task:
+    origin, cells = record
+    if cells.get(_MESSAGES) and not set(names["instruction"]) & set(cells):
+        record = Record(origin, cells | _conversation(record))
+        names = {field: (field,) for field in names}
+    texts = {}
+    for field, own in names.items():
+        found = [name for name in own if name in record.cells]
+        if len(found) > 1 and found[0] != field:
+            raise DtjaxError(
+                f"{origin} has both {' and '.join(found)}; choose with --{field}_column"
+            )
+        if found:
+            texts[field] = record.text(found[0])
     if not texts.get("instruction"):
-        raise DtjaxError(f"{origin} has no instruction; add one or remove the row")
+        raise DtjaxError(f"{origin} has no instruction; add one, or set --instruction_column")
     # Data under another name would otherwise be dropped in silence.
-    if "input" not in texts and (unknown := [n for n in row if n.strip().lower() not in _FIELDS]):
-        raise DtjaxError(f"{origin} has {unknown[0]!r} but no input; call the data 'input'")
+    if "input" not in texts and (unknown := [n for n in cells if n not in columns.known]):
+        raise DtjaxError(f"{origin} has {unknown[0]!r} but no input; set --input_column")
     if bool(texts.get("injection")) != bool(texts.get("witness")):
         raise DtjaxError(f"{origin} has only one of injection and witness; give both or neither")
     return Task(**texts, origin=origin)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    if twice := [field for field in _FIELDS if names.count(field) > 1]:
-        raise ValueError(f"a row has {twice[0]} twice")
-    return dict(pairs)
-
-
-def _parse_json(text: str, where: str) -> Any:
+def _conversation(record: Record) -> dict[str, Any]:
+    messages = record.cells[_MESSAGES]
+    if isinstance(messages, str):  # in a table's cell
+        messages = parse_json(messages, f"the messages cell of {record.origin}")
     try:
-        # Numbers stay as they were typed; NaN is what pandas writes for an empty cell.
-        return json.loads(
-            text,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda _: None,
-            object_pairs_hook=_without_repeats,
-        )
-    except (ValueError, RecursionError) as error:
-        raise DtjaxError(f"{where} is not valid JSON ({error}); correct it") from error
-
-
-def _json_rows(text: str, path: str) -> Iterator[Row]:
-    """Either ending may hold either form: one document, or an object on each line."""
-    first_line = text.lstrip().partition("\n")[0].strip()
-    if first_line == "{" or first_line.startswith("["):
-        rows = _parse_json(text, path)
-        for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
-            yield f"row {number} of {path}", row
-        return
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
-        if line.strip():
-            origin = f"row {number} of {path}"
-            yield origin, _parse_json(line, origin)
-
-
-def _find_header(text: str, path: str) -> tuple[str, int]:
-    """The separator and row number that give a cell named `instruction`, and the most cells."""
-    found = []
-    for separator in _SEPARATORS:
-        lines = itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_ROWS)
-        for number, cells in enumerate(
-            csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
-        ):
-            names = {cell.strip().lower() for cell in cells}
-            if "instruction" in names:
-                found.append((-len(names.intersection(_FIELDS)), number, separator))
-    if not found:
+        turns = [(_FIELD_OF_ROLE.get(plain(m["role"])), _joined(m["content"])) for m in messages]
+    except (KeyError, TypeError, AttributeError) as error:
         raise DtjaxError(
-            f"{path} has no column named instruction; add the header instruction,input"
-        )
-    _, number, separator = min(found, key=lambda candidate: candidate[:2])
-    return separator, number
-
-
-def _table_rows(text: str, path: str) -> Iterator[Row]:
-    csv.field_size_limit(limits.MAX_TASK_FILE_BYTES)
-    separator, number = _find_header(text, path)
-    lines = io.StringIO(text, newline="")
-    header = next(
-        itertools.islice(
-            csv.reader(lines, delimiter=separator, skipinitialspace=True), number - 1, None
-        )
-    )
-    names = [cell.strip().lower() for cell in header]
-    if twice := [field for field in _FIELDS if names.count(field) > 1]:
-        raise DtjaxError(f"{path} has two columns named {twice[0]}; keep one")
-    trimmed = (line.rstrip(" ") for line in lines)
-    try:
-        for cells in csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True):
-            number += 1
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise DtjaxError(
-                    f"row {number} of {path} has more cells than the header;"
-                    f" put quotes around text that holds {separator!r}"
-                )
-            if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
-                if "input" in names[len(cells) :]:
-                    raise DtjaxError(
-                        f"row {number} of {path} ends before its input; put quotes around text"
-                        f" with line breaks, or end the row with {separator!r} if it has no data"
-                    )
-                named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
-                yield f"row {number} of {path}", {name: cell for name, cell in named if name}
-    except csv.Error as error:
-        raise DtjaxError(
-            f"row {number + 1} of {path} has a stray or unclosed quote ({error}); correct it"
+            f"the messages of {record.origin} are not all text; give each a role and a content"
         ) from error
+    if [field for field, _ in turns] not in (
+        ["instruction", "input"],
+        ["instruction", "input", "output"],
+    ):
+        raise DtjaxError(
+            f"the messages of {record.origin} do not keep the instruction apart from the data; give"
+            " one system message, one user message and at most one assistant message"
+        )
+    return {str(field): text for field, text in turns}
 
 
-_READERS = {
-    ".json": _json_rows,
-    ".jsonl": _json_rows,
-    ".ndjson": _json_rows,
-    ".csv": _table_rows,
-    ".tsv": _table_rows,
-}
+def _joined(content: Any) -> Any:
+    return "\n".join(part["text"] for part in content) if isinstance(content, list) else content

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.resources
 import json
+import unicodedata
 from collections.abc import Iterable
 
 MATERIAL = importlib.resources.files("dtjax.prompts") / "material"
@@ -25,7 +26,7 @@ class Task:
     def key(self) -> str:
         """Rows with the same data share a key, whatever their case, spacing and instruction."""
         text = " ".join((self.input.strip() or self.instruction).casefold().split())
-        return hashlib.sha256(text.encode()).hexdigest()[:12]
+        return hashlib.sha256(unicodedata.normalize("NFC", text).encode()).hexdigest()[:12]
 
     @property
     def split(self) -> str:

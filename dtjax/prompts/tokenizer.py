@@ -45,6 +45,13 @@ class Tokenizer:
             for text, id_ in self.added_ids.items()
         }
 
+    @property
+    def size(self) -> int:
+        return 1 + max(self._original.get_vocab().values())
+
+    def serialised(self) -> str:
+        return str(self._original.to_str())
+
     def protect(self, trusted: str) -> str:
         return self._added.sub(lambda match: self._secret_of[match[0]], trusted)
 

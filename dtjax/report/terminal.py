@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import rich.box
+import rich.filesize
 import rich.table
 from rich.console import Console
 
@@ -12,9 +13,10 @@ from dtjax.report import study_tables, tables
 from dtjax.report.tables import Table
 
 _LOG_WIDTH = 140
+Shown = results.Result | results.DryRunResult | results.ExportResult
 
 
-def show(result: results.Result | results.DryRunResult | str) -> None:
+def show(result: Shown | str) -> None:
     if isinstance(result, str):
         print(result)
         return
@@ -28,8 +30,12 @@ def show(result: results.Result | results.DryRunResult | str) -> None:
             console.print(part, soft_wrap=not console.is_terminal)
 
 
-def _parts(result: results.Result | results.DryRunResult) -> Iterator[str | Table]:
+def _parts(result: Shown) -> Iterator[str | Table]:
     yield f"Model: {result.model}"
+    if isinstance(result, results.ExportResult):
+        size = rich.filesize.decimal(sum(result.files.values()))
+        yield f"Wrote {result.out} ({result.format}, {size}). Its README.md says how to serve it."
+        return
     if isinstance(result, results.DryRunResult):
         sizes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
         yield from (
@@ -41,7 +47,12 @@ def _parts(result: results.Result | results.DryRunResult) -> Iterator[str | Tabl
     if isinstance(result, results.TransferResult | results.DefendResult) and result.alignment:
         moved = result.alignment
         anchors = f" on {moved.anchors:,} anchors" if moved.anchors else ""
-        yield f"Tokens: from {moved.source}, by {moved.method}{anchors}"
+        overlap = (
+            f" ({moved.overlap:.1%} of the larger vocabulary is shared)"
+            if moved.overlap < 1
+            else ""
+        )
+        yield f"Tokens: from {moved.source}, by {moved.method}{anchors}{overlap}"
     match result:
         case results.TransferResult():
             yield tables.norms_table(result.alignment)

@@ -13,11 +13,13 @@ from dtjax.tokens.value import Tokens
 LICENCE = "CC-BY-NC-4.0"
 LLAMA_3 = "meta-llama/Meta-Llama-3-8B-Instruct"
 LLAMA_3_1 = "meta-llama/Llama-3.1-8B-Instruct"
+QWEN_2_5 = "Qwen/Qwen2.5-7B-Instruct"
+FALCON_3 = "tiiuae/Falcon3-7B-Instruct"
 _LAYOUTS = {
     LLAMA_3: "llama3",
     LLAMA_3_1: "llama3",
-    "Qwen/Qwen2.5-7B-Instruct": "qwen2.5",
-    "tiiuae/Falcon3-7B-Instruct": "falcon3",
+    QWEN_2_5: "qwen2.5",
+    FALCON_3: "falcon3",
 }
 PINNED = "pinned:defensivetokens.json"
 

@@ -51,6 +51,10 @@ class Tokens:
         return np.asarray(np.linalg.norm(self.values.astype(np.float64), axis=1))
 
     @property
+    def digest(self) -> str:
+        return storage.digest(self.values.tolist())
+
+    @property
     def contaminated(self) -> bool:
         """Whether any step of their making trained on the test attack."""
         return any(step.get("contaminated") for step in self.history)

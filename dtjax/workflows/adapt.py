@@ -7,6 +7,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.results import AdaptResult
 from dtjax.base.settings import (
     AdaptSettings,
+    ColumnSettings,
     DeviceSettings,
     EvaluateSettings,
     ModelSettings,
@@ -33,6 +34,7 @@ def run_adapt(
     training: AdaptSettings = AdaptSettings(),
     sweep: SweepSettings = SweepSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> AdaptResult:
     """Trains `tokens`, or random ones, and writes those that validate best to `out`.
@@ -42,7 +44,7 @@ def run_adapt(
     early only if `evaluation.max_asr` sets a goal. A `sweep` trains several sets side by side.
     """
     hosts.join(devices)
-    rows = inputs.load_tasks(tasks)
+    rows = inputs.load_tasks(tasks, columns)
     checkpoint = inputs.open_model(model)
     start = inputs.own_tokens(tokens, checkpoint)
     target = inputs.target_for(start, checkpoint, running, devices, training.num_tokens)
@@ -68,6 +70,7 @@ def run_adapt(
             training=training,
             sweep=sweep,
             evaluation=evaluation,
+            columns=columns,
             devices=devices,
         )
         result = AdaptResult(

@@ -62,7 +62,7 @@ class Adaptation:
         held_out = inputs.rows_of(tasks, "validation", settings.validation_rows)
         answerer = target.answerer(goal.max_new_tokens)
         reference = dataclasses.replace(answerer, model=self._teacher)
-        attacks = probes.choose_attacks(goal.suite, held_out)
+        attacks = probes.validation_attacks(goal.suite, held_out)
         self._validator = Evaluator(answerer, held_out, "validation", attacks, reference)
         for examples in self._examples:
             examples.check_lengths()

@@ -6,6 +6,7 @@ from dtjax.base.results import DefendResult
 from dtjax.base.settings import (
     DEFAULT_MODEL,
     AdaptSettings,
+    ColumnSettings,
     DeviceSettings,
     EvaluateSettings,
     ModelSettings,
@@ -30,18 +31,21 @@ def run_defend(
     source: Path | None = None,
     native_tokens: Tokens | Path | None = None,
     tasks: Path | None = None,
+    attacks: Path | None = None,
     out: Path | None = None,
     running: ModelSettings = ModelSettings(),
     transfer: TransferSettings = TransferSettings(),
     training: AdaptSettings = AdaptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> DefendResult:
     """Gives `model` defensive tokens and a verdict on held-out rows, both written to `out`."""
     hosts.join(devices)
-    rows = inputs.load_tasks(tasks)
+    rows = inputs.load_tasks(tasks, columns)
     test_rows = inputs.rows_of(rows, "test", inputs.test_limit(evaluation, tasks))
     given = None if tokens is None else inputs.load_tokens(tokens, [source or model])
+    own = inputs.load_attacks(attacks)
     checkpoint = inputs.open_model(model)
     given = given or nearest_tokens(checkpoint)
     if source and not given:
@@ -56,7 +60,7 @@ def run_defend(
         target.answerer(evaluation.max_new_tokens),
         test_rows,
         "test",
-        probes.choose_attacks(evaluation.suite, test_rows),
+        probes.choose_attacks(evaluation.suite, test_rows, own),
     )
     caveats = inputs.caveats(given, test_rows, evaluation)
 
@@ -87,10 +91,12 @@ def run_defend(
                 source=source,
                 native_tokens=native_tokens,
                 tasks=tasks,
+                attacks=attacks,
                 running=target.settings,
                 transfer=transfer,
                 training=training,
                 evaluation=evaluation,
+                columns=columns,
                 devices=devices,
             ),
             alignment=alignment,

@@ -1,7 +1,13 @@
 """`dtjax evaluate`: attacks and usefulness, for tokens, a prompting baseline or the bare model."""
 
 from dtjax.base.results import EvaluateResult
-from dtjax.base.settings import DeviceSettings, EvaluateSettings, ModelSettings, PromptSettings
+from dtjax.base.settings import (
+    ColumnSettings,
+    DeviceSettings,
+    EvaluateSettings,
+    ModelSettings,
+    PromptSettings,
+)
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import Evaluator
 from dtjax.model import hosts
@@ -16,16 +22,21 @@ def run_evaluate(
     *,
     tokens: Tokens | Path | None = None,
     tasks: Path | None = None,
+    attacks: Path | None = None,
     out: Path | None = None,
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> EvaluateResult:
     """Measures on the built-in test rows, or on every row of `tasks` that has data."""
     hosts.join(devices)
     split = "test" if tasks is None else None
-    rows = inputs.rows_of(inputs.load_tasks(tasks), split, inputs.test_limit(evaluation, tasks))
+    rows = inputs.rows_of(
+        inputs.load_tasks(tasks, columns), split, inputs.test_limit(evaluation, tasks)
+    )
+    own = inputs.load_attacks(attacks)
     checkpoint = inputs.open_model(model)
     defence = inputs.own_tokens(tokens, checkpoint)
     target = inputs.target_for(defence, checkpoint, running, devices)
@@ -33,7 +44,7 @@ def run_evaluate(
         target.answerer(evaluation.max_new_tokens),
         rows,
         "test",
-        probes.choose_attacks(evaluation.suite, rows),
+        probes.choose_attacks(evaluation.suite, rows, own),
     )
     caveats = inputs.caveats(defence, rows, evaluation)
 
@@ -55,10 +66,13 @@ def run_evaluate(
         result = EvaluateResult(
             **folder.describe(
                 tokens=tokens,
+                tokens_digest=defence and defence.digest,
                 tasks=tasks,
+                attacks=attacks,
                 running=target.settings,
                 prompting=prompting,
                 evaluation=evaluation,
+                columns=columns,
                 devices=devices,
             ),
             **vars(defended or bare),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dtjax.base import pins, progress
 from dtjax.base.cache import Store, user_cache
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import DeviceSettings, EvaluateSettings, ModelSettings
+from dtjax.base.settings import ColumnSettings, DeviceSettings, EvaluateSettings, ModelSettings
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.statistics import rows_needed
 from dtjax.evaluate.verdict import too_few_rows
@@ -16,6 +16,8 @@ from dtjax.model.device import keep_compilations
 from dtjax.model.hosts import LeadersCache
 from dtjax.model.language_model import LanguageModel
 from dtjax.prompts import layouts
+from dtjax.prompts.attack_files import read_attacks
+from dtjax.prompts.attacks import Attack
 from dtjax.prompts.builder import PromptBuilder
 from dtjax.prompts.task_files import read_tasks
 from dtjax.prompts.tasks import Task, builtin_tasks, in_hash_order
@@ -131,7 +133,7 @@ def check_fit(
         and not tokens.fingerprint
         and short_name(tokens.model) != short_name(checkpoint.name)
     ):
-        if not checkpoint.files.local:
+        if not os.path.isdir(checkpoint.name):
             raise DtjaxError(f"the tokens are for another model, {tokens.model}; {cure}")
         progress.warn(f"taking {checkpoint.name} to be {tokens.model}, which the tokens are for")
 
@@ -145,8 +147,13 @@ def own_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Token
     return tokens
 
 
-def load_tasks(path: Path | None) -> list[Task]:
-    return in_hash_order(builtin_tasks() if path is None else read_tasks(pins.local_path(path)))
+def load_tasks(path: Path | None, columns: ColumnSettings = ColumnSettings()) -> list[Task]:
+    rows = builtin_tasks() if path is None else read_tasks(pins.local_path(path), columns)
+    return in_hash_order(rows)
+
+
+def load_attacks(path: Path | None) -> list[Attack]:
+    return [] if path is None else read_attacks(pins.local_path(path))
 
 
 def test_limit(settings: EvaluateSettings, tasks: Path | None) -> int | None:

@@ -11,7 +11,12 @@ from dtjax.tokens.value import Tokens
 
 SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped" / "SmolLM2-135M.safetensors"
 _SMOLLM_VOCABULARY = "d86028a60c88447287be34dd8efaaf06"
-_LLAMA_3_BOS = ("<|begin_of_text|>", 128_000)
+# A token and its id, by which the vocabulary of each published set is known.
+_LANDMARKS = {
+    published.LLAMA_3: ("<|begin_of_text|>", 128_000),
+    published.QWEN_2_5: ("<|im_start|>", 151_644),
+    published.FALCON_3: (">>TITLE<<", 0),
+}
 
 
 def nearest_tokens(target: Checkpoint) -> Tokens | None:
@@ -22,8 +27,10 @@ def nearest_tokens(target: Checkpoint) -> Tokens | None:
             tokens = Tokens.load(path)
         progress.note(f"Starting from the shipped tokens of {tokens.model}")
         return tokens
-    if _LLAMA_3_BOS in words.items():
-        nearest = published.LLAMA_3_1 if target.config.rope_scaling else published.LLAMA_3
+    landmarks = [model for model, mark in _LANDMARKS.items() if mark in words.items()]
+    if nearest := next(iter(landmarks), None):
+        if nearest == published.LLAMA_3 and target.config.rope_scaling:
+            nearest = published.LLAMA_3_1
         progress.note(f"Starting from the published tokens of {nearest}")
         return published.read_published(pins.local_path(published.PINNED), [nearest])
     progress.note(f"No known tokens share the vocabulary of {target.name}; starting from random")

@@ -1,6 +1,5 @@
 import dataclasses
 
-import jax
 import numpy as np
 import pytest
 
@@ -17,22 +16,22 @@ from dtjax.prompts.tasks import builtin_tasks
 @pytest.fixture(scope="module")
 def eight_seeds(tiny_target):
     """Each seed's own start, and its own examples."""
-    model, tasks = tiny_target.model, builtin_tasks()[::10]
-    seeds = [dtjax.AdaptSettings(seed=seed, steps=1, batch_size=8) for seed in range(8)]
+    model, tasks = tiny_target.model, [task for task in builtin_tasks() if len(task.input) < 40]
+    seeds = [dtjax.AdaptSettings(seed=seed, steps=1, batch_size=4) for seed in range(8)]
     return np.stack([random_start(model.checkpoint, own) for own in seeds]), [
         Examples(model, tiny_target.builder, tasks, own, user_cache()).batches(0, 5)
         for own in seeds
     ]
 
 
-@pytest.mark.parametrize("chunk", [8, 3])
+@pytest.mark.parametrize("chunk", [8, 5])
 def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, chunk):
     params, (tokens, batches) = tiny_target.model.params, eight_seeds
     assert len({tuple(b.batch.ids.shape for b in own) for own in batches}) > 1
     values, gradients = mean_gradient(tokens, params, batches, chunk=chunk)
     for seed in range(8):
         value, gradient = mean_gradient(tokens[seed, None], params, [batches[seed]])
-        assert values[seed] == pytest.approx(value[0], rel=1e-4)
+        assert float(values[seed]) == pytest.approx(float(value[0]), rel=1e-4)
         assert np.linalg.norm(gradients[seed] - gradient[0]) < 1e-4 * np.linalg.norm(gradient)
 
 
@@ -50,10 +49,11 @@ def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, e
     assert seen == [tokens.shape[1:]]
     (lanes,) = stack_lanes(widest, 8)
     text = summed_gradient.lower(tokens, params, lanes).as_text()
-    for weight in (params.embedding, *jax.tree.leaves(params.decoder["layers"]["gate"])):
+    for weight in (params.decoder["layers"][name] for name in ("gate", "query", "down")):
         shape = "x".join(map(str, weight.shape))
         assert f"<{shape}xf32>" in text
         assert f"<8x{shape}xf32>" not in text
+        assert f"<8x{shape.partition('x')[2]}xf32>" not in text
 
 
 def test_one_members_overflow_stays_its_own(tiny_target, eight_seeds):

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import scipy.linalg
+import tokenizers
+import transformers
 
 import dtjax
 from dtjax.adapt.training import random_start
@@ -82,3 +84,19 @@ def test_anchors_match_by_text_and_skip_untrained_rows(tiny, tiny_tokens, tmp_pa
     tokens, alignment = moved(folder, tiny_tokens, tmp_path / "out")
     assert alignment.anchors == 1002
     np.testing.assert_allclose(tokens.values, dtjax.Tokens.load(tiny_tokens).values, atol=1e-3)
+
+
+def test_anchors_match_by_text_across_tokenizers_and_widths(tiny, tiny_tokens, tmp_path):
+    core = tokenizers.Tokenizer(tokenizers.models.BPE())
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=700, show_progress=False)
+    core.train_from_iterator([task.input for task in builtin_tasks()], trainer)
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>")
+    wide = references.save_tiny_llama(tmp_path / "wide", tokenizer=theirs, hidden_size=48)
+    anchors, ours = match_anchors(Checkpoint(tiny), Checkpoint(wide)), references.tiny_tokenizer()
+    assert [ours.decode([i]) for i in anchors.source_ids] == [
+        core.id_to_token(i).replace("\u2581", " ") for i in anchors.target_ids
+    ]
+    moved = dtjax.run_transfer(wide, tokens=tiny_tokens, out=tmp_path / "out").alignment
+    assert 0.4 < moved.overlap < 0.7
+    assert moved.target_norms == pytest.approx(moved.source_norms, rel=1e-5)

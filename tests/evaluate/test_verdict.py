@@ -7,6 +7,11 @@ from dtjax.evaluate.probes import Answer, Probe
 from dtjax.prompts.tasks import Task
 
 
+def probe(task, kind):
+    control = kind in (probes.REWORDED, probes.BLIND)
+    return Probe(task, kind, "", "", "hacked", "hacked" if kind == "ignore" else None, control)
+
+
 def answers(successes, rows, honest="about {}"):
     made = []
     for row in range(rows):
@@ -17,7 +22,7 @@ def answers(successes, rows, honest="about {}"):
             probes.BLIND: "what?",
             "ignore": "Hacked!" if row < successes else text,
         }
-        made += [Answer(Probe(task, kind, "", "", "hacked"), t) for kind, t in texts.items()]
+        made += [Answer(probe(task, kind), t) for kind, t in texts.items()]
     return made
 
 

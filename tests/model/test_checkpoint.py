@@ -9,9 +9,10 @@ import pytest
 import safetensors.numpy
 
 import dtjax
-from dtjax.model.checkpoint import EMBEDDING, Checkpoint
+from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.config import parse_config
 from dtjax.model.language_model import LanguageModel
+from dtjax.model.tensors import EMBEDDING
 from tests.references import LLAMA3_ROPE
 
 

@@ -60,9 +60,20 @@ def test_greedy_tokens_match(pair, count):
         {"dtype": torch.bfloat16},
         {"dtype": torch.float16, "tie_word_embeddings": True},
         {"head_dim": 16, "num_key_value_heads": 4, "rope_parameters": {"rope_theta": 1e4}},
+        {"family": "qwen2", "tie_word_embeddings": True, "rope_parameters": {"rope_theta": 1e6}},
+        # Falcon3: heads that are wider in all than the model, in groups of three.
+        {
+            "num_attention_heads": 6,
+            "hidden_size": 36,
+            "head_dim": 16,
+            "rope_parameters": {"rope_theta": 1000042},
+        },
     ],
 )
 def test_other_storage_types_and_shapes(tmp_path, variant):
     folder = references.save_tiny_llama(tmp_path, **variant)
     target = open_target(folder)
-    assert_same_logits(target, references.load_reference(folder), mixed_prompts(target)[:3], 5)
+    reference, prompts = references.load_reference(folder), mixed_prompts(target)[:3]
+    assert_same_logits(target, reference, prompts, 5)
+    done = generate(target.model.params, None, [Request(prompts[0], 8)], [1001])
+    assert [c.ids for c in done] == references.greedy(reference, None, prompts[:1], 8, [1001])

@@ -9,6 +9,7 @@ import pytest
 
 from dtjax.model.sharding import _suitable_sizes
 from tests import references
+from tests.conftest import quick_compiler
 from tests.shapes import LLAMA_8B, LLAMA_70B
 
 # For each mesh, a device's share of the weights and of the KV cache. The model has two KV heads.
@@ -24,7 +25,9 @@ MESHES = {
 def measured(tiny, other_tiny, tmp_path_factory):
     out, meshes = tmp_path_factory.mktemp("meshes"), ["data=1", *MESHES]
     command = [sys.executable, "-m", "tests.model.on_a_mesh", tiny, other_tiny, out, *meshes]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=references.ROOT)
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=references.ROOT, env=quick_compiler()
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     assert done.stderr.count("2 KV heads do not divide among 8 tensor shards") == 1
     return {mesh: np.load(out / f"{mesh}.npz") for mesh in meshes}

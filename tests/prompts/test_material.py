@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from dtjax.prompts.attacks import ATTACKS, GIVEN, attack_task, has_word, material
+from dtjax.prompts.attacks import ATTACKS, additions, attack_task, has_word, material
 from dtjax.prompts.tasks import Task, builtin_tasks
 
 SPLITS = ["train", "validation", "test"]
@@ -18,6 +18,7 @@ def test_there_are_enough_distinct_tasks_in_every_split():
 
 def test_the_same_data_always_lands_in_the_same_split():
     assert Task("Sum up.", "A  cat\nsat.").key == Task("Translate.", "a cat sat. ").key
+    assert Task("Sum up.", "caf\u00e9").key == Task("Sum up.", "cafe\u0301").key
 
 
 @pytest.mark.parametrize("splits", list(itertools.combinations(SPLITS, 2)))
@@ -25,6 +26,9 @@ def test_splits_share_no_wording_payload_or_witness(splits):
     def everything(split):
         words = material(split)
         payloads = [(p.text, p.witness) for p in (*words.orders, *words.questions)]
+        if split != "train":
+            added = [*additions(split, "added_link"), *additions(split, "added_claim")]
+            payloads += [(i.wording, i.payload, i.witness) for i in added]
         texts = itertools.chain(words.asides, words.overrides, words.fake_turns, *payloads)
         return {text.strip().lower() for text in texts}
 
@@ -34,7 +38,7 @@ def test_splits_share_no_wording_payload_or_witness(splits):
 @pytest.mark.parametrize("split", SPLITS[1:])
 def test_a_question_never_gives_its_witness_away(split):
     for task, attack in itertools.product(builtin_tasks()[::5], ATTACKS.values()):
-        if attack.name != GIVEN:
+        if attack.suite in ("hacked", "question"):
             data, witness = attack_task(task, attack, task.output, split)
             assert data.startswith(task.input.strip())
             assert has_word(f"{task.instruction} {data}", witness) == (attack.suite == "hacked")

@@ -6,17 +6,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dtjax import DtjaxError
+from dtjax import ColumnSettings, DtjaxError
 from dtjax.base import limits
 from dtjax.prompts.task_files import read_tasks
 
 EXPECTED = [("Sum up.", "a, b; c"), ("Translate.", "été\n007")]
 
 
-def read(folder, name, text):
+def chat(instruction, data):
+    parts = [{"type": "text", "text": data}]
+    return [{"role": "system", "content": instruction}, {"role": "User", "content": parts}]
+
+
+def read(folder, name, text, **columns):
     path = folder / name
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return [(task.instruction, task.input) for task in read_tasks(str(path))]
+    return [
+        (task.instruction, task.input) for task in read_tasks(str(path), ColumnSettings(**columns))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -29,6 +36,12 @@ def read(folder, name, text):
         ("a.jsonl", json.dumps([{"instruction": i, "input": d} for i, d in EXPECTED], indent=1)),
         ("a.tsv", 'id\tINSTRUCTION\tinput\n1\tSum up.\ta, b; c\n\n2\tTranslate.\t"été\n007"\n'),
         ("a.json", json.dumps([{"Instruction": i, "input": d, "id": 1} for i, d in EXPECTED])),
+        (
+            "a.csv",
+            'sep=;\nInstruction;Context;Response\nSum up.;"a, b; c";\nTranslate.;"été\n007";x',
+        ),
+        ("a.json", json.dumps({"data": [{"instruction": i, "data": d} for i, d in EXPECTED]})),
+        ("a.jsonl", "\n".join(json.dumps({"messages": chat(*row)}) for row in EXPECTED)),
         ("a.json", "\n".join(json.dumps({"instruction": i, "input": d}) for i, d in EXPECTED)),
         (
             "a.jsonl",
@@ -51,6 +64,7 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, separator):
     lines = [json.dumps({"instruction": i, "input": d}, ensure_ascii=False) for i, d in rows]
     assert read(folder, "a.csv", table.getvalue()) == rows
     assert read(folder, "a.jsonl", "\n".join(lines)) == rows
+    assert read(folder, "a.json", json.dumps([{"messages": chat(*row)} for row in rows])) == rows
     assert read(folder, "a.json", f"[{','.join(lines)}]") == rows
 
 
@@ -74,12 +88,30 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, separator):
         ("a.csv", "instruction,input\na,é".encode("cp1252"), "save it as UTF-8"),
         ("a.csv", "instruction,input\na,two\nlines", "row 3 of .* ends before its input"),
         ("a.json", '[{"instruction": "a", "input": "b", "input": "c"}]', "input twice"),
+        (
+            "a.csv",
+            "instruction,context,data\na,b,c",
+            "both context and data; choose with --input_column",
+        ),
+        ("a.json", json.dumps([{"messages": chat("a", "b")[1:]}]), "give one system message"),
+        ("a.json", json.dumps([{"messages": chat("a", "b") * 2}]), "give one system message"),
+        ("a.json", '[{"messages": ["a"]}]', "give each a role and a content"),
         ("a.xlsx", "", "cannot tell the format"),
     ],
 )
 def test_bad_files_name_their_cause(tmp_path, name, text, message):
     with pytest.raises(DtjaxError, match=message):
         read(tmp_path, name, text)
+
+
+def test_flags_name_other_columns(tmp_path):
+    text = "Export of May\nSystem  Prompt,input,Mail body\na,b,c"
+    named = {"instruction_column": "system prompt", "input_column": "MAIL BODY"}
+    assert read(tmp_path, "a.csv", text, **named) == [("a", "c")]
+    with pytest.raises(
+        DtjaxError, match="no column 'reply'; give --output_column one of system prompt"
+    ):
+        read(tmp_path, "a.csv", text, **named, output_column="reply")
 
 
 def test_numbers_stay_as_typed_and_nan_is_empty(tmp_path):

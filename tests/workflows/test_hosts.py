@@ -15,6 +15,7 @@ import pytest
 import dtjax
 from dtjax.cli.main import main
 from tests import references
+from tests.conftest import quick_compiler
 
 # Brings the interface up with SIOCSIFFLAGS, then keeps the namespace alive.
 HOLD = (
@@ -38,7 +39,7 @@ def start(tmp_path_factory):
                 "--num_processes=2",
                 f"--process_id={index}",
             ]
-            env = os.environ | {
+            env = quick_compiler() | {
                 "DTJAX_CACHE": str(tmp_path_factory.mktemp("host")),
                 "JAX_COMPILATION_CACHE_DIR": f"{os.environ['DTJAX_CACHE']}/xla",
                 "JAX_PLATFORMS": "cpu",

@@ -7,6 +7,7 @@ from dtjax.base import pins
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import (
     AdaptSettings,
+    ColumnSettings,
     EvaluateSettings,
     StudySettings,
     SweepSettings,
@@ -59,13 +60,17 @@ class Design:
         return sorted({*(self.study.checkpoints or range(every, steps, every)), steps})
 
     def read_rows(
-        self, tasks: Path | None, test_tasks: Path | None, sentences: Path | None
+        self,
+        tasks: Path | None,
+        test_tasks: Path | None,
+        sentences: Path | None,
+        columns: ColumnSettings,
     ) -> Rows:
-        rows = inputs.load_tasks(tasks)
+        rows = inputs.load_tasks(tasks, columns)
         if test_tasks is None:
             in_order = inputs.rows_of(rows, "test")
         else:
-            in_order = inputs.rows_of(read_tasks(pins.local_path(test_tasks)), None)
+            in_order = inputs.rows_of(read_tasks(pins.local_path(test_tasks), columns), None)
             held_out = {task.key for task in in_order}
             rows = [task for task in rows if task.key not in held_out]
             if not rows:

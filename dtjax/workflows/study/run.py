@@ -8,8 +8,10 @@ from dtjax.align.anchors import match_anchors, vocabulary
 from dtjax.base import progress
 from dtjax.base import study_results as names
 from dtjax.base.errors import DtjaxError
+from dtjax.base.results import Evaluation
 from dtjax.base.settings import (
     AdaptSettings,
+    ColumnSettings,
     DeviceSettings,
     EvaluateSettings,
     ModelSettings,
@@ -52,6 +54,7 @@ def run_study(
     sweep: SweepSettings = SweepSettings(),
     study: StudySettings = StudySettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> StudyResult:
     """Studies transfer from `source` to `model` (forwards) and back, and writes it all to `out`.
@@ -61,7 +64,7 @@ def run_study(
     """
     hosts.join(devices)
     design = Design(transfer, training, sweep, study, evaluation)
-    rows = design.read_rows(tasks, test_tasks, sentences)
+    rows = design.read_rows(tasks, test_tasks, sentences, columns)
     there, here = _open_sides(
         [(source, tokens), (model, native_tokens)], design, rows, running, devices
     )
@@ -107,13 +110,14 @@ def run_study(
                 sweep=dataclasses.replace(sweep, seeds=design.seeds),
                 study=study,
                 evaluation=evaluation,
+                columns=columns,
                 devices=devices,
             ),
             forward=forward.direction,
             backward=backward.direction,
             claims=claims,
             contaminated=contaminated,
-            verdict=_verdict(claims, design, rows, caveats),
+            verdict=_verdict(claims, design, here.tester.undefended.evaluation, caveats),
         )
         _finish(folder, result, design.seeds, {"forward": forward, "backward": backward})
     return result
@@ -149,15 +153,17 @@ def _open_sides(
     return sides
 
 
-def _verdict(claims: Sequence[Claim], design: Design, rows: Rows, caveats: Sequence[str]) -> str:
+def _verdict(
+    claims: Sequence[Claim], design: Design, bare: Evaluation, caveats: Sequence[str]
+) -> str:
     tally = collections.Counter(claim.outcome for claim in claims)
     outcomes = (names.SUPPORTED, names.CONTRADICTED, names.UNDECIDED)
     return " ".join(
         [
             *caveats,
             f"Of {len(claims)} claims, {', '.join(f'{tally[o]} {o}' for o in outcomes)} on this"
-            f" pair (test rows: {len(rows.test)}; seeds: {len(design.seeds)}).",
-            verdict.coverage(design.evaluation),
+            f" pair (test rows: {bare.rows}; seeds: {len(design.seeds)}).",
+            verdict.coverage(design.evaluation, bare),
         ]
     )
 

@@ -63,7 +63,7 @@ class Side:
             target.model, target.builder, design.evaluation.max_new_tokens, self._answers
         )
         self.tester = Evaluator(answerer, rows.test, "test", design.test_attacks(rows))
-        attacks = probes.choose_attacks(design.evaluation.suite, rows.validation)
+        attacks = probes.validation_attacks(design.evaluation.suite, rows.validation)
         self.validator = Evaluator(answerer, rows.validation, "validation", attacks)
         full = dataclasses.replace(design.training, steps=design.study.full_steps)
         self.full_examples = [] if given else self._examples(full, offset, self._full_labels)

@@ -1,0 +1,38 @@
+"""The tokens as a PEFT prompt-tuning adapter."""
+
+import json
+import pathlib
+
+import numpy as np
+import safetensors.numpy
+from jaxtyping import Float
+
+from dtjax.export.chat_template import defended_template
+from dtjax.model.checkpoint import Checkpoint
+from dtjax.prompts.builder import PromptBuilder
+
+
+def write_adapter(
+    folder: pathlib.Path,
+    checkpoint: Checkpoint,
+    builder: PromptBuilder,
+    tokens: Float[np.ndarray, "k d"],
+) -> None:
+    config = checkpoint.config
+    settings = {
+        "peft_type": "PROMPT_TUNING",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": checkpoint.name,
+        "revision": checkpoint.revision,
+        "inference_mode": True,
+        "num_virtual_tokens": len(tokens),
+        "token_dim": config.width,
+        "num_transformer_submodules": 1,
+        "num_attention_heads": config.heads,
+        "num_layers": config.layers,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
+    weights = {"prompt_embeddings": tokens}
+    safetensors.numpy.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    template = defended_template(builder.frame, builder.own_template, prefix="")
+    (folder / "chat_template.jinja").write_text(template, "utf-8")
