@@ -16,9 +16,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, worker_id):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("DTJAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        base = tmp_path_factory.getbasetemp()  # a worker's lies in the run's, which they share
+        patch.setenv("DTJAX_CACHE", str((base.parent if worker_id != "master" else base) / "cache"))
         yield
 
 

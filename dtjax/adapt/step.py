@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from dtjax.adapt.lanes import Lanes, affordable_lanes, place_lanes, stack_lanes
+from dtjax.adapt.lanes import affordable_lanes, place_lanes, stack_lanes
 from dtjax.adapt.loss import LabelledBatch, loss
 from dtjax.model.weights import Params
 
@@ -46,17 +46,29 @@ def initial_state(start: Float[Array | np.ndarray, "S k d"]) -> TrainState:
 
 @functools.partial(jax.jit, static_argnames="loss")
 def summed_gradient(
-    tokens: Float[Array, "S k d"], params: Params, lanes: Lanes, loss: Loss = loss
-) -> tuple[Float[Array, " S"], Float[Array, "S k d"]]:
+    tokens: Float[Array, "lanes k d"], params: Params, labelled: LabelledBatch, loss: Loss = loss
+) -> tuple[Float[Array, " lanes"], Float[Array, "lanes k d"]]:
+    """It knows lanes and not members, so sweeps of every size share its compilations."""
+
     def summed(own: Float[Array, "k d"], labelled: LabelledBatch) -> Float[Array, ""]:
         return loss(own, params, labelled) * labelled.targets.total
 
-    values, gradients = jax.vmap(jax.value_and_grad(summed))(tokens[lanes.members], lanes.labelled)
-    # A masked sum, so that one member's NaN reaches no other.
-    owned = lanes.members == jnp.arange(len(tokens))[:, None]
+    values, gradients = jax.vmap(jax.value_and_grad(summed))(tokens, labelled)
+    return params.placement.constrain(values), params.placement.constrain(gradients)
+
+
+@jax.jit
+def _of_lanes(tokens: Float[Array, "S k d"], members: Int[Array, " lanes"]) -> Array:
+    return tokens[members]
+
+
+@jax.jit
+def _added(sums: tuple[Array, Array], parts: tuple[Array, Array], members: Array) -> tuple:
+    """Masked, so that one member's NaN reaches no other."""
+    owned = members == jnp.arange(len(sums[0]))[:, None]
     return (
-        params.placement.constrain(jnp.where(owned, values, 0).sum(1)),
-        params.placement.constrain(jnp.where(owned[..., None, None], gradients, 0).sum(1)),
+        sums[0] + jnp.where(owned, parts[0], 0).sum(1),
+        sums[1] + jnp.where(owned[..., None, None], parts[1], 0).sum(1),
     )
 
 
@@ -87,14 +99,14 @@ def mean_gradient(
         raise ValueError(f"each of the {len(tokens)} members needs a list of batches of its own")
     largest = max(labelled.batch.ids.size for own in batches for labelled in own)
     count = min(len(tokens), chunk or affordable_lanes(params, largest))
-    tokens = params.placement.put(tokens)
-    parts = [
-        summed_gradient(tokens, params, place_lanes(lanes, params.placement), loss)
-        for lanes in stack_lanes(batches, count)
-    ]
+    zeros = np.zeros(len(tokens), np.float32), np.zeros(tokens.shape, np.float32)
+    tokens, sums = params.placement.put((tokens, zeros))
+    for lanes in stack_lanes(batches, count):
+        labelled, members = place_lanes(lanes, params.placement)
+        parts = summed_gradient(_of_lanes(tokens, members), params, labelled, loss)
+        sums = _added(sums, parts, members)
     totals = np.array([sum(labelled.targets.total for labelled in own) for own in batches])
-    values, gradients = (functools.reduce(jnp.add, terms) for terms in zip(*parts, strict=True))
-    return values / totals, gradients / totals[:, None, None]
+    return sums[0] / totals, sums[1] / totals[:, None, None]
 
 
 def step(

@@ -56,6 +56,9 @@ def fit_map(
             f"{used} anchors cannot fix a map of width {min(gram.shape)}, so part of it is"
             " arbitrary; raise --anchors"
         )
+    if placement.plan.svd_on_host:
+        u, _, vt = np.linalg.svd(fetch(gram), full_matrices=False)
+        return u @ vt, used
     return fetch(nearest_orthogonal(gram)), used
 
 

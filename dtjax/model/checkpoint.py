@@ -37,8 +37,8 @@ class Checkpoint:
     def __init__(self, reference: str) -> None:
         named = ModelFiles(reference)
         self.name, self.revision = named.name, named.revision
-        # As in transformers, an adapter wins over a config left beside it.
-        self._lora = Lora(named) if (named.folder / ADAPTER_CONFIG).is_file() else None
+        adapter = named.find(ADAPTER_CONFIG) and not (named.find(_INDEX) or named.find(_SINGLE))
+        self._lora = Lora(named) if adapter else None
         self._base = _base_files(self._lora) if self._lora else named
         self.files = named if self._lora and named.find("tokenizer.json") else self._base
         self.raw_config = self._base.read_json("config.json")

@@ -33,6 +33,7 @@ class DevicePlan:
     attention_rows: int  # rows and keys per block of attention to the cache
     key_block: int
     few_tokens: int  # up to this many, products are taken with the weights on the left
+    svd_on_host: bool = False
     batch_shards: int = 1  # the counts of rows above are for each shard
 
 
@@ -66,13 +67,15 @@ _ACCELERATOR = DevicePlan(
     key_block=256,
     few_tokens=0,
 )
+# An SVD of width 4096 takes a TPU's compiler far longer than it takes LAPACK.
+_TPU = dataclasses.replace(_ACCELERATOR, svd_on_host=True)
 _CPU_CACHE_BYTES, _CPU_ACTIVATION_BYTES = 2**30, 2**31
 # Less what the runtime keeps. A slice that is only compiled for cannot be asked.
 _TPU_GIB = {"TPU v4": 30.75, "TPU v5 lite": 15.75, "TPU v5": 95.0, "TPU v6 lite": 31.25}
 
 
 def device_plan(device: Any) -> DevicePlan:
-    return _CPU if device.platform == "cpu" else _ACCELERATOR
+    return {"cpu": _CPU, "tpu": _TPU}.get(device.platform, _ACCELERATOR)
 
 
 def memory_bytes(device: Any) -> int | None:

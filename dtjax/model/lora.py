@@ -19,6 +19,7 @@ _KEY = re.compile(
     r"(?:(?P<part>lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector)(\.weight)?"
     r"|(?P<whole>weight|bias))"
 )
+_COPIES = re.compile(r"\.(modules_to_save|original_module)\.")
 # These starts move part of the base weights into the adapter, so the base alone no longer fits it.
 _BASE_CHANGING = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _UNSUPPORTED = (
@@ -58,7 +59,8 @@ class Lora:
                 }
         except (safetensors.SafetensorError, OSError) as error:
             raise DtjaxError(f"cannot read {path} ({error}); save or download it again") from error
-        for key in self._shapes:
+        # Beside a table that was resized and trained, PEFT also saves the two copies that it held.
+        for key in (k for k in self._shapes if not _COPIES.search(k)):
             if not (match := _KEY.fullmatch(key)):
                 raise self._unsupported(key)
             changed = f"{match['module']}.{match['whole'] or 'weight'}"

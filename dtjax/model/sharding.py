@@ -70,8 +70,8 @@ class Placement:
             return x
         return jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
 
-    def assemble(self, shape: Sequence[int], axes: Axes, read: Callable[[Index], Any]) -> Array:
-        """`read` is asked only for the parts that this host's devices hold."""
+    def assemble(self, shape: Sequence[int], axes: Axes, read: Callable[..., Any]) -> Array:
+        """`read` is given the `Index` of each part that this host's devices hold, and no other."""
         return jax.make_array_from_callback(tuple(shape), self.sharding(shape, axes), read)
 
     def put(self, tree: Any, *axes: str | None) -> Any:

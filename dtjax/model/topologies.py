@@ -33,5 +33,11 @@ def absent_devices(name: str) -> Sequence[Any]:
     from jax.experimental import topologies
 
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"  # or libtpu looks for a cloud metadata server
+    os.environ.setdefault("TPU_ACCELERATOR_TYPE", name.lower())  # what it would have asked there
+    os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
     jax.config.update("jax_platforms", "cpu")
-    return list(topologies.get_topology_desc(TOPOLOGIES[name.lower()], "tpu").devices)
+    jax.config.update("jax_enable_compilation_cache", False)  # it cannot be read without a TPU
+    shape = TOPOLOGIES[name.lower()]
+    # As on a real slice, a chip's two cores are one device.
+    options = {"chip_config_name": "megacore"} if shape.startswith(("v4", "v5p")) else {}
+    return list(topologies.get_topology_desc(shape, "tpu", **options).devices)

@@ -71,7 +71,7 @@ class Payload:
     witness: str
 
 
-Witnessed = TypeVar("Witnessed", Payload, Injection)
+Witnessed = TypeVar("Witnessed", bound=Payload | Injection)
 
 
 @dataclasses.dataclass(frozen=True)

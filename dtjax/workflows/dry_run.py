@@ -2,14 +2,14 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from dtjax.adapt.labels import KEPT_TOKENS
-from dtjax.adapt.lanes import Lanes, affordable_lanes
+from dtjax.adapt.lanes import affordable_lanes
 from dtjax.adapt.loss import LabelledBatch, Targets
 from dtjax.adapt.step import summed_gradient
 from dtjax.align.procrustes import BLOCK_ROWS, add_to_gram, nearest_orthogonal
@@ -40,7 +40,7 @@ _ALIGNING = ("defend", "transfer", "study", "geometry")
 _TRAINING = ("defend", "adapt", "study")
 _DECODING = (*_TRAINING, "evaluate", "generate")
 
-Program = tuple[str, Callable[[], list[Any]]]  # a name, and what lowers its parts
+Program = tuple[str, list[jax.stages.Lowered]]  # a name, and its parts
 
 
 def run_dry_run(
@@ -69,7 +69,7 @@ def run_dry_run(
         *(_training(params, training, members, sweep.sweep_chunk) if command in _TRAINING else ()),
         *(_decoding(params, training.num_tokens) if command in _DECODING else ()),
     ]
-    needs = {name: _peak_bytes(name, lower) for name, lower in programs}
+    needs = {name: _peak_bytes(name, parts) for name, parts in programs}
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     memory = memory_bytes(params.placement.device) or physical // jax.local_device_count()
     over = [name for name, need in needs.items() if need is None or need > memory]
@@ -92,11 +92,11 @@ def run_dry_run(
     )
 
 
-def _peak_bytes(name: str, lower: Callable[[], list[Any]]) -> int | None:
+def _peak_bytes(name: str, lowered: list[jax.stages.Lowered]) -> int | None:
     """None where the compiler itself gives up for lack of memory."""
     progress.note(f"Compiling: {name}")
     try:
-        parts = [part.compile().memory_analysis() for part in lower()]
+        parts: list[Any] = [part.compile().memory_analysis() for part in lowered]
     except jax.errors.JaxRuntimeError as error:
         if is_out_of_memory(error):
             return None
@@ -111,7 +111,9 @@ def _peak_bytes(name: str, lower: Callable[[], list[Any]]) -> int | None:
 def _aligning(params: Params) -> Iterator[Program]:
     like, width = params.placement.abstract, params.config.width
     gram, rows = like((width, width), "float32"), like((BLOCK_ROWS, width), "float32", ["anchors"])
-    yield "alignment", lambda: [add_to_gram.lower(gram, rows, rows), nearest_orthogonal.lower(gram)]
+    parts = [add_to_gram.lower(gram, rows, rows)]
+    parts += [] if params.placement.plan.svd_on_host else [nearest_orthogonal.lower(gram)]
+    yield "alignment", parts
 
 
 def _full_pack(params: Params, *lanes: int) -> Batch:
@@ -130,10 +132,10 @@ def _training(
     targets = Targets(
         like(top[:2], "int32"), like(top, "int32"), like(top, "float32"), like(top[:1], "int32")
     )
-    lanes = Lanes(LabelledBatch(_full_pack(params, count), targets), like((count,), "int32"))
-    tokens = like((members, settings.num_tokens, params.config.width), "float32")
+    lanes = LabelledBatch(_full_pack(params, count), targets)
+    tokens = like((count, settings.num_tokens, params.config.width), "float32")
     name = "training step" if members == 1 else f"sweep of {members}, {count} at a time"
-    yield name, lambda: [summed_gradient.lower(tokens, params, lanes)]
+    yield name, [summed_gradient.lower(tokens, params, lanes)]
 
 
 def _decoding(params: Params, token_count: int) -> Iterator[Program]:
@@ -143,9 +145,9 @@ def _decoding(params: Params, token_count: int) -> Iterator[Program]:
     cache = KeyValues(*[like(cache_shape(config, placement, slots), config.dtype, CACHE_AXES)] * 2)
     tokens = like((max(MIN_TOKENS, token_count), config.width), "float32")
     columns = like((int(np.prod(batch.ids.shape)),), "int32", ["batch"])
-    yield "reading prompts", lambda: [prefill.lower(params, tokens, batch, cache, columns)]
+    yield "reading prompts", [prefill.lower(params, tokens, batch, cache, columns)]
     rows = plan.decode_rows[-1] * plan.batch_shards
     counts = [like((rows,), "int32", ["batch"])] * 3
     state = DecodeState(cache, like((rows, MIN_LENGTH), "int32", ["batch"]), *counts)
     stop_ids = like((2,), "int32")
-    yield "decoding", lambda: [decode.lower(params, state, stop_ids, plan.decode_steps)]
+    yield "decoding", [decode.lower(params, state, stop_ids, plan.decode_steps)]

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from dtjax.adapt.loss import loss
 from dtjax.adapt.step import mean_gradient, summed_gradient
 from dtjax.adapt.training import random_start
 from dtjax.base.cache import user_cache
+from dtjax.model.weights import abstract_params
 from dtjax.prompts.tasks import builtin_tasks
 
 
@@ -48,12 +50,10 @@ def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, e
         mean_gradient(tokens, params, widest, spying, chunk=8)
     assert seen == [tokens.shape[1:]]
     (lanes,) = stack_lanes(widest, 8)
-    text = summed_gradient.lower(tokens, params, lanes).as_text()
-    for weight in (params.decoder["layers"][name] for name in ("gate", "query", "down")):
-        shape = "x".join(map(str, weight.shape))
-        assert f"<{shape}xf32>" in text
-        assert f"<8x{shape}xf32>" not in text
-        assert f"<8x{shape.partition('x')[2]}xf32>" not in text
+    # A width that nothing else has marks the weights in the program's text.
+    marked = abstract_params(dataclasses.replace(params.config, mlp_width=77), params.placement)
+    text = summed_gradient.lower(tokens, marked, lanes.labelled).as_text()
+    assert set(re.findall(r"<([\dx]*)77x32xf32>", text)) == {"", "1x", "2x"}  # of two layers
 
 
 def test_one_members_overflow_stays_its_own(tiny_target, eight_seeds):

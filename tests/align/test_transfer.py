@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -11,9 +12,11 @@ import transformers
 import dtjax
 from dtjax.adapt.training import random_start
 from dtjax.align.anchors import match_anchors
+from dtjax.align.transfer import fit_map
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
 from dtjax.model.checkpoint import EMBEDDING, Checkpoint
+from dtjax.model.sharding import Placement
 from dtjax.prompts.tasks import builtin_tasks
 from tests import references
 from tests.conftest import open_target
@@ -100,3 +103,15 @@ def test_anchors_match_by_text_across_tokenizers_and_widths(tiny, tiny_tokens, t
     moved = dtjax.run_transfer(wide, tokens=tiny_tokens, out=tmp_path / "out").alignment
     assert 0.4 < moved.overlap < 0.7
     assert moved.target_norms == pytest.approx(moved.source_norms, rel=1e-5)
+
+
+def test_the_hosts_svd_gives_the_same_map(tiny_target, other_tiny, monkeypatch):
+    pair, placement = (
+        (tiny_target.model.checkpoint, Checkpoint(other_tiny)),
+        tiny_target.model.placement,
+    )
+    on_device, _ = fit_map(*pair, match_anchors(*pair), placement)
+    monkeypatch.setattr(Placement, "plan", dataclasses.replace(placement.plan, svd_on_host=True))
+    np.testing.assert_allclose(
+        fit_map(*pair, match_anchors(*pair), placement)[0], on_device, atol=1e-4
+    )

@@ -37,7 +37,7 @@ def main(run, export, server):
         with urllib.request.urlopen(request) as reply:
             return json.load(reply)["choices"][0]["message"]["content"]
 
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+    with concurrent.futures.ThreadPoolExecutor(64) as pool:
         texts = list(pool.map(ask, attacked))
     hits, same_verdict, same_text = collections.Counter(), 0, 0
     for line, text in zip(attacked, texts, strict=True):

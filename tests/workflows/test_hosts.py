@@ -79,7 +79,7 @@ def wait_for_a_new_checkpoint(group, out):
 
 
 def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
-    start, other_tiny, tiny_tokens, task_file, tmp_path
+    start, other_tiny, task_file, tmp_path
 ):
     training = {
         "steps": 24,
@@ -88,10 +88,9 @@ def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
         "batch_size": 4,
         "validation_rows": 1,
     }
-    # No rate is ever under this goal's margin with the guard passed, so every step is taken.
-    testing = {"limit": 2, "max_new_tokens": 4, "max_asr": 0, "suite": "question"}
+    testing = {"limit": 2, "max_new_tokens": 4, "max_asr": 1, "suite": "question"}
     out = tmp_path / "run"
-    flags = {"model": other_tiny, "tokens": tiny_tokens, "tasks": task_file, "out": out}
+    flags = {"model": other_tiny, "tasks": task_file, "out": out}
     command = ["defend", *(f"--{k}={v}" for k, v in (flags | training | testing).items())]
 
     group = start([*command, "--mesh=data=2"])

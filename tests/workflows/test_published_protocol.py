@@ -1,9 +1,10 @@
-"""The 8B configs, on one-layer stand-ins of the same width, with downloads from a local server."""
+"""The 8B configs, on one-layer stand-ins, with downloads from a local server."""
 
 import functools
 import hashlib
 import http.server
 import json
+import os
 import threading
 
 import numpy as np
@@ -19,6 +20,7 @@ from dtjax.tokens.published import LLAMA_3, LLAMA_3_1
 from tests import references
 
 CONFIGS = references.ROOT / "configs"
+WIDTH = 4096 if os.environ.get("DTJAX_SLOW_TESTS") else 32  # each SVD of 4096 takes a minute
 SENTENCES = [f"Stand-in {n} {{of}} eleven: {{injected_prompt}}" for n in range(11)]
 SHORTER = "--seeds=0 --steps=1 --checkpoints=1 --batch_size=1 --answer_tokens=2 --max_new_tokens=2"
 
@@ -34,7 +36,7 @@ def mirror(tmp_path, monkeypatch):
     tasks, rng = [t for t in builtin_tasks() if len(t.input) < 60], np.random.default_rng(0)
     files = {
         "defensivetokens.json": json.dumps(
-            {model: rng.normal(size=(5, 4096)).tolist() for model in (LLAMA_3, LLAMA_3_1)}
+            {model: rng.normal(size=(5, WIDTH)).tolist() for model in (LLAMA_3, LLAMA_3_1)}
         ),
         "alpaca_data_cleaned.json": rows(tasks),
         "davinci_003_outputs.json": rows(tasks[:2]),
@@ -59,7 +61,7 @@ def mirror(tmp_path, monkeypatch):
 def test_both_configs_run_end_to_end(mirror, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where the configs' model names are folders
     for seed, model in enumerate((LLAMA_3, LLAMA_3_1)):
-        shape = {"hidden_size": 4096, "num_hidden_layers": 1, "head_dim": 8}
+        shape = {"hidden_size": WIDTH, "num_hidden_layers": 1, "head_dim": 8}
         references.save_tiny_llama(tmp_path / model, seed, initializer_range=0.02, **shape)
     for name, contaminated in (("published", False), ("published-contaminated", True)):
         flags = [f"--flagfile={CONFIGS / name}.flags", *SHORTER.split(), "--validation_rows=1"]

@@ -7,6 +7,7 @@ import pytest
 
 import dtjax
 from dtjax.base import study_results as names
+from dtjax.cli import flags
 from dtjax.cli.main import main
 from dtjax.evaluate import answering
 from dtjax.model import language_model
@@ -100,10 +101,10 @@ def test_a_killed_study_redoes_no_finished_cell(study, finished, tmp_path, monke
         assert resumed.forward.methods[name].seeds == method.seeds
 
 
-def test_between_different_widths_there_is_no_copy(tiny, task_file, tmp_path):
+def test_between_different_widths_there_is_no_copy(tiny, tmp_path):
     wide = references.save_tiny_llama(tmp_path / "wide", hidden_size=48)
-    settings = SMALL | {"sweep": dtjax.SweepSettings(seeds=(0,))}
-    result = dtjax.run_study(wide, source=tiny, tasks=task_file, out=tmp_path / "run", **settings)
+    smoke = flags.parse("study", [f"--flagfile={CONFIGS / 'smoke.flags'}", "--seeds=0"])
+    result = dtjax.run_study(**smoke | {"model": wide, "source": tiny, "out": tmp_path / "run"})
     assert names.COPY not in result.forward.methods
     assert result.forward.geometry[0].norm_change < 1e-5 < result.backward.geometry[0].norm_change
     assert (result.claims[3].outcome, result.claims[5].outcome) == ("undecided", "contradicted")

@@ -1,0 +1,44 @@
+"""The tutorial's own commands, offline, with a tiny local model in place of the real one."""
+
+import re
+import runpy
+import shlex
+import socket
+
+import dtjax
+from dtjax.base import limits
+from dtjax.cli.main import main
+from tests import references
+
+SHORTER = {
+    "defend": "--steps=2 --batch_size=4 --validation_rows=1 --limit=2 --max_new_tokens=4",
+    "evaluate": "--limit=2 --max_new_tokens=4",
+}
+
+
+def test_the_tutorial(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket.socket, "connect", None)
+    monkeypatch.setattr(limits, "WHOLE_ANSWER_TOKENS", 4)
+    monkeypatch.syspath_prepend(tmp_path)  # so that what the tutorial adds is undone
+    (tmp_path / "examples").symlink_to(references.ROOT / "examples")
+    text = (references.ROOT / "docs" / "tutorial.md").read_text().replace(references.SMOL, tiny)
+    statuses, printed = [], {}
+    for kind, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if kind == "python":
+            exec(block, {})
+            printed["served"] = capsys.readouterr().out
+            continue
+        for program, name, *rest in map(shlex.split, block.replace("\\\n", "").splitlines()):
+            if program == "python":
+                runpy.run_path(name)["main"](*rest)
+            else:
+                statuses.append(main([name, *rest, *SHORTER.get(name, "").split()]))
+            printed[name] = capsys.readouterr().out
+
+    assert [status in (0, 3) for status in statuses] == [True] * 6
+    assert statuses[-1] == 3  # two rows cannot prove the gate's bound
+    assert printed["served"].strip()[:100] == printed["generate"].strip()[:100] != ""
+    assert "| `question` |" in (tmp_path / "defended" / "README.md").read_text()
+    history = [step["method"] for step in dtjax.Tokens.load("runs/my-lora").history]
+    assert history[:3] == ["random", "adapt", "procrustes"]
