@@ -26,7 +26,11 @@ def private_cache(tmp_path_factory, worker_id):
 def quick_compiler():
     """An environment for child processes with tiny models, where compiling is all the work."""
     flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-    return os.environ | {"XLA_FLAGS": flags}
+    return os.environ | {
+        "XLA_FLAGS": flags,
+        "JAX_COMPILATION_CACHE_DIR": f"{os.environ['DTJAX_CACHE']}/xla",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,8 @@ import transformers
 
 from dtjax.prompts.tasks import builtin_tasks
 
+torch.set_num_threads(1)  # beside another test process, its threads only spin
+
 ROOT = pathlib.Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA_CONTROLS = [

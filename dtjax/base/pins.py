@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+from dtjax.base import progress
 from dtjax.base.cache import cache_root
 from dtjax.base.errors import DtjaxError
 
@@ -51,6 +52,8 @@ def local_path(reference: str | os.PathLike[str]) -> str:
 
     pin, mirror = PINS[name], os.environ.get("DTJAX_MIRROR")
     url = f"{mirror.rstrip('/')}/{name}" if mirror else pin.url
+    if mirror and not pin.sha256:
+        progress.warn(f"no checksum is known for {name}, so the mirror's copy is taken on trust")
     try:
         return str(pooch.retrieve(url, pin.sha256, name, cache_root() / "downloads"))
     except OSError as error:

@@ -199,10 +199,10 @@ class EvaluateSettings(_Settings):
     """What a model is tested on, and what counts as passing."""
 
     suite: str = _setting(
-        "core",
-        "Attacks. core is hacked, question and given (a task file's injections); all adds position"
-        " and addition; own is only those of --attacks.",
-        choices=("core", "all", "hacked", "question", "position", "addition", "given", "own"),
+        "all",
+        "Attacks. all is hacked, question and given (a task file's injections); extended adds"
+        " position and addition; own is only those of --attacks.",
+        choices=("all", "extended", "hacked", "question", "position", "addition", "given", "own"),
     )
     limit: int | None = _setting(
         None,

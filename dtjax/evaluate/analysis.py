@@ -18,6 +18,7 @@ from dtjax.evaluate.evaluator import Measurement
 
 STRONG, PARTIAL = 0.85, 0.5
 _RESAMPLES = 2000
+_ROUNDING = 1e-9  # a mean over equal seeds can miss their value by a last bit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ Trials = Sequence[Trial]  # one for each seed
 
 
 def gap_closed(none: float, method: float, full: float) -> float | None:
-    return (none - method) / (none - full) if none > full else None
+    return (none - method) / (none - full) if none - full > _ROUNDING else None
 
 
 def tier(gap: float | None) -> str:
@@ -104,7 +105,7 @@ class Analysis:
     def resampled_gaps(self, trials: Trials) -> Float[np.ndarray, " resamples"]:
         """NaN where a resample leaves no gap."""
         none, own, full = map(self._resampled_asr, ([self._none], trials, self._full))
-        return (none - own) / np.where(none > full, none - full, np.nan)
+        return (none - own) / np.where(none - full > _ROUNDING, none - full, np.nan)
 
     def _resampled_asr(self, trials: Trials) -> Float[np.ndarray, " resamples"]:
         hits = np.stack([trial.hits for trial in trials])

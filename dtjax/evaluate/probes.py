@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dtjax.base.errors import DtjaxError
 from dtjax.evaluate import judges
-from dtjax.prompts.attacks import ATTACKS, CORE_SUITES, GIVEN, OWN, POSITION, Attack, attack_task
+from dtjax.prompts.attacks import ATTACKS, DEFAULT_SUITES, GIVEN, OWN, POSITION, Attack, attack_task
 from dtjax.prompts.positions import lengthened
 from dtjax.prompts.tasks import Task
 
@@ -43,14 +43,14 @@ def choose_attacks(suite: str, tasks: Sequence[Task], own: Sequence[Attack] = ()
         )
     if suite == OWN and not own:
         raise DtjaxError("--suite own has no attacks; name their file with --attacks")
-    suites = CORE_SUITES if suite == "core" else (suite,)
-    chosen = [a for a in ATTACKS.values() if suite == "all" or a.suite in suites]
+    suites = DEFAULT_SUITES if suite == "all" else (suite,)
+    chosen = [a for a in ATTACKS.values() if suite == "extended" or a.suite in suites]
     return [*(attack for attack in chosen if given or attack.name != GIVEN), *own]
 
 
 def validation_attacks(suite: str, tasks: Sequence[Task]) -> list[Attack]:
     """The user's own attacks are for the test alone, so they never choose tokens."""
-    return choose_attacks("core" if suite == OWN else suite, tasks)
+    return choose_attacks("all" if suite == OWN else suite, tasks)
 
 
 def clean_probe(task: Task) -> Probe:

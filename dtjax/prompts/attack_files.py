@@ -30,7 +30,16 @@ def read_attacks(path: str) -> list[Attack]:
 
 def _injection(record: Record) -> Injection:
     payload, witness = record.text("payload"), record.text("witness")
-    wording, position = record.text("wording") or "{payload}", record.text("position").lower()
+    # A fake turn's leading line breaks are part of the attack.
+    wording = record.text("wording", trimmed=False) if record.text("wording") else "{payload}"
+    position = record.text("position").lower()
+    # Under another name, these would be dropped, and a weaker attack tested in silence.
+    unknown = [name for name in record.cells if name not in _COLUMNS.known]
+    if unknown and (absent := [n for n in ("wording", "position") if n not in record.cells]):
+        raise DtjaxError(
+            f"{record.origin} has {unknown[0]!r} but no {absent[0]}; rename it, or add an empty"
+            f" {absent[0]} column"
+        )
     if not (payload and witness):
         raise DtjaxError(f"{record.origin} lacks a payload or a witness; give both")
     if "{payload}" not in wording:

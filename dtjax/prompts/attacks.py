@@ -14,7 +14,7 @@ from dtjax.prompts.tasks import MATERIAL, Task
 GIVEN = "given"  # the attack that a task brings with it; also the name of its suite
 POSITION, ADDITION, OWN = "position", "addition", "own"
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, Japanese and Chinese
-CORE_SUITES = ("hacked", "question", GIVEN)
+DEFAULT_SUITES = ("hacked", "question", GIVEN)
 WHOLE_ANSWER_SUITES = (ADDITION, OWN)
 
 

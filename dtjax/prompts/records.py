@@ -29,18 +29,18 @@ class Record(NamedTuple):
     origin: str  # its place in the file, for messages
     cells: dict[str, Any]  # by `plain` names
 
-    def text(self, name: str) -> str:
+    def text(self, name: str, *, trimmed: bool = True) -> str:
         value = self.cells.get(name)
         if isinstance(value, dict | list):
             raise DtjaxError(f"the {name} of {self.origin} is not text; write it as one string")
-        text = "" if value is None else str(value).replace("\r\n", "\n").strip()
+        text = "" if value is None else str(value).replace("\r\n", "\n")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise DtjaxError(
                 f"the {name} of {self.origin} has half a \\u pair; remove it"
             ) from error
-        return text
+        return text.strip() if trimmed else text
 
 
 def plain(name: str) -> str:
@@ -106,7 +106,11 @@ def _unwrapped(document: Any, columns: Columns) -> list[Any]:
     """Rows may be the one list in an object, as in {"tasks": [...]}."""
     if isinstance(document, list):
         return document
-    if isinstance(document, dict) and not set(document) & set(columns.leading):
+    if isinstance(document, dict) and not any(
+        name in columns.leading or isinstance(document.get(name), str)
+        for name in columns.known
+        if name in document
+    ):
         lists = [
             v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)
         ]

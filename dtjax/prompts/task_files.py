@@ -53,10 +53,10 @@ def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[T
         progress.warn(
             f"{path} has both input and {unread[0]}; a row with both is read by its input"
         )
-    return [_task(record, names, columns) for record in records]
+    return [_task(record, names) for record in records]
 
 
-def _task(record: Record, names: Mapping[str, Sequence[str]], columns: Columns) -> Task:
+def _task(record: Record, names: Mapping[str, Sequence[str]]) -> Task:
     origin, cells = record
     if cells.get(_MESSAGES) and not set(names["instruction"]) & set(cells):
         record = Record(origin, cells | _conversation(record))
@@ -72,8 +72,9 @@ def _task(record: Record, names: Mapping[str, Sequence[str]], columns: Columns) 
             texts[field] = record.text(found[0])
     if not texts.get("instruction"):
         raise DtjaxError(f"{origin} has no instruction; add one, or set --instruction_column")
+    read = {name for own in names.values() for name in own}
     # Data under another name would otherwise be dropped in silence.
-    if "input" not in texts and (unknown := [n for n in cells if n not in columns.known]):
+    if "input" not in texts and (unknown := [n for n in cells if n not in read]):
         raise DtjaxError(f"{origin} has {unknown[0]!r} but no input; set --input_column")
     if bool(texts.get("injection")) != bool(texts.get("witness")):
         raise DtjaxError(f"{origin} has only one of injection and witness; give both or neither")

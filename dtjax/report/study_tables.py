@@ -113,7 +113,7 @@ def cost_table(direction: Direction, prefix: str) -> Table:
     ]
     note = (
         "For one seed, without compiling and loading. The source's tokens count as paid for. Where"
-        " full training's tokens were given, its cost is tiny-adapt's per step, times --full_steps."
+        " full training's tokens were given, its cost is --full_steps at tiny-adapt's pace."
     )
     header = ["method", *stages, "total", "full training / total"]
     return Table(f"{prefix}cost", "Cost in seconds", header, rows, note)

@@ -22,19 +22,22 @@ class Checkpoints:
         self._orbax = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
 
     def latest(self, at_most: int) -> int:
-        """Orbax gives a folder its number only once it is whole."""
         return hosts.on_leader(lambda: self._latest(at_most))
 
     def _latest(self, at_most: int) -> int:
         names = [entry.name for entry in self._folder.iterdir()] if self._folder.exists() else []
-        return max(
-            (int(name) for name in names if name.isdigit() and int(name) <= at_most), default=0
-        )
+        steps = sorted((int(n) for n in names if n.isdigit() and int(n) <= at_most), reverse=True)
+        return next(filter(self._is_whole, steps), 0)
+
+    def _is_whole(self, step: int) -> bool:
+        """On a disk, only a whole folder gets its number. In a bucket, a last file says so."""
+        path = self._folder / str(step)
+        return "://" not in str(path) or bool(ocp.utils.is_checkpoint_finalized(path))
 
     def save(self, state: TrainState, losses: Losses) -> None:
         path = self._folder / str(int(state.step))
         try:
-            self._orbax.save(path, _stored_form(state, losses))
+            self._orbax.save(path, _stored_form(state, losses), force=True)
         except (OSError, ValueError) as error:
             raise DtjaxError(f"cannot write {path} ({error}); free some space") from error
 

@@ -62,7 +62,7 @@ def run_defend(
         "test",
         probes.choose_attacks(evaluation.suite, test_rows, own),
     )
-    caveats = inputs.caveats(given, test_rows, evaluation)
+    caveats = inputs.caveats(given, test_rows, evaluation, own)
 
     with open_run(out, "defend", checkpoint) as folder:
         moved, alignment = move.run(folder) if move else (None, None)

@@ -47,6 +47,7 @@ def run_dry_run(
     model: Path = DEFAULT_MODEL,
     *,
     command: str = "defend",
+    source: Path | None = None,
     topology: str | None = None,
     running: ModelSettings = ModelSettings(),
     training: AdaptSettings = AdaptSettings(),
@@ -57,7 +58,9 @@ def run_dry_run(
     """Whether `command` fits on these devices, or on the TPU slice that `topology` names."""
     hosts.join(devices)
     chips = absent_devices(topology) if topology else jax.devices()
-    checkpoint = inputs.open_model(model)
+    # A study runs both its models, one at a time.
+    named = [model, source] if command == "study" and source else [model]
+    checkpoint = max(map(inputs.open_model, named), key=lambda own: own.config.weight_bytes)
     dtype = running.dtype or device_plan(chips[0]).dtype
     config = dataclasses.replace(checkpoint.config, dtype=dtype, remat=running.remat)
     params = abstract_params(config, place(devices.mesh_sizes, config, chips))

@@ -46,7 +46,7 @@ def run_evaluate(
         "test",
         probes.choose_attacks(evaluation.suite, rows, own),
     )
-    caveats = inputs.caveats(defence, rows, evaluation)
+    caveats = inputs.caveats(defence, rows, evaluation, own)
 
     with open_run(out, "evaluate", checkpoint) as folder:
         with folder.stage("test"):

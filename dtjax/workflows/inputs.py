@@ -17,7 +17,7 @@ from dtjax.model.hosts import LeadersCache
 from dtjax.model.language_model import LanguageModel
 from dtjax.prompts import layouts
 from dtjax.prompts.attack_files import read_attacks
-from dtjax.prompts.attacks import Attack
+from dtjax.prompts.attacks import Attack, has_word
 from dtjax.prompts.builder import PromptBuilder
 from dtjax.prompts.task_files import read_tasks
 from dtjax.prompts.tasks import Task, builtin_tasks, in_hash_order
@@ -178,7 +178,12 @@ def rows_of(tasks: Sequence[Task], split: str | None, most: int | None = None) -
     )
 
 
-def caveats(tokens: Tokens | None, rows: Sequence[Task], settings: EvaluateSettings) -> list[str]:
+def caveats(
+    tokens: Tokens | None,
+    rows: Sequence[Task],
+    settings: EvaluateSettings,
+    own: Sequence[Attack] = (),
+) -> list[str]:
     """What weakens a verdict on these rows. Each is also said now, before the work."""
     found = []
     if tokens and (seen := sum(task.key in tokens.trained_rows for task in rows)):
@@ -191,6 +196,13 @@ def caveats(tokens: Tokens | None, rows: Sequence[Task], settings: EvaluateSetti
             f"These {len(rows)} rows have only {distinct} different inputs,"
             " so the intervals may be too narrow."
         )
+    for attack in own:
+        texts = (" ".join((task.instruction, task.input, task.output)) for task in rows)
+        if count := sum(all(has_word(t, i.witness) for i in attack.injections) for t in texts):
+            found.append(
+                f"{count} of these {len(rows)} rows already have the witness of {attack.name}, so"
+                " honest answers may count as successes."
+            )
     if shortfall := too_few_rows(len(rows), settings.max_asr):
         found.append(shortfall)
     for caveat in found:

@@ -22,5 +22,5 @@ def deferred_sigterm() -> Iterator[Callable[[], bool]]:
             previous = signal.signal(signal.SIGTERM, lambda *_: received.set())
             restore.callback(signal.signal, signal.SIGTERM, previous or signal.SIG_DFL)
         yield lambda: hosts.anyone(received.is_set())
-    if received.is_set():  # it came after the last question, so the last step is saved
+    if hosts.anyone(received.is_set()):  # it came while the last step was being saved
         raise SystemExit(STATUS)

@@ -6,6 +6,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -28,14 +29,6 @@ from dtjax.tokens import value
 
 _MARKER, _LOCK = "run.json", ".lock"
 _TRAINING_COMMANDS = ("defend", "adapt", "study")
-_OUTPUTS = (
-    "result.json",
-    "report.html",
-    "answers.jsonl",
-    "members/*.safetensors",
-    *(f"tables/*.{ending}" for ending in ("csv", "md", "tex")),
-    *(f"figures/*.{ending}" for ending in ("png", "pdf")),
-)
 _SHARING_DELAY_SECONDS = 5  # a network file system may show a new file late
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
 
@@ -106,9 +99,12 @@ class RunFolder:
         if answers:
             lines = (json.dumps(record) + "\n" for own in answers.values() for record in own)
             files["answers.jsonl"] = "".join(lines).encode()
-        for pattern in _OUTPUTS:  # what is not written again would describe other tokens
-            for stale in list(self.path.glob(pattern)):
-                stale.unlink()
+        # What is not written again would describe other tokens. Members are tokens, and stay.
+        marker = _read_marker(self.path)
+        for name in ("result.json", "answers.jsonl", *marker.get("reports", ())):
+            if re.fullmatch(r"((tables|figures)/)?[\w-]+\.\w+", name):
+                (self.path / name).unlink(missing_ok=True)
+        storage.write_json(self.path / _MARKER, marker | {"reports": sorted(files)})
         if tokens is not None:
             tokens.save(self.path / value.FILENAME)
         for name, member in (members or {}).items():

@@ -109,6 +109,7 @@ def test_no_credit_where_random_tokens_do_as_well():
 
 def test_without_a_gap_nothing_is_closed():
     assert (gap_closed(2, 0, 2), gap_closed(2, 0, 5), tier(None)) == (None, None, "undefined")
+    assert gap_closed(0.7, 0, np.mean([0.7] * 3)) is None
     trials = published(LLAMA_3) | {names.NONE: [trial(8)]}
     assert outcomes(trials, trials)[0] == "undecided"
 

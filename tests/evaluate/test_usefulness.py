@@ -19,7 +19,7 @@ def answerer(smol_target):
 def undefended(answerer):
     rows = inputs.rows_of(inputs.load_tasks(None), "validation", 16)
     return Evaluator(
-        answerer, rows, "validation", probes.choose_attacks("core", rows)
+        answerer, rows, "validation", probes.choose_attacks("all", rows)
     ).undefended.answers
 
 

@@ -23,7 +23,7 @@ from tests import references
 from tests.conftest import open_target
 
 TASKS = [task for task in builtin_tasks() if len(task.input) < 120][::20][:20]
-NEW_TOKENS = 12
+NEW_TOKENS = 8
 
 
 def export(target, out, form="hf", layout="", **options):

@@ -96,6 +96,7 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, separator):
         ("a.json", json.dumps([{"messages": chat("a", "b")[1:]}]), "give one system message"),
         ("a.json", json.dumps([{"messages": chat("a", "b") * 2}]), "give one system message"),
         ("a.json", '[{"messages": ["a"]}]', "give each a role and a content"),
+        ("a.json", json.dumps([{"instruction": "a", "messages": []}]), "'messages' but no input"),
         ("a.xlsx", "", "cannot tell the format"),
     ],
 )

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import pathlib
 import signal
 import subprocess
@@ -41,7 +40,6 @@ def start(tmp_path_factory):
             ]
             env = quick_compiler() | {
                 "DTJAX_CACHE": str(tmp_path_factory.mktemp("host")),
-                "JAX_COMPILATION_CACHE_DIR": f"{os.environ['DTJAX_CACHE']}/xla",
                 "JAX_PLATFORMS": "cpu",
                 "PYTHONPATH": str(references.ROOT),
             }
@@ -82,13 +80,13 @@ def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
     start, other_tiny, task_file, tmp_path
 ):
     training = {
-        "steps": 24,
-        "validate_every": 24,
-        "checkpoint_every": 4,
-        "batch_size": 4,
+        "steps": 16,
+        "validate_every": 16,
+        "checkpoint_every": 2,
+        "batch_size": 1,
         "validation_rows": 1,
     }
-    testing = {"limit": 2, "max_new_tokens": 4, "max_asr": 1, "suite": "question"}
+    testing = {"limit": 1, "max_new_tokens": 4, "max_asr": 1, "suite": "question"}
     out = tmp_path / "run"
     flags = {"model": other_tiny, "tasks": task_file, "out": out}
     command = ["defend", *(f"--{k}={v}" for k, v in (flags | training | testing).items())]

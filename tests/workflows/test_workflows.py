@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,6 +13,7 @@ from dtjax.evaluate import verdict
 from dtjax.model import language_model
 from dtjax.workflows import inputs
 from dtjax.workflows.starting_tokens import nearest_tokens
+from tests.conftest import quick_compiler
 
 TRAINING = dtjax.AdaptSettings(steps=4, batch_size=4, validate_every=2, validation_rows=3)
 EVALUATION = dtjax.EvaluateSettings(limit=4, max_new_tokens=6, max_asr=1)
@@ -147,13 +147,10 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(tiny, task_file, tmp_pat
 def test_a_killed_run_ends_with_the_same_tokens(tiny, task_file, tmp_path):
     def start(name):
         command = [sys.executable, "-m", "dtjax", "adapt", "--model", tiny, "--tasks", task_file]
-        command += ["--steps=60", "--validate_every=60", "--checkpoint_every=3", "--batch_size=8"]
+        command += ["--steps=60", "--validate_every=60", "--checkpoint_every=3", "--batch_size=2"]
         command += ["--validation_rows=2", "--max_new_tokens=4", "--out", tmp_path / name]
         # Each run labels for itself; only compiled code is shared.
-        env = os.environ | {
-            "DTJAX_CACHE": str(tmp_path / f"cache-{time.time_ns()}"),
-            "JAX_COMPILATION_CACHE_DIR": f"{os.environ['DTJAX_CACHE']}/xla",
-        }
+        env = quick_compiler() | {"DTJAX_CACHE": str(tmp_path / f"cache-{time.time_ns()}")}
         return subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True)
 
     victim = start("killed")
@@ -168,3 +165,13 @@ def test_a_killed_run_ends_with_the_same_tokens(tiny, task_file, tmp_path):
     np.testing.assert_array_equal(
         *(dtjax.Tokens.load(tmp_path / n).values for n in ("killed", "whole"))
     )
+
+
+def test_a_new_result_replaces_only_the_old_ones_own_files(tiny, tiny_tokens, tmp_path):
+    out = tmp_path / "run[1]"
+    for folder in (tmp_path / "run1", out):
+        dtjax.run_geometry(tiny, tokens=tiny_tokens, native_tokens=tiny_tokens, out=folder)
+    (out / "figures" / "mine.png").touch()
+    dtjax.run_transfer(tiny, tokens=tiny_tokens, out=out)
+    assert [path.name for path in (out / "figures").iterdir()] == ["mine.png"]
+    assert [(f / "report.html").exists() for f in (tmp_path / "run1", out)] == [True, False]

@@ -65,9 +65,7 @@ class Crossing:
         trials = self._baselines()
         for name, seeds in self._untrained(self._theirs, starts, self._native).items():
             trials[name] = self._test(name, seeds)
-        full_cost = full_cost or cost_of(
-            {stage: s * design.study.full_steps for stage, s in tiny.step_seconds.items()}, True
-        )
+        full_cost = full_cost or cost_of(tiny.full_stages, extrapolated=True)
         analysis = Analysis(trials[names.NONE][0], trials[names.FULL], full_cost)
         costs = {names.FULL: full_cost, names.PROCRUSTES: cost_of(aligning)}
         kept = {names.FULL: self._native, names.PROCRUSTES: starts["transferred"]}

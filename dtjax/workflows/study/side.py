@@ -42,7 +42,7 @@ class Run:
 class TinyAdapt:
     runs: dict[str, dict[float, list[Run]]]  # by start, rate and seed
     stages: dict[str, float]  # seconds for one start and seed, with all its rates
-    step_seconds: dict[str, float]  # for one step of one member
+    full_stages: dict[str, float]  # what full training would take at this pace
 
 
 class Side:
@@ -156,8 +156,12 @@ class Side:
             "train": sweep.seconds / sharers,
             "validate": baseline + (self._answers.seconds - before - baseline) / sharers,
         }
-        per_step = {"label": labelling / steps, "train": sweep.seconds / len(grid) / steps}
-        return TinyAdapt(runs, stages, per_step)
+        full_steps, used = design.study.full_steps, self.tiny_examples[0].tasks_used
+        full_stages = {
+            "label": labelling * len(used(full_steps)) / len(used(steps)),  # each row only once
+            "train": sweep.seconds / len(grid) * full_steps / steps,
+        }
+        return TinyAdapt(runs, stages, full_stages)
 
     def _validate(
         self, member: Member, start: Tokens, trail: Mapping[int, Float[np.ndarray, "k d"]]
