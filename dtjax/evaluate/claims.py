@@ -120,7 +120,8 @@ def _either_way(both: Sequence[Direction], key: str) -> Finding:
     if not tests:
         return UNDECIDED, "this study does not have both sides of that comparison"
     evidence = "; ".join(
-        f"{way}, {test.difference:+.1f} points of mean attack rate (p = {test.p_value:.2g}"
+        f"{way} {outcome(test, len(tests))}, at {test.difference:+.1f} points of mean attack rate"
+        f" (p = {test.p_value:.2g}"
         f"{'' if test.seeds_agree else ', seeds disagree'})"
         for way, test in tests.items()
     )
@@ -154,7 +155,7 @@ def _cosines(both: Sequence[Direction]) -> Finding:
         [np.max(g.cosines or [[0]], axis=1) for direction in both for g in direction.geometry]
     )
     evidence = (
-        f"a transferred token's cosine with the nearest native one is {nearest.min():.2f} to"
+        f"a transferred token's cosine with the nearest native one is {nearest.min():z.2f} to"
         f" {nearest.max():.2f}"
     )
     if nearest.max() < _OTHER_COSINE:

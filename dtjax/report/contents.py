@@ -82,6 +82,9 @@ def _direction(direction: Direction, scales: Sequence[float], prefix: str) -> li
         study_tables.attacks_table(direction, prefix),
         study_tables.comparisons_table(direction, prefix),
         study_tables.cost_table(direction, prefix),
-        *tables.geometry_tables(geometry, prefix),
+        *(
+            dataclasses.replace(table, title=f"{table.title}, for the first seed")
+            for table in tables.geometry_tables(geometry, prefix)
+        ),
         *([figures.cosine_map(geometry.cosines, prefix)] if geometry.cosines else []),
     ]
