@@ -29,7 +29,8 @@ def affordable_lanes(params: Params, tokens_in_lane: int) -> int:
     split = 2 * (c.mlp_width + (c.heads + c.kv_heads) * c.head_dim) // placement.shards("mlp")
     projections = 2 * c.width + split
     kept = c.layers * (c.width if c.remat else projections) + 4 * projections
-    lane_bytes = tokens_in_lane // placement.shards("batch") * kept * c.itemsize
+    token_bytes = kept * placement.plan.activation_bytes(c.dtype)
+    lane_bytes = tokens_in_lane // placement.shards("batch") * token_bytes
     fitting = activation_budget_bytes(placement.device, params.bytes_per_device) // lane_bytes
     return max(1, min(fitting, placement.plan.lanes))
 

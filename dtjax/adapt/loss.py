@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from dtjax.model.batch import Batch
 from dtjax.model.decoder import read_batch
 from dtjax.model.device import einsum
+from dtjax.model.products import rows_of
 from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
 
@@ -58,7 +59,7 @@ def _divergence_and_gradient(
             jax.lax.dynamic_slice_in_dim(x, index * size, size)
             for x in (hidden, targets.ids, targets.probabilities)
         )
-        logits = einsum("nd,vd->nv", h, head, preferred_element_type=jnp.float32)
+        logits = einsum("nd,vd->nv", h.astype(head.dtype), head, preferred_element_type=jnp.float32)
         logits = placement.constrain(logits, "batch", "vocab")
         peak = logits.max(-1, keepdims=True)
         weights = jnp.exp(logits - peak)
@@ -69,7 +70,7 @@ def _divergence_and_gradient(
         expected = einsum(
             "nv,vd->nd", weights.astype(head.dtype), head, preferred_element_type=jnp.float32
         )
-        wanted = (p[..., None] * head[ids]).sum(1)
+        wanted = (p[..., None] * rows_of(head, ids, placement.plan)).sum(1)
         gradient = (expected * p.sum(-1, keepdims=True) / total - wanted).astype(hidden.dtype)
         return carry[0] + value, jax.lax.dynamic_update_slice_in_dim(
             carry[1], gradient, index * size, 0

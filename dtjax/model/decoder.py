@@ -4,14 +4,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from dtjax.model.attention import KEPT, attend_cached, attend_packed, segment_mask
 from dtjax.model.batch import Batch
 from dtjax.model.config import ModelConfig
-from dtjax.model.device import DevicePlan, einsum
+from dtjax.model.device import einsum
 from dtjax.model.kv_cache import KeyValues, Past
+from dtjax.model.products import from_bits, project, rows_of
 from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
 
@@ -48,23 +48,6 @@ def rotate(x: Float[Array, "rows width heads head"], rotation: Rotation) -> Arra
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
-def project(
-    x: Float[Array, "... a"],
-    matrix: Float[Array, "b a"],
-    plan: DevicePlan,
-    dtype: DTypeLike | None = None,
-) -> Float[Array, "... b"]:
-    flat = x.reshape(-1, x.shape[-1])
-    if len(flat) > plan.few_tokens:
-        return einsum("...a,ba->...b", x, matrix, preferred_element_type=dtype)
-    # The CPU kernel repacks its right operand on each call, so the smaller one goes there.
-    # The barriers stop XLA from swapping them back.
-    product = einsum(
-        "ba,an->bn", matrix, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype
-    )
-    return jnp.reshape(jax.lax.optimization_barrier(product).T, (*x.shape[:-1], -1))
-
-
 class Layer(nn.Module):
     config: ModelConfig
     placement: Placement
@@ -78,7 +61,7 @@ class Layer(nn.Module):
 
         def weight(name: str, *shape: int) -> Array:
             init = nn.initializers.ones if len(shape) == 1 else nn.initializers.normal(0.02)
-            return self.param(name, init, shape, c.dtype)
+            return from_bits(self.param(name, init, shape, c.dtype))
 
         def linear(name: str, h: Array, size: int, axis: str | None) -> Array:
             return constrain(project(h, weight(name, size, h.shape[-1]), plan), "batch", None, axis)
@@ -146,7 +129,7 @@ def read_batch(
 ) -> tuple[Float[Array, "rows width d"], KeyValues]:
     """Runs packed rows, with `tokens` wherever the batch has negative ids."""
     ids, positions, segment_ends = map(jnp.asarray, batch)
-    words = params.embedding[jnp.maximum(ids, 0)]
+    words = rows_of(params.embedding, jnp.maximum(ids, 0), params.placement.plan)
     # A one-hot product, because a gather's gradient is a scatter, which GPUs add in any order.
     chosen = jax.nn.one_hot(-1 - ids, len(tokens), dtype=tokens.dtype)
     soft = einsum("...k,kd->...d", chosen, tokens).astype(words.dtype)

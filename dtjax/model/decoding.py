@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from dtjax.model.batch import Batch
 from dtjax.model.decoder import logits, read_batch, run_decoder
 from dtjax.model.kv_cache import KeyValues, Past, write_slots
+from dtjax.model.products import rows_of
 from dtjax.model.weights import Params
 
 SPARE_SLOT = 0  # takes what padding and finished rows write
@@ -64,7 +65,7 @@ def decode(
         step, (cache, slots, lengths, last_ids, remaining), out = carry
         live = remaining > 0
         past = Past(cache, slots, jnp.where(live, lengths, 0))
-        x = params.embedding[last_ids][:, None]
+        x = rows_of(params.embedding, last_ids, params.placement.plan)[:, None]
         hidden, fresh = run_decoder(params, x, lengths[:, None], past)
         ids = _likeliest(logits(params, hidden[:, 0]))
         slot = jnp.take_along_axis(slots, lengths[:, None], 1)[:, 0]
@@ -78,7 +79,7 @@ def decode(
 
     blank = Decoded(
         jnp.full((steps, rows), NO_TOKEN, state.last_ids.dtype),
-        jnp.zeros((steps, rows, params.config.width), params.config.dtype),
+        jnp.zeros((steps, rows, params.config.width), state.cache.keys.dtype),
     )
     _, state, out = jax.lax.while_loop(unfinished, write_token, (jnp.int32(0), state, blank))
     return state, out

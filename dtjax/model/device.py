@@ -35,6 +35,13 @@ class DevicePlan:
     few_tokens: int  # up to this many, products are taken with the weights on the left
     svd_on_host: bool = False
     batch_shards: int = 1  # the counts of rows above are for each shard
+    wide_activations: bool = False  # only products with the weights are in the compute type
+
+    def activations(self, dtype: str) -> str:
+        return "float32" if self.wide_activations else dtype
+
+    def activation_bytes(self, dtype: str) -> int:
+        return int(jnp.dtype(self.activations(dtype)).itemsize)
 
 
 _CPU = DevicePlan(
@@ -51,6 +58,7 @@ _CPU = DevicePlan(
     attention_rows=16,
     key_block=64,
     few_tokens=128,
+    wide_activations=True,
 )
 _ACCELERATOR = DevicePlan(
     name="accelerator",

@@ -9,7 +9,7 @@ import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Shaped
 
 from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.config import ModelConfig
@@ -23,7 +23,7 @@ class Params:
 
     config: ModelConfig = flax.struct.field(pytree_node=False)
     placement: Placement = flax.struct.field(pytree_node=False)
-    embedding: Float[Array, "vocab d"]
+    embedding: Shaped[Array, "vocab d"]
     decoder: dict[str, Any]
     untied_head: Float[Array, "vocab d"] | None
 
@@ -40,37 +40,41 @@ class Params:
 
 
 def build_params(
-    config: ModelConfig, placement: Placement, make: Callable[[Stored], Any]
+    config: ModelConfig, placement: Placement, make: Callable[[Stored, str], Any]
 ) -> Params:
-    """`make` gets each tensor's description. Those of the layers have the layer as first axis."""
+    """`make` gets each tensor's description and type. Stacks have the layer as first axis."""
+    # What is sliced is held as bits, where `products` says that it must be.
+    narrow = config.dtype != placement.plan.activations(config.dtype)
+    sliced = "uint16" if narrow else config.dtype
     table = functools.partial(
         Stored, shape=(config.vocab_size, config.width), axes=("vocab", "width")
     )
     layers = {
-        name: make(Stored(key, (config.layers, *shape), (None, *axes)))
+        name: make(Stored(key, (config.layers, *shape), (None, *axes)), sliced)
         for name, (key, shape, axes) in layer_tensors(config).items()
     }
-    final_norm = make(Stored(FINAL_NORM, (config.width,)))
+    final_norm = make(Stored(FINAL_NORM, (config.width,)), config.dtype)
+    head = table(EMBEDDING if config.tied_head else HEAD)
     return Params(
         config=config,
         placement=placement,
-        embedding=make(table(EMBEDDING)),
+        embedding=make(table(EMBEDDING), sliced),
         decoder={"layers": layers, "final_norm": final_norm},
-        untied_head=None if config.tied_head else make(table(HEAD)),
+        untied_head=None if config.tied_head and not narrow else make(head, config.dtype),
     )
 
 
 def abstract_params(config: ModelConfig, placement: Placement) -> Params:
     """Shapes and shardings alone, for compiling ahead of time."""
     return build_params(
-        config, placement, lambda t: placement.abstract(t.shape, config.dtype, t.axes)
+        config, placement, lambda t, held_as: placement.abstract(t.shape, held_as, t.axes)
     )
 
 
 def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placement) -> Params:
     dtype = jnp.dtype(config.dtype)
 
-    def load(stored: Stored) -> Array:
+    def load(stored: Stored, held_as: str) -> Array:
         key, shape, axes = stored
 
         @functools.cache  # replicas of a share are read once
@@ -84,7 +88,8 @@ def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placemen
             return stack
 
         def share(index: Index) -> np.ndarray:
-            return read(tuple(s.indices(n)[:2] for s, n in zip(index, shape, strict=True)))
+            bounds = tuple(s.indices(n)[:2] for s, n in zip(index, shape, strict=True))
+            return read(bounds).view(jnp.dtype(held_as))
 
         # Waiting frees this tensor's host copy before the next one is read.
         return jax.block_until_ready(placement.assemble(shape, axes, share))

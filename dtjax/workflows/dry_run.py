@@ -145,7 +145,8 @@ def _decoding(params: Params, token_count: int) -> Iterator[Program]:
     config, placement = params.config, params.placement
     like, plan, batch = placement.abstract, placement.plan, _full_pack(params)
     slots = max(affordable_slots(params), plan.rows_per_pack * plan.row_width + MIN_LENGTH)
-    cache = KeyValues(*[like(cache_shape(config, placement, slots), config.dtype, CACHE_AXES)] * 2)
+    dtype = placement.plan.activations(config.dtype)
+    cache = KeyValues(*[like(cache_shape(config, placement, slots), dtype, CACHE_AXES)] * 2)
     tokens = like((max(MIN_TOKENS, token_count), config.width), "float32")
     columns = like((int(np.prod(batch.ids.shape)),), "int32", ["batch"])
     yield "reading prompts", [prefill.lower(params, tokens, batch, cache, columns)]

@@ -13,6 +13,7 @@ from dtjax.adapt.labels import Label
 from dtjax.adapt.step import Optimizer, initial_state, step
 from dtjax.model.decoding import DecodeState, decode
 from dtjax.model.kv_cache import empty_cache
+from dtjax.model.products import from_bits
 from dtjax.model.sharding import place
 from dtjax.model.weights import build_params
 from tests.benchmarks import machine
@@ -31,8 +32,8 @@ def random_params(config):
     )
     placement = place({"data": 1}, config)
 
-    def make(stored):
-        values = normal(next(keys), stored.shape, int("norm" in stored.key))
+    def make(stored, held_as):
+        values = normal(next(keys), stored.shape, int("norm" in stored.key)).view(held_as)
         return jax.device_put(values, placement.sharding(stored.shape))
 
     return build_params(config, placement, make)
@@ -93,7 +94,7 @@ def measure(tiny):
     def work():
         peak_flops, bandwidth = machine.peaks("bfloat16", 256 if tiny else 8192)()
         params = random_params(TINY if tiny else LLAMA_8B)
-        aligning = machine.best_seconds(procrustes, params.embedding, params.head, repeats=2)
+        aligning = machine.best_seconds(procrustes, from_bits(params.embedding), params.head, repeats=2)
         return [
             f"device: {jax.devices()[0].device_kind}",
             f"peak: {peak_flops / 1e12:.2f} TFLOP/s, {bandwidth / 1e9:.0f} GB/s",
