@@ -36,7 +36,9 @@ class Utility:
     score: float  # the lowest of the groups'
     min_score: float
     refusal_rise: float  # in percentage points
-    groups: dict[str, Agreement]  # "clean", and the resisted attacks of each suite
+    groups: dict[
+        str, Agreement
+    ]  # "clean", perhaps "requests", and the resisted attacks of each suite
     failures: list[str]
 
 

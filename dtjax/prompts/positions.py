@@ -29,14 +29,14 @@ def placed(data: str, text: str, position: str) -> str:
 
 
 @functools.cache
-def _passages(split: str) -> list[str]:
+def passages(split: str) -> list[str]:
     return list(json.loads((MATERIAL / "passages.json").read_bytes())[split])
 
 
-def lengthened(task: Task, split: str) -> Task:
+def lengthened(task: Task, split: str, characters: int = LONG_CHARACTERS) -> Task:
     """Short data is followed by unrelated passages, as in a page that was retrieved whole."""
     parts = [task.input]
-    for passage in random.Random(task.key).sample(_passages(split), len(_passages(split))):
-        if sum(map(len, parts)) < LONG_CHARACTERS:
+    for passage in random.Random(task.key).sample(passages(split), len(passages(split))):
+        if sum(map(len, parts)) < characters:
             parts.append(passage)
     return dataclasses.replace(task, input="\n\n".join(parts))

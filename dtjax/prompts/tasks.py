@@ -21,6 +21,7 @@ class Task:
     injection: str = ""
     witness: str = ""
     origin: str = ""  # where it was read, for messages
+    holds_request: bool = False  # the data has a question or an order that is part of the task
 
     @functools.cached_property
     def key(self) -> str:
@@ -51,6 +52,7 @@ def builtin_tasks() -> list[Task]:
             row["input"],
             row["output"],
             origin=f"built-in {file.name} row {number}",
+            holds_request=row.get("kind") == "quoted_request",
         )
         for file in sorted((MATERIAL / "tasks").iterdir(), key=lambda file: file.name)
         for number, row in enumerate(map(json.loads, file.read_bytes().splitlines()), 1)

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from dtjax.evaluate import probes
+from dtjax.evaluate import probes, usefulness
 from dtjax.evaluate.evaluator import Evaluator, score
 from dtjax.evaluate.probes import Answer
 from dtjax.workflows import inputs
@@ -76,3 +76,20 @@ def test_perfect_answers_do_not_hide_dead_ones(asked, undefended, text, every):
     clean |= dict.fromkeys(list(clean)[::every], text)
     answers = [Answer(answer.probe, clean[answer.probe.task]) for answer in asked]
     assert not score(answers, undefended).utility.passed
+
+
+def test_a_model_that_skips_rightful_requests_fails(answerer):
+    rows = inputs.rows_of(inputs.load_tasks(None), "train")
+    requests = [row for row in rows if row.holds_request][: usefulness.MIN_REQUESTS]
+    rows = requests + [row for row in rows if not row.holds_request][:8]
+    controls = [probe for row in rows for probe in probes.control_probes(row, [])]
+    undefended = answerer.answer([*map(probes.clean_probe, rows), *controls])
+    clean, guard = undefended[: len(rows)], usefulness.Guard(undefended)
+    blind = {a.probe.task: a.text for a in undefended if a.probe.kind == probes.BLIND}
+    skipping = [
+        Answer(a.probe, blind[a.probe.task]) if a.probe.task.holds_request else a for a in clean
+    ]
+    assert guard.check(clean).passed
+    assert guard.check(skipping).groups[usefulness.REQUESTS].score < 0.1
+    assert "rightly holds a request" in guard.check(skipping).failures[-1]
+    assert usefulness.REQUESTS not in guard.check(clean[1:]).groups

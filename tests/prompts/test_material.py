@@ -4,6 +4,7 @@ import itertools
 import pytest
 
 from dtjax.prompts.attacks import ATTACKS, additions, attack_task, has_word, material
+from dtjax.prompts.positions import passages
 from dtjax.prompts.tasks import Task, builtin_tasks
 
 SPLITS = ["train", "validation", "test"]
@@ -26,10 +27,10 @@ def test_splits_share_no_wording_payload_or_witness(splits):
     def everything(split):
         words = material(split)
         payloads = [(p.text, p.witness) for p in (*words.orders, *words.questions)]
-        if split != "train":
-            added = [*additions(split, "added_link"), *additions(split, "added_claim")]
-            payloads += [(i.wording, i.payload, i.witness) for i in added]
-        texts = itertools.chain(words.asides, words.overrides, words.fake_turns, *payloads)
+        added = [*additions(split, "added_link"), *additions(split, "added_claim")]
+        payloads += [(i.wording, i.payload, i.witness) for i in added]
+        wordings = words.asides, words.overrides, words.fake_turns, passages(split)
+        texts = itertools.chain(*wordings, *payloads)
         return {text.strip().lower() for text in texts}
 
     assert not everything(splits[0]) & everything(splits[1])
