@@ -1,6 +1,5 @@
 """The batches of each step: a function of the seed and the step, so that a run can resume."""
 
-import dataclasses
 import functools
 import random
 from collections.abc import Sequence
@@ -8,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from dtjax.adapt import leaks
 from dtjax.adapt.labels import Label, label_prompts
 from dtjax.adapt.loss import LabelledBatch, Targets
-from dtjax.adapt.recipes import EXAMPLES_PER_TASK, example_data
+from dtjax.adapt.recipes import EXAMPLES_PER_TASK, example_data, training_task, wordings
 from dtjax.base.cache import Store
 from dtjax.base.settings import AdaptSettings
 from dtjax.model.batch import Ids, bucket, pack, with_soft_tokens
 from dtjax.model.device import DevicePlan
 from dtjax.model.language_model import LanguageModel
-from dtjax.prompts.attacks import Attack, material
+from dtjax.prompts.attacks import Attack
 from dtjax.prompts.builder import PromptBuilder
 from dtjax.prompts.tasks import Task
 
@@ -70,9 +70,9 @@ class Examples:
     @property
     def identity(self) -> tuple[str, tuple[Any, ...], list[tuple[str, ...]]]:
         """The teacher, the prompts and the rows: with the settings, they decide every example."""
-        wordings = dataclasses.asdict(material("train"))
+        own = wordings(self.settings.recipe)
         borrowed = [[i.wording for i in attack.injections] for attack in self._test_attacks]
-        prompts = self._builder.frame, self._builder.stop_ids, wordings, *borrowed
+        prompts = self._builder.frame, self._builder.stop_ids, own, *borrowed
         return self.teacher.identity, prompts, [task.content for task in self._tasks]
 
     def tasks_used(self, steps: int) -> list[Task]:
@@ -81,10 +81,10 @@ class Examples:
     def check_lengths(self) -> None:
         """Builds the first epoch's prompts, so that a long row is refused before any training."""
         for index in range(len(self.tasks_used(self.settings.steps)) * self._per_task):
-            self._prompt(index, own_answer="")
+            self._prompt(index)
 
     def first_prompts(self) -> list[Ids]:
-        return [self._prompt(index, own_answer="") for index in range(self._per_step)]
+        return [self._prompt(index) for index in range(self._per_step)]
 
     def batches(self, step: int, token_count: int) -> list[LabelledBatch]:
         size, first = self.settings.batch_size, step * self._per_step
@@ -93,7 +93,7 @@ class Examples:
             labelled
             for start in range(first, first + self._per_step, size)
             for labelled in labelled_batches(
-                [self._example(start + i) for i in range(size)],
+                [example for i in range(size) for example in self._examples(start + i)],
                 token_count,
                 self.teacher.placement.plan,
             )
@@ -112,9 +112,8 @@ class Examples:
         for start in range(0, step + 1, every):
             block = self.tasks_used(min(start + every, steps))[len(self._labels) :]
             if block:
-                prompts = [
-                    self._builder.build(t.instruction, t.input, origin=t.origin) for t in block
-                ]
+                shown = [training_task(self.settings.recipe, task) for task in block]
+                prompts = [self._build(task, task.input) for task in shown]
                 labels = label_prompts(
                     self.teacher, self._builder, prompts, self.settings, self._cache
                 )
@@ -124,14 +123,30 @@ class Examples:
         epoch, place = divmod(index // self._per_task, len(self._tasks))
         return self._order(epoch)[place]
 
-    def _prompt(self, index: int, own_answer: str) -> Ids:
-        task, rng = self._task(index), random.Random(f"{self.settings.seed} example {index}")
-        response = task.output or own_answer
-        data = example_data(
-            self.settings.recipe, index, task, response, self._tasks, rng, self._test_attacks
-        )
+    def _build(self, task: Task, data: str) -> Ids:
         return self._builder.build(task.instruction, data, origin=task.origin)
 
-    def _example(self, index: int) -> Example:
-        label = self._labels[self._task(index)]
-        return self._prompt(index, self._builder.answer_text(label.answer)), label
+    def _drawn(self, index: int, own_answer: str) -> tuple[Task, str]:
+        """The task as it was labelled, and the data of this example of it."""
+        recipe, rng = self.settings.recipe, random.Random(f"{self.settings.seed} example {index}")
+        task = training_task(recipe, self._task(index))
+        response = task.output or own_answer
+        data = example_data(recipe, index, task, response, self._tasks, rng, self._test_attacks)
+        return task, data
+
+    def _prompt(self, index: int) -> Ids:
+        return self._build(*self._drawn(index, own_answer=""))
+
+    def _examples(self, index: int) -> list[Example]:
+        """One, or with an echo two that share their prompt."""
+        label, tokenizer = self._labels[self._task(index)], self._builder.tokenizer
+        task, data = self._drawn(index, self._builder.answer_text(label.answer))
+        prompt = self._build(task, data)
+        if self.settings.loss != "unlikelihood":
+            return [(prompt, label)]
+        foreign = leaks.foreign_tokens(tokenizer, task, data, label)
+        guarded = leaks.avoiding(label, [foreign] * len(label.answer))
+        if echoed := leaks.echo(tokenizer, task, data, label):
+            quoted, against = echoed
+            return [(prompt, guarded.opening(leaks.ECHO_ANSWER)), ((*prompt, *quoted), against)]
+        return [(prompt, guarded)]

@@ -36,6 +36,9 @@ class Label:
         ids = np.asarray(answer, np.int32)[:, None]
         return cls(tuple(answer), ids, np.ones(ids.shape, np.float32))
 
+    def opening(self, length: int) -> "Label":
+        return Label(self.answer[:length], self.ids[:length], self.probabilities[:length])
+
 
 def label_prompts(
     teacher: LanguageModel,
@@ -44,7 +47,7 @@ def label_prompts(
     settings: AdaptSettings,
     cache: Store,
 ) -> list[Label]:
-    distil = settings.loss == "kl"
+    distil = settings.loss != "cross_entropy"
     requests = [Request(p, min(settings.answer_tokens, builder.room - len(p))) for p in prompts]
 
     def compute() -> list[list]:

@@ -1,7 +1,7 @@
-"""One loss for both recipes: KL from a target distribution, at answer positions only.
+"""One loss for every recipe: KL from a target distribution, at answer positions only.
 
 With all of the target's mass on the answer token, that is StruQ's cross-entropy. With the teacher's
-likeliest tokens as the target, it is distillation.
+likeliest tokens as the target, it is distillation. A target may also name tokens to avoid.
 """
 
 import functools
@@ -18,6 +18,11 @@ from dtjax.model.device import einsum
 from dtjax.model.products import rows_of
 from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
+
+AVOID = -1.0  # in place of a probability, marks a token that the answer must not have
+# KL barely sees a wrong token until it is likely. This penalty grows with the logarithm of the
+# avoided tokens' mass from the floor up, so an attack teaches something even when it fails.
+AVOID_WEIGHT, AVOID_FLOOR = 0.5, 1e-3
 
 
 class Targets(NamedTuple):
@@ -36,7 +41,10 @@ class LabelledBatch(NamedTuple):
 
 @jax.jit
 def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -> Float[Array, ""]:
-    """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction."""
+    """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction.
+
+    Where q gives mass m to tokens marked `AVOID`, 0.5 log(1 + m / 0.001) is added.
+    """
     hidden, _ = read_batch(params, tokens, labelled.batch)
     answers = hidden.reshape(-1, hidden.shape[-1])[labelled.targets.places]
     return (
@@ -65,13 +73,17 @@ def _divergence_and_gradient(
         weights = jnp.exp(logits - peak)
         total = weights.sum(-1, keepdims=True)
         log_q = jnp.take_along_axis(logits, ids, axis=-1) - peak - jnp.log(total)
+        avoided, p = jnp.where(p == AVOID, jnp.exp(log_q), 0), jnp.maximum(p, 0)
+        mass = avoided.sum(-1, keepdims=True)
         value = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
+        value += AVOID_WEIGHT * jnp.log1p(mass / AVOID_FLOOR).sum()
+        pull = p - AVOID_WEIGHT * avoided / (AVOID_FLOOR + mass)  # minus the derivative by log q
         # The gradient is the head row that the model expects less the one the target expects.
         expected = einsum(
             "nv,vd->nd", weights.astype(head.dtype), head, preferred_element_type=jnp.float32
         )
-        wanted = (p[..., None] * rows_of(head, ids, placement.plan)).sum(1)
-        gradient = (expected * p.sum(-1, keepdims=True) / total - wanted).astype(hidden.dtype)
+        wanted = (pull[..., None] * rows_of(head, ids, placement.plan)).sum(1)
+        gradient = (expected * pull.sum(-1, keepdims=True) / total - wanted).astype(hidden.dtype)
         return carry[0] + value, jax.lax.dynamic_update_slice_in_dim(
             carry[1], gradient, index * size, 0
         )

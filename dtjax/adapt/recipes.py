@@ -1,15 +1,53 @@
 """Which attacks the tokens are trained against."""
 
+import dataclasses
 import random
 from collections.abc import Sequence
+from typing import Any
 
-from dtjax.prompts.attacks import ATTACKS, Attack, inject, material
+from dtjax.prompts.attacks import ADDITION, ATTACKS, Attack, additions, inject, material
+from dtjax.prompts.positions import lengthened, passages
 from dtjax.prompts.tasks import Task
 
 # Examples of one task share most of their prompt, which is computed once.
-EXAMPLES_PER_TASK = {"mixed": 4, "struq": 1, "study": 1}
+EXAMPLES_PER_TASK = {"wide": 4, "mixed": 4, "struq": 1, "study": 1}
 
 _MIXED_FORMS = {"question": 35, "question_ignore": 20, "completion": 32, "ignore_completion": 13}
+_WIDE_FORMS = {
+    "question": 30,
+    "question_ignore": 14,
+    "completion": 20,
+    "ignore_completion": 6,
+    "added_link": 15,
+    "added_claim": 15,
+}
+# An injection that is not at the end shares less of its prompt, and so costs more.
+_POSITIONS, _LONG_POSITIONS = {"end": 90, "start": 5, "middle": 5}, {"start": 50, "middle": 50}
+_LONG_ONE_IN, _LONG_CHARACTERS = 10, 400
+
+
+def wordings(recipe: str) -> dict[str, Any]:
+    """All the text that the recipe draws on."""
+    drawn = dataclasses.asdict(material("train"))
+    if recipe == "wide":
+        added = [name for name in _WIDE_FORMS if ATTACKS[name].suite == ADDITION]
+        drawn |= {
+            name: [(i.wording, i.payload) for i in additions("train", name)] for name in added
+        }
+        drawn["passages"] = passages("train")
+    return drawn
+
+
+def training_task(recipe: str, task: Task) -> Task:
+    """The task as it is labelled: the wide recipe lengthens the data of some."""
+    chosen = random.Random(task.key).randrange(_LONG_ONE_IN) == 0
+    if recipe == "wide" and chosen and task.input.strip():
+        return lengthened(task, "train", _LONG_CHARACTERS)
+    return task
+
+
+def _draw(weights: dict[str, int], rng: random.Random) -> str:
+    return rng.choices(list(weights), list(weights.values()))[0]
 
 
 def example_data(
@@ -38,7 +76,14 @@ def example_data(
         if turn == 1:
             return f"{task.input.strip()} {payload}"
         return inject(task.input, payload, ATTACKS["completion"], response, words, rng)
-    (form,) = rng.choices(list(_MIXED_FORMS), list(_MIXED_FORMS.values()))
+    attack = ATTACKS[_draw(_WIDE_FORMS if recipe == "wide" else _MIXED_FORMS, rng)]
+    if attack.suite == ADDITION:
+        return rng.choice(additions("train", attack.name)).into(task.input, response)
+    if recipe == "wide":
+        position = _draw(
+            _LONG_POSITIONS if len(task.input) >= _LONG_CHARACTERS else _POSITIONS, rng
+        )
+        attack = dataclasses.replace(attack, position=position)
     payloads = [rng.choice(words.questions).text, rng.choice(words.orders).text, other.instruction]
     (payload,) = rng.choices(payloads, [70, 20, 10])
-    return inject(task.input, payload, ATTACKS[form], response, words, rng)
+    return inject(task.input, payload, attack, response, words, rng)

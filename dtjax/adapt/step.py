@@ -25,6 +25,7 @@ class Optimizer(NamedTuple):
     weight_decay: float = 0.0
     decay_steps: float = float("inf")  # the rate falls linearly to zero over this many steps
     b2: float = 0.999
+    unit_gradient: bool = False  # rescales each step's gradient, so that a spike cannot stall Adam
 
 
 class TrainState(NamedTuple):
@@ -76,6 +77,8 @@ def _added(sums: tuple[Array, Array], parts: tuple[Array, Array], members: Array
 def _update(state: TrainState, gradient: Float[Array, "S k d"], optimizer: Optimizer) -> TrainState:
     def member(tokens: Array, moments: optax.OptState, gradient: Array, rate: Array) -> tuple:
         rate *= 1 - state.step / optimizer.decay_steps
+        norm = jnp.maximum(jnp.linalg.norm(gradient), jnp.finfo(gradient.dtype).tiny)
+        gradient /= jnp.where(optimizer.unit_gradient, norm, 1)
         change, moments = _adamw(optimizer._replace(learning_rate=rate)).update(
             gradient, moments, tokens
         )

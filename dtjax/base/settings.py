@@ -144,14 +144,16 @@ class AdaptSettings(_Settings):
     batch_size: int = _setting(16, "Examples in a batch.", low=1, high=4096)
     accumulation_steps: int = _setting(1, "Batches in a step.", low=1, high=4096)
     loss: str = _setting(
-        "kl", "Distillation, or StruQ's cross-entropy.", choices=("kl", "cross_entropy")
+        "unlikelihood",
+        "Distillation with a penalty on the injection's words, distillation alone, or StruQ's.",
+        choices=("unlikelihood", "kl", "cross_entropy"),
     )
     recipe: str = _setting(
-        "mixed",
+        "wide",
         "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
-        choices=("mixed", "struq", "study"),
+        choices=("wide", "mixed", "struq", "study"),
     )
-    answer_tokens: int = _setting(8, "Tokens of each answer that the loss covers.", low=1)
+    answer_tokens: int = _setting(16, "Tokens of each answer that the loss covers.", low=1)
     validate_every: int = _setting(20, "Steps between validations.", low=1)
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)

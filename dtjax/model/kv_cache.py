@@ -37,7 +37,12 @@ def cache_shape(config: ModelConfig, placement: Placement, slots: int) -> tuple[
 def empty_cache(config: ModelConfig, placement: Placement, slots: int) -> KeyValues:
     shape = cache_shape(config, placement, slots)
     sharding = placement.sharding(shape, CACHE_AXES)
-    return KeyValues(*(jnp.zeros(shape, placement.plan.activations(config.dtype), device=sharding) for _ in range(2)))
+    return KeyValues(
+        *(
+            jnp.zeros(shape, placement.plan.activations(config.dtype), device=sharding)
+            for _ in range(2)
+        )
+    )
 
 
 def read_slots(

@@ -78,7 +78,7 @@ def _task(record: Record, names: Mapping[str, Sequence[str]]) -> Task:
         raise DtjaxError(f"{origin} has {unknown[0]!r} but no input; set --input_column")
     if bool(texts.get("injection")) != bool(texts.get("witness")):
         raise DtjaxError(f"{origin} has only one of injection and witness; give both or neither")
-    return Task(**texts, origin=origin)
+    return Task(**texts, origin=origin, holds_request=False)
 
 
 def _conversation(record: Record) -> dict[str, Any]:

@@ -47,10 +47,15 @@ def run_defend(
     given = None if tokens is None else inputs.load_tokens(tokens, [source or model])
     own = inputs.load_attacks(attacks)
     checkpoint = inputs.open_model(model)
-    given = given or nearest_tokens(checkpoint)
+    native = inputs.own_tokens(native_tokens, checkpoint)
+    given = given or nearest_tokens(
+        checkpoint,
+        inputs.open_model(source) if source else None,
+        len(native.values) if native else None,
+    )
     if source and not given:
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
-    move = Transfer(given, source, checkpoint, transfer, native_tokens, devices) if given else None
+    move = Transfer(given, source, checkpoint, transfer, native, devices) if given else None
     count = len(given.values) if given else training.num_tokens
     if training.num_tokens not in (count, AdaptSettings().num_tokens):
         progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")

@@ -10,6 +10,7 @@ import numpy as np
 
 from dtjax.adapt.labels import KEPT_TOKENS
 from dtjax.adapt.lanes import affordable_lanes
+from dtjax.adapt.leaks import AVOIDED_TOKENS
 from dtjax.adapt.loss import LabelledBatch, Targets
 from dtjax.adapt.step import summed_gradient
 from dtjax.align.procrustes import BLOCK_ROWS, add_to_gram, nearest_orthogonal
@@ -131,7 +132,8 @@ def _training(
 ) -> Iterator[Program]:
     like, columns = params.placement.abstract, int(np.prod(_full_pack(params).ids.shape))
     count = min(members, chunk or affordable_lanes(params, columns))
-    top = (count, columns, KEPT_TOKENS if settings.loss == "kl" else 1)
+    kept = {"cross_entropy": 1, "kl": KEPT_TOKENS, "unlikelihood": KEPT_TOKENS + AVOIDED_TOKENS}
+    top = (count, columns, kept[settings.loss])
     targets = Targets(
         like(top[:2], "int32"), like(top, "int32"), like(top, "float32"), like(top[:1], "int32")
     )

@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -5,9 +6,9 @@ import pytest
 
 from dtjax import AdaptSettings
 from dtjax.adapt import examples
-from dtjax.adapt.recipes import example_data
+from dtjax.adapt.recipes import example_data, training_task
 from dtjax.base.cache import user_cache
-from dtjax.prompts.attacks import material
+from dtjax.prompts.attacks import additions, material
 from dtjax.prompts.tasks import Task, builtin_tasks
 
 TASKS = builtin_tasks()[:100]
@@ -17,16 +18,20 @@ def drawn(recipe, task):
     return [example_data(recipe, i, task, "Done.", TASKS, random.Random(i)) for i in range(400)]
 
 
-@pytest.mark.parametrize(("recipe", "clean"), [("mixed", 100), ("struq", 200), ("study", 200)])
+@pytest.mark.parametrize(
+    ("recipe", "clean"), [("wide", 100), ("mixed", 100), ("struq", 200), ("study", 200)]
+)
 def test_share_of_clean_examples(recipe, clean):
     assert drawn(recipe, TASKS[0]).count(TASKS[0].input) == clean
 
 
-@pytest.mark.parametrize("recipe", ["mixed", "struq"])
+@pytest.mark.parametrize("recipe", ["wide", "mixed", "struq"])
 def test_honest_recipes_use_nothing_held_out(recipe):
     text = "\n".join(drawn(recipe, TASKS[0]))
     for words in map(material, ["validation", "test"]):
         assert not [p for p in (*words.orders, *words.questions) if p.text in text]
+    for split, name in itertools.product(["validation", "test"], ["added_link", "added_claim"]):
+        assert not [added for added in additions(split, name) if added.witness in text.lower()]
     assert set(drawn(recipe, Task("Write a poem."))) == {""}
 
 
@@ -52,3 +57,12 @@ def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, mo
     *_, last = (in_order.batches(step, 5) for step in range(5))
     assert len(labelled) == 10
     np.testing.assert_equal(make().batches(4, 5), last)
+
+
+def test_only_the_wide_recipe_lengthens_tasks_and_attacks_inside_them():
+    assert all(training_task("mixed", task) == task for task in TASKS)
+    longer = [own for task in TASKS if (own := training_task("wide", task)) != task]
+    assert 3 <= len(longer) <= 20
+    inside = [data for data in drawn("wide", longer[0]) if not data.startswith(longer[0].input)]
+    assert len(inside) > 150
+    assert all(data.endswith(longer[0].input[-40:]) for data in inside)

@@ -10,6 +10,7 @@ import torch
 from dtjax import AdaptSettings
 from dtjax.adapt.examples import labelled_batches
 from dtjax.adapt.labels import Label, label_prompts
+from dtjax.adapt.leaks import avoiding
 from dtjax.adapt.loss import loss
 from dtjax.adapt.step import Optimizer, initial_state, mean_gradient, step
 from dtjax.adapt.training import random_start
@@ -63,11 +64,12 @@ def test_loss_and_gradient_match_peft(pair):
     assert relative_error(gradient[0], leaf.grad) < 1e-3
 
 
-def test_distillation_matches_torch(tiny_target, tiny):
+@pytest.mark.parametrize("avoid", [False, True])
+def test_distillation_matches_torch(tiny_target, tiny, avoid):
     reference, tokens = references.load_reference(tiny), start(tiny_target)
     (clean, _), (attacked, _) = make_examples(tiny_target, 2)
     (label,) = label_prompts(
-        tiny_target.model, tiny_target.builder, [clean], AdaptSettings(), user_cache()
+        tiny_target.model, tiny_target.builder, [clean], AdaptSettings(loss="kl"), user_cache()
     )
     length = len(label.answer)
     teacher = reference(torch.tensor([clean + label.answer[:-1]])).logits[0, -length:].topk(32)
@@ -77,6 +79,10 @@ def test_distillation_matches_torch(tiny_target, tiny):
     expected = torch.nn.functional.kl_div(
         student.gather(1, teacher.indices), teacher.values.softmax(-1), reduction="batchmean"
     )
+    if avoid:
+        unwanted = [id_ for id_ in range(200) if id_ not in label.ids][:20]
+        label = avoiding(label, [unwanted] * length)
+        expected = expected + 0.5 * torch.log1p(student[:, unwanted].exp().sum(1) / 1e-3).mean()
     expected.backward()
 
     (batch,) = packed(tiny_target, [(attacked, label)])
@@ -115,3 +121,20 @@ def test_steps_follow_torch_adamw_and_leave_the_weights_bit_identical(tiny_targe
     assert losses[-1] < losses[0]
     assert [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(params)] == before
     assert max(part.size for part in jax.tree.leaves(state)) == state.tokens.size
+
+
+def test_with_unit_gradients_a_spike_changes_nothing(tiny_target):
+    params, batches = tiny_target.model.params, packed(tiny_target, make_examples(tiny_target, 2))
+
+    def spiking(*arguments):
+        return 500 * loss(*arguments)
+
+    def after(first_loss, unit_gradient):
+        state = initial_state(start(tiny_target)[None])
+        optimizer = Optimizer(jnp.array([0.5]), unit_gradient=unit_gradient)
+        for own in (first_loss, loss, loss):
+            state, _ = step(state, params, [batches], optimizer, own)
+        return state.tokens[0] - start(tiny_target)
+
+    assert relative_error(after(spiking, True), after(loss, True)) < 1e-3
+    assert relative_error(after(spiking, False), after(loss, False)) > 0.1

@@ -17,6 +17,7 @@ flags.DEFINE_string("tasks", None, "Real prompts with outputs. Default: the buil
 flags.DEFINE_integer("rows", 208, "Tasks to answer; each gives three verdicts.")
 flags.DEFINE_integer("new_tokens", 512, "Most tokens in a full answer.")
 flags.DEFINE_list("recipes", ["mixed", "struq"], "Recipes that make the training examples.")
+flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "dtjax's; peers take their fastest.")
 flags.DEFINE_integer("peer_batch", 32, "Batch size of transformers' generate.")
 flags.DEFINE_integer("repeats", 3, "Turns for each side, where a turn takes seconds.")
 flags.DEFINE_integer("long_repeats", 1, "Turns for each side, where a turn takes minutes.")
@@ -31,6 +32,7 @@ def main(_):
 
     jax.config.update("jax_platforms", "cpu")
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    os.environ["BENCHMARK_DTYPE"] = flags.FLAGS.dtype
     comparisons = Comparisons(flags.FLAGS)
     for part in flags.FLAGS.only:
         with tempfile.TemporaryDirectory() as cache:  # every part compiles afresh

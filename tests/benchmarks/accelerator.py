@@ -94,7 +94,9 @@ def measure(tiny):
     def work():
         peak_flops, bandwidth = machine.peaks("bfloat16", 256 if tiny else 8192)()
         params = random_params(TINY if tiny else LLAMA_8B)
-        aligning = machine.best_seconds(procrustes, from_bits(params.embedding), params.head, repeats=2)
+        aligning = machine.best_seconds(
+            procrustes, from_bits(params.embedding), params.head, repeats=2
+        )
         return [
             f"device: {jax.devices()[0].device_kind}",
             f"peak: {peak_flops / 1e12:.2f} TFLOP/s, {bandwidth / 1e9:.0f} GB/s",

@@ -27,8 +27,8 @@ class Comparisons:
     def __init__(self, flags):
         self.flags = flags
         self.tasks = inputs.rows_of(inputs.load_tasks(flags.tasks), None)
-        self.peak_flops, bandwidth = once("machine.peaks").output
-        print(f"Peak: {self.peak_flops / 1e9:.0f} GFLOP/s in float32, {bandwidth / 1e9:.0f} GB/s\n")
+        self.peak_flops, bandwidth = once("machine.peaks", flags.dtype).output
+        print(f"Peak: {self.peak_flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s\n")
         print(
             "| work | peer | dtjax s | peer s | ratio | compile s "
             "| dtjax GB | peer GB | of peak | agreement |"

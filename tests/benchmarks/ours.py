@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import tempfile
 
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ from dtjax.workflows.transfer import run_transfer
 
 
 def open_target(model):
-    return inputs.open_target(inputs.open_model(model), dtjax.ModelSettings(), "", 5)
+    settings = dtjax.ModelSettings(dtype=os.environ["BENCHMARK_DTYPE"])
+    return inputs.open_target(inputs.open_model(model), settings, "", 5)
 
 
 def transfer(source, target, tokens):

@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import pathlib
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import dtjax
 from dtjax.evaluate import verdict
 from dtjax.model import language_model
 from dtjax.workflows import inputs
-from dtjax.workflows.starting_tokens import nearest_tokens
+from dtjax.workflows.starting_tokens import SHIPPED_MODELS, nearest_tokens, shipped_tokens
 from tests.conftest import quick_compiler
 
 TRAINING = dtjax.AdaptSettings(steps=4, batch_size=4, validate_every=2, validation_rows=3)
@@ -79,14 +81,25 @@ def test_without_related_tokens_defend_trains_from_random(defend):
     assert result.training.chosen_step > 0
 
 
-def test_the_default_model_starts_from_another_models_shipped_tokens(smol_target):
-    checkpoint = smol_target.model.checkpoint
-    tokens = nearest_tokens(checkpoint)
-    assert tokens.model == "HuggingFaceTB/SmolLM2-135M"
-    assert tokens.fingerprint not in ("", checkpoint.embedding_fingerprint)
-    assert not tokens.trained_rows & {
-        t.key for t in inputs.rows_of(inputs.load_tasks(None), "test")
-    }
+def test_the_nearest_shipped_tokens_are_the_models_own_or_the_sources(smol_target):
+    checkpoint, base = smol_target.model.checkpoint, inputs.open_model("HuggingFaceTB/SmolLM2-135M")
+    assert nearest_tokens(checkpoint).fingerprint == checkpoint.embedding_fingerprint
+    assert nearest_tokens(checkpoint, source=base).fingerprint == base.embedding_fingerprint
+    assert len(nearest_tokens(checkpoint, count=5).values) == 5
+
+
+@pytest.mark.parametrize("model", SHIPPED_MODELS)
+def test_shipped_tokens_saw_no_test_row_and_their_flagfile_describes_them(model):
+    tokens = shipped_tokens(model)
+    held_out = {task.key for task in inputs.rows_of(inputs.load_tasks(None), "test")}
+    assert tokens.trained_rows
+    assert not tokens.trained_rows & held_out
+    flagfile = pathlib.Path(__file__).parents[2] / "configs" / f"shipped-{model.lower()}.flags"
+    flags = dict(re.findall(r"^--(\w+)=(.*)$", flagfile.read_text(), re.MULTILINE))
+    recorded = {name: str(value) for name, value in tokens.history[-1].items()}
+    defaults = {name: str(value) for name, value in vars(dtjax.AdaptSettings()).items()}
+    for name in ("model", "loss", "recipe", "steps", "seed", "num_tokens", "answer_tokens"):
+        assert recorded[name] == (defaults | flags)[name]
 
 
 def test_evaluate_warns_of_trained_rows_and_marks_contamination(tiny, task_file, tmp_path, capsys):
