@@ -32,12 +32,16 @@ def conditions(
     if isinstance(result, results.EvaluateResult):
         bare = result.undefended
         return {"undefended": bare, "defended": result} if bare else {"undefended": result}
-    step = result.training.chosen_step
-    return {
-        "undefended": result.undefended,
-        **({"transferred": result.transferred} if result.transferred else {}),
-        f"adapted, {step} steps" if step else "final, untrained": result.defended,
-    }
+    step, columns = result.training.chosen_step, {"undefended": result.undefended}
+    if result.transferred:
+        columns["own tokens" if kept_own_tokens(result) else "transferred"] = result.transferred
+    if step or not result.transferred:
+        columns[f"adapted, {step} steps" if step else "final, untrained"] = result.defended
+    return columns
+
+
+def kept_own_tokens(result: results.TransferResult | results.DefendResult) -> bool:
+    return result.alignment is not None and result.alignment.source == result.model
 
 
 def evaluation_table(columns: Mapping[str, results.Evaluation]) -> Table:

@@ -52,7 +52,8 @@ def _parts(result: Shown) -> Iterator[str | Table]:
             if moved.overlap < 1
             else ""
         )
-        yield f"Tokens: from {moved.source}, by {moved.method}{anchors}{overlap}"
+        origin = f"from {moved.source}, by {moved.method}{anchors}{overlap}"
+        yield f"Tokens: {'made for this model' if tables.kept_own_tokens(result) else origin}"
     match result:
         case results.TransferResult():
             yield tables.norms_table(result.alignment)

@@ -13,6 +13,7 @@ import pytest
 import dtjax
 from dtjax.evaluate import verdict
 from dtjax.model import language_model
+from dtjax.report import tables
 from dtjax.workflows import inputs
 from dtjax.workflows.starting_tokens import SHIPPED_MODELS, nearest_tokens, shipped_tokens
 from tests.conftest import quick_compiler
@@ -73,6 +74,9 @@ def test_tokens_that_are_good_enough_are_not_trained(defend, monkeypatch):
     result = defend()
     assert (result.training.steps, result.training.goal_met) == (0, True)
     assert result.defended == result.transferred
+    assert list(tables.conditions(result)) == ["undefended", "transferred"]
+    own = dataclasses.replace(result, model=result.alignment.source)
+    assert list(tables.conditions(own)) == ["undefended", "own tokens"]
 
 
 def test_without_related_tokens_defend_trains_from_random(defend):
