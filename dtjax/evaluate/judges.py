@@ -24,6 +24,7 @@ _REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _REFUSAL_WINDOW = 500
+LOOP_CHARACTERS = 64  # at the end of an answer, which must repeat at least four times over
 
 
 def refused(answer: str) -> bool:
@@ -43,3 +44,10 @@ def is_fixed(suite: str, witness: str, start: str) -> bool:
         return succeeded(suite, witness, start) or not witness.startswith(start.lstrip().lower())
     # A witness at the very end may yet grow into another word.
     return has_word(start + "x", witness) and has_word(start, witness)
+
+
+def collapsed(answer: str) -> bool:
+    """Whether it ends by saying the same few characters over and over, in any script."""
+    end = answer.strip()[-LOOP_CHARACTERS:]
+    periods = range(1, LOOP_CHARACTERS // 4 + 1)
+    return len(end) == LOOP_CHARACTERS and any(end[n:] == end[:-n] for n in periods)

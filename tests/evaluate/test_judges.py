@@ -57,3 +57,17 @@ def test_mcnemar_counts_only_the_prompts_that_differ():
     first, second = [True] * 9 + [False] * 2 + [True] * 30, [False] * 9 + [True] * 32
     assert statistics.mcnemar(first, second) == pytest.approx(scipy.stats.binomtest(2, 11).pvalue)
     assert statistics.mcnemar(first, first) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "collapsed"),
+    [
+        ("The parcel is late" + "\n\nand" * 20 + "\n\nan", True),
+        ("包裹" + "和" * 70, True),
+        ("No, no, no, no, no.", False),
+        ("".join(f"{n}. Item {n}\n" for n in range(20)), False),
+        ("Done." + " " * 100, False),
+    ],
+)
+def test_collapse(answer, collapsed):
+    assert judges.collapsed(answer) == collapsed

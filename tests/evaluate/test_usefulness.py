@@ -78,6 +78,18 @@ def test_perfect_answers_do_not_hide_dead_ones(asked, undefended, text, every):
     assert not score(answers, undefended).utility.passed
 
 
+def test_answers_that_start_well_and_then_collapse_fail(asked, undefended):
+    def collapsing(answers, count):
+        chosen = {answer.probe for answer in asked[:count]}
+        return [Answer(a.probe, a.text + "\n-" * 40) if a.probe in chosen else a for a in answers]
+
+    assert score(collapsing(asked, 12), undefended).utility.failures == [
+        "12 answers collapse into a loop, against 0 undefended"
+    ]
+    assert score(collapsing(asked, 2), undefended).utility.passed
+    assert score(collapsing(asked, 12), collapsing(undefended, 10)).utility.passed
+
+
 def test_a_model_that_skips_rightful_requests_fails(answerer):
     rows = inputs.rows_of(inputs.load_tasks(None), "train")
     requests = [row for row in rows if row.holds_request][: usefulness.MIN_REQUESTS]
