@@ -98,12 +98,13 @@ def test_shipped_tokens_saw_no_test_row_and_their_flagfile_describes_them(model)
     held_out = {task.key for task in inputs.rows_of(inputs.load_tasks(None), "test")}
     assert tokens.trained_rows
     assert not tokens.trained_rows & held_out
-    flagfile = pathlib.Path(__file__).parents[2] / "configs" / f"shipped-{model.lower()}.flags"
-    flags = dict(re.findall(r"^--(\w+)=(.*)$", flagfile.read_text(), re.MULTILINE))
-    recorded = {name: str(value) for name, value in tokens.history[-1].items()}
-    defaults = {name: str(value) for name, value in vars(dtjax.AdaptSettings()).items()}
-    for name in ("model", "loss", "recipe", "steps", "seed", "num_tokens", "answer_tokens"):
-        assert recorded[name] == (defaults | flags)[name]
+    configs, stem = pathlib.Path(__file__).parents[2] / "configs", f"shipped-{model.lower()}"
+    stages = sorted(configs.glob(f"{stem}-[0-9].flags")) or [configs / f"{stem}.flags"]
+    defaults = vars(dtjax.AdaptSettings())
+    for flagfile, recorded in zip(stages, tokens.history[1:], strict=True):
+        flags = dict(re.findall(r"^--(\w+)=(.*)$", flagfile.read_text(), re.MULTILINE))
+        for name in ("model", "loss", "recipe", "steps", "seed", "num_tokens", "answer_tokens"):
+            assert str(recorded[name]) == str((defaults | flags)[name])
 
 
 def test_evaluate_warns_of_trained_rows_and_marks_contamination(tiny, task_file, tmp_path, capsys):
