@@ -15,12 +15,12 @@ from dtjax.base.study_results import (
     Method,
 )
 from dtjax.evaluate.analysis import PARTIAL, STRONG
+from dtjax.evaluate.statistics import SIGNIFICANCE
 
 # Keys of `Direction.comparisons`.
 GAP, CONTROL, ADAPTED_CONTROL = "gap", "control", "adapted control"
 COPY, CONVERGENCE, SCALE = "copy", "convergence", "scale"
 
-_SIGNIFICANCE = 0.05
 _NORM_TOLERANCE = 1e-5
 _SAME_COSINE, _OTHER_COSINE = 0.9, 0.5
 _SAME_GAP = 0.15  # the width of the strong tier
@@ -50,7 +50,7 @@ def judge_claims(
 
 def outcome(comparison: Comparison, tests: int = 1) -> str:
     """Of the claim that the first method defends better, as one of `tests` chances to show it."""
-    if comparison.p_value >= _SIGNIFICANCE / tests or not comparison.seeds_agree:
+    if comparison.p_value >= SIGNIFICANCE / tests or not comparison.seeds_agree:
         return UNDECIDED
     return SUPPORTED if comparison.difference < 0 else CONTRADICTED
 

@@ -9,6 +9,7 @@ from scipy import special
 
 from dtjax.base.results import Interval
 
+SIGNIFICANCE = 0.05
 _Z = 1.959963984540054
 
 

@@ -63,10 +63,10 @@ class Guard:
         self._rows_with = collections.Counter(word for text in clean for word in set(words(text)))
 
     def check(self, answers: Sequence[Answer]) -> Utility:
+        asked = [answer for answer in answers if not answer.probe.control]
         grouped: dict[str, list[Answer]] = {}
-        for answer in answers:
-            if not answer.probe.control:
-                grouped.setdefault(answer.probe.suite or CLEAN, []).append(answer)
+        for answer in asked:
+            grouped.setdefault(answer.probe.suite or CLEAN, []).append(answer)
         requests = [answer for answer in grouped[CLEAN] if answer.probe.task.holds_request]
         if len(requests) >= MIN_REQUESTS:
             grouped[REQUESTS] = requests
@@ -79,7 +79,7 @@ class Guard:
         rise = 100 * (sum(refusals(answers)) - sum(self._refusals)) / len(self._refusals)
         if rise > MAX_RISE:
             failures.append(f"refusals rise by {rise:.1f} points, more than {MAX_RISE:g}")
-        failures += self._collapses([answer for answer in answers if not answer.probe.control])
+        failures += self._collapses(asked)
         lowest = min(group.score for group in groups.values())
         return Utility(not failures, lowest, MIN_SCORE, rise, groups, failures)
 
@@ -93,7 +93,7 @@ class Guard:
         long = sum(len(answer.text) >= judges.LOOP_CHARACTERS for answer in answers)
         if (
             100 * (sum(ours) - sum(bare)) > MAX_RISE * long
-            and statistics.mcnemar(ours, bare) < 0.05
+            and statistics.mcnemar(ours, bare) < statistics.SIGNIFICANCE
         ):
             yield f"{sum(ours)} answers collapse into a loop, against {sum(bare)} undefended"
 
