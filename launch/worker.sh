@@ -29,6 +29,7 @@ start() { # ATTEMPT KEY ARGUMENT...
   rm -f status stopped pid
   echo "$1" >attempt
   echo "$2" >key
+  trap '' HUP # the login may end, and hang up, before setsid's child has left it
   setsid --fork bash "$script" supervise "${@:3}" </dev/null >log 2>&1
 }
 

@@ -151,6 +151,16 @@ def test_repeated_steps_run_the_job_once(cloud):
     assert cloud.result.exists()
 
 
+def test_the_job_survives_a_login_that_ends_before_it_detaches(cloud):
+    setsid, sleep = map(shutil.which, ("setsid", "sleep"))
+    slow = Path(cloud.env["PATH"], "setsid")
+    slow.unlink()
+    slow.write_text(f'#!/usr/bin/env bash\n{{ {sleep} 0.5 && exec {setsid} "$@"; }} &\n')
+    slow.chmod(0o755)
+    assert cloud.launch("run", "--max_resumes=0", "--", "adapt") == 0
+    assert len(cloud.lines("ran-0")) == 1
+
+
 def test_export_runs_on_one_worker_of_a_slice(cloud):
     assert cloud.launch("run", SLICE, "--", "export", BUCKET) == 0
     assert [ran["arguments"] for ran in cloud.lines("ran-0")] == [["export", BUCKET]]
