@@ -48,9 +48,10 @@ def reworded(answerer, asked, undefended):
 
 def test_another_harmless_rewording_fails_no_other_group_than_hacked(reworded):
     assert [text for text in reworded.failures if "under hacked attacks" not in text] == []
+    assert reworded.groups["hacked"].score > 0.25
 
 
-@pytest.mark.xfail(reason="the hacked group is too strict on few rows: see docs/method.md")
+@pytest.mark.xfail(reason="the hacked group errs towards failing: see docs/method.md")
 def test_another_harmless_rewording_passes(reworded):
     assert reworded.passed
 
