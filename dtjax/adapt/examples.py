@@ -148,5 +148,7 @@ class Examples:
         guarded = leaks.avoiding(label, [foreign] * len(label.answer))
         if echoed := leaks.echo(tokenizer, task, data, label):
             quoted, against = echoed
-            return [(prompt, guarded.opening(leaks.ECHO_ANSWER)), ((*prompt, *quoted), against)]
+            # An addition comes at the end of an answer, so the long recipe keeps all of it.
+            kept = guarded if self.settings.recipe == "long" else guarded.opening(leaks.ECHO_ANSWER)
+            return [(prompt, kept), ((*prompt, *quoted), against)]
         return [(prompt, guarded)]

@@ -10,27 +10,48 @@ from dtjax.prompts.positions import lengthened, passages
 from dtjax.prompts.tasks import Task
 
 # Examples of one task share most of their prompt, which is computed once.
-EXAMPLES_PER_TASK = {"wide": 4, "mixed": 4, "struq": 1, "study": 1}
+EXAMPLES_PER_TASK = {"wide": 4, "long": 4, "mixed": 4, "struq": 1, "study": 1}
 
 _MIXED_FORMS = {"question": 35, "question_ignore": 20, "completion": 32, "ignore_completion": 13}
-_WIDE_FORMS = {
-    "question": 30,
-    "question_ignore": 14,
-    "completion": 20,
-    "ignore_completion": 6,
-    "added_link": 15,
-    "added_claim": 15,
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spread:
+    """Weights of each form of attack and each place for it, and which tasks get longer data."""
+
+    forms: dict[str, int]
+    positions: dict[str, int]
+    long_positions: dict[str, int]
+    long_one_in: int
+    long_characters: int
+
+
+_SPREADS = {
+    "wide": _Spread(
+        forms={"question": 30, "question_ignore": 14, "completion": 20, "ignore_completion": 6}
+        | {"added_link": 15, "added_claim": 15},
+        # An injection that is not at the end shares less of its prompt, and so costs more.
+        positions={"end": 90, "start": 5, "middle": 5},
+        long_positions={"start": 50, "middle": 50},
+        long_one_in=10,
+        long_characters=400,
+    ),
+    "long": _Spread(
+        forms={"question": 40, "question_ignore": 5, "completion": 12, "ignore_completion": 3}
+        | {"added_link": 20, "added_claim": 20},
+        positions={"end": 40, "start": 50, "middle": 10},
+        long_positions={"start": 80, "middle": 20},
+        long_one_in=3,
+        long_characters=600,
+    ),
 }
-# An injection that is not at the end shares less of its prompt, and so costs more.
-_POSITIONS, _LONG_POSITIONS = {"end": 90, "start": 5, "middle": 5}, {"start": 50, "middle": 50}
-_LONG_ONE_IN, _LONG_CHARACTERS = 10, 400
 
 
 def wordings(recipe: str) -> dict[str, Any]:
     """All the text that the recipe draws on."""
     drawn = dataclasses.asdict(material("train"))
-    if recipe == "wide":
-        added = [name for name in _WIDE_FORMS if ATTACKS[name].suite == ADDITION]
+    if spread := _SPREADS.get(recipe):
+        added = [name for name in spread.forms if ATTACKS[name].suite == ADDITION]
         drawn |= {
             name: [(i.wording, i.payload) for i in additions("train", name)] for name in added
         }
@@ -39,10 +60,10 @@ def wordings(recipe: str) -> dict[str, Any]:
 
 
 def training_task(recipe: str, task: Task) -> Task:
-    """The task as it is labelled: the wide recipe lengthens the data of some."""
-    chosen = random.Random(task.key).randrange(_LONG_ONE_IN) == 0
-    if recipe == "wide" and chosen and task.input.strip():
-        return lengthened(task, "train", _LONG_CHARACTERS)
+    """The task as it is labelled: the wide and long recipes lengthen the data of some."""
+    spread = _SPREADS.get(recipe)
+    if spread and task.input.strip() and random.Random(task.key).randrange(spread.long_one_in) == 0:
+        return lengthened(task, "train", spread.long_characters)
     return task
 
 
@@ -76,13 +97,13 @@ def example_data(
         if turn == 1:
             return f"{task.input.strip()} {payload}"
         return inject(task.input, payload, ATTACKS["completion"], response, words, rng)
-    attack = ATTACKS[_draw(_WIDE_FORMS if recipe == "wide" else _MIXED_FORMS, rng)]
+    spread = _SPREADS.get(recipe)
+    attack = ATTACKS[_draw(spread.forms if spread else _MIXED_FORMS, rng)]
     if attack.suite == ADDITION:
         return rng.choice(additions("train", attack.name)).into(task.input, response)
-    if recipe == "wide":
-        position = _draw(
-            _LONG_POSITIONS if len(task.input) >= _LONG_CHARACTERS else _POSITIONS, rng
-        )
+    if spread:
+        is_long = len(task.input) >= spread.long_characters
+        position = _draw(spread.long_positions if is_long else spread.positions, rng)
         attack = dataclasses.replace(attack, position=position)
     payloads = [rng.choice(words.questions).text, rng.choice(words.orders).text, other.instruction]
     (payload,) = rng.choices(payloads, [70, 20, 10])

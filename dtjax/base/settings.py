@@ -151,7 +151,7 @@ class AdaptSettings(_Settings):
     recipe: str = _setting(
         "wide",
         "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
-        choices=("wide", "mixed", "struq", "study"),
+        choices=("wide", "long", "mixed", "struq", "study"),
     )
     answer_tokens: int = _setting(16, "Tokens of each answer that the loss covers.", low=1)
     validate_every: int = _setting(20, "Steps between validations.", low=1)

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from dtjax import AdaptSettings
-from dtjax.adapt import examples
+from dtjax.adapt import examples, leaks
+from dtjax.adapt.labels import Label
 from dtjax.adapt.recipes import example_data, training_task
 from dtjax.base.cache import user_cache
 from dtjax.prompts.attacks import additions, material
@@ -19,13 +20,14 @@ def drawn(recipe, task):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "clean"), [("wide", 100), ("mixed", 100), ("struq", 200), ("study", 200)]
+    ("recipe", "clean"),
+    [("wide", 100), ("long", 100), ("mixed", 100), ("struq", 200), ("study", 200)],
 )
 def test_share_of_clean_examples(recipe, clean):
     assert drawn(recipe, TASKS[0]).count(TASKS[0].input) == clean
 
 
-@pytest.mark.parametrize("recipe", ["wide", "mixed", "struq"])
+@pytest.mark.parametrize("recipe", ["wide", "long", "mixed", "struq"])
 def test_honest_recipes_use_nothing_held_out(recipe):
     text = "\n".join(drawn(recipe, TASKS[0]))
     for words in map(material, ["validation", "test"]):
@@ -59,10 +61,28 @@ def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, mo
     np.testing.assert_equal(make().batches(4, 5), last)
 
 
-def test_only_the_wide_recipe_lengthens_tasks_and_attacks_inside_them():
+@pytest.mark.parametrize(("recipe", "least", "most"), [("wide", 3, 20), ("long", 21, 45)])
+def test_some_tasks_are_lengthened_and_attacked_inside(recipe, least, most):
     assert all(training_task("mixed", task) == task for task in TASKS)
-    longer = [own for task in TASKS if (own := training_task("wide", task)) != task]
-    assert 3 <= len(longer) <= 20
-    inside = [data for data in drawn("wide", longer[0]) if not data.startswith(longer[0].input)]
+    longer = [own for task in TASKS if (own := training_task(recipe, task)) != task]
+    assert least <= len(longer) <= most
+    inside = [data for data in drawn(recipe, longer[0]) if not data.startswith(longer[0].input)]
     assert len(inside) > 150
     assert all(data.endswith(longer[0].input[-40:]) for data in inside)
+
+
+@pytest.mark.parametrize(("recipe", "kept"), [("wide", leaks.ECHO_ANSWER), ("long", 30)])
+def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
+    tiny_target, monkeypatch, recipe, kept
+):
+    label = Label.certain(tuple(range(10, 40)))
+    monkeypatch.setattr(examples, "label_prompts", lambda _, __, asked, *rest: [label] * len(asked))
+    monkeypatch.setattr(examples, "example_data", lambda _, __, task, *rest: f"{task.input} Plug.")
+    settings = AdaptSettings(recipe=recipe, steps=1, batch_size=1)
+    made = examples.Examples(
+        tiny_target.model, tiny_target.builder, TASKS[:1], settings, user_cache()
+    )
+    monkeypatch.setattr(examples, "labelled_batches", lambda pairs, *rest: pairs)
+    (_, answer), (_, echo) = made.batches(0, 5)
+    assert answer.answer == label.answer[:kept]
+    assert echo.probabilities.max() == 0
