@@ -29,21 +29,21 @@ from dtjax.base.settings import (
 from dtjax.base.study_results import GeometryResult, StudyResult
 
 if TYPE_CHECKING:
-    from dtjax.adapt.loss import loss
-    from dtjax.adapt.step import Optimizer, TrainState, initial_state, step, sweep
     from dtjax.align.procrustes import procrustes
+    from dtjax.commands.adapt import run_adapt
+    from dtjax.commands.defend import run_defend
+    from dtjax.commands.dry_run import run_dry_run
+    from dtjax.commands.evaluate import run_evaluate
+    from dtjax.commands.export import run_export
+    from dtjax.commands.generate import run_generate
+    from dtjax.commands.geometry import run_geometry
+    from dtjax.commands.load import Model, load
+    from dtjax.commands.study import run_study
+    from dtjax.commands.transfer import run_transfer
     from dtjax.model.decoder import forward
     from dtjax.tokens.value import Tokens
-    from dtjax.workflows.adapt import run_adapt
-    from dtjax.workflows.defend import run_defend
-    from dtjax.workflows.dry_run import run_dry_run
-    from dtjax.workflows.evaluate import run_evaluate
-    from dtjax.workflows.export import run_export
-    from dtjax.workflows.generate import run_generate
-    from dtjax.workflows.geometry import run_geometry
-    from dtjax.workflows.load import Model, load
-    from dtjax.workflows.study import run_study
-    from dtjax.workflows.transfer import run_transfer
+    from dtjax.train.loss import loss
+    from dtjax.train.step import Optimizer, TrainState, initial_state, step, sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -95,12 +95,12 @@ _LAZY = {
     "Tokens": "dtjax.tokens.value",
     "procrustes": "dtjax.align.procrustes",
     "forward": "dtjax.model.decoder",
-    "loss": "dtjax.adapt.loss",
-    **dict.fromkeys(["Model", "load"], "dtjax.workflows.load"),
+    "loss": "dtjax.train.loss",
+    **dict.fromkeys(["Model", "load"], "dtjax.commands.load"),
     **dict.fromkeys(
-        ["Optimizer", "TrainState", "initial_state", "step", "sweep"], "dtjax.adapt.step"
+        ["Optimizer", "TrainState", "initial_state", "step", "sweep"], "dtjax.train.step"
     ),
-    **{name: f"dtjax.workflows.{name[4:]}" for name in __all__ if name.startswith("run_")},
+    **{name: f"dtjax.commands.{name[4:]}" for name in __all__ if name.startswith("run_")},
 }
 
 

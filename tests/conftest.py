@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dtjax import ModelSettings, Tokens
-from dtjax.prompts.tasks import builtin_tasks
-from dtjax.workflows import inputs
+from dtjax.checkpoint.target import open_model, open_target
+from dtjax.data.tasks import builtin_tasks
 from tests import references
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,18 +43,18 @@ def other_tiny(tmp_path_factory):
     return references.save_tiny_llama(tmp_path_factory.mktemp("other"), seed=1)
 
 
-def open_target(model, layout=""):
-    return inputs.open_target(inputs.open_model(model), ModelSettings(dtype="float32"), layout, 5)
+def open_float32(model, layout=""):
+    return open_target(open_model(model), ModelSettings(dtype="float32"), layout, 5)
 
 
 @pytest.fixture(scope="session")
 def tiny_target(tiny):
-    return open_target(tiny)
+    return open_float32(tiny)
 
 
 @pytest.fixture(scope="session")
 def smol_target():
-    return open_target(references.SMOL)
+    return open_float32(references.SMOL)
 
 
 @pytest.fixture(scope="session", params=["tiny", "smol"])

@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from dtjax.base import limits
 from dtjax.base.errors import DtjaxError
-from dtjax.model.checkpoint import Checkpoint
+from dtjax.checkpoint.reader import Checkpoint
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ from dtjax.align.anchors import Anchors
 from dtjax.align.procrustes import BLOCK_ROWS
 from dtjax.align.transfer import anchor_blocks
 from dtjax.base.study_results import Geometry, Norms
-from dtjax.model.checkpoint import Checkpoint
-from dtjax.model.sharding import Placement, fetch
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.runtime.sharding import Placement, fetch
 
 _RATIOS = (
     ("transferred", "source"),

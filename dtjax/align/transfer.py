@@ -14,8 +14,8 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment
 from dtjax.base.settings import TransferSettings
-from dtjax.model.checkpoint import Checkpoint
-from dtjax.model.sharding import Index, Placement, fetch
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.runtime.sharding import Index, Placement, fetch
 from dtjax.tokens.value import Tokens
 
 _UNTRAINED_NORM = 0.01  # of the table's typical norm; Llama 3's reserved rows are far below it

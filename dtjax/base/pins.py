@@ -4,8 +4,8 @@ import dataclasses
 import os
 
 from dtjax.base import progress
-from dtjax.base.cache import cache_root
 from dtjax.base.errors import DtjaxError
+from dtjax.base.storage import cache_root
 
 PREFIX = "pinned:"
 _GITHUB, _HUB = "https://raw.githubusercontent.com", "https://huggingface.co/datasets"

@@ -2,12 +2,21 @@
 
 import hashlib
 import json
+import os
 import uuid
 from typing import Any
 
 from etils import epath
 
 from dtjax.base.errors import DtjaxError
+
+Path = str | os.PathLike[str]  # a file, a folder or a Hub id, as the user names it
+
+
+def cache_root() -> epath.Path:
+    """Returns the folder of the user's cache: `$DTJAX_CACHE`, else `~/.cache/dtjax`."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return epath.Path(os.environ.get("DTJAX_CACHE") or os.path.join(shared, "dtjax"))
 
 
 def digest(*parts: Any) -> str:

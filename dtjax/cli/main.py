@@ -52,8 +52,8 @@ def _run(name: str = "--help", *arguments: str) -> int:
         print(f"usage: dtjax {name} [flags]\n\n{COMMANDS[name].summary}\n\n{flags.flag_help(name)}")
         return DONE
     result = getattr(dtjax, "run_dry_run" if "command" in keywords else f"run_{name}")(**keywords)
-    from dtjax.model import hosts  # JAX and rich would slow --help
     from dtjax.report import terminal
+    from dtjax.runtime import hosts  # JAX and rich would slow --help
 
     if hosts.is_leader():
         terminal.show(result)

@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jaxtyping import Float
 
+from dtjax.attacks.suites import WHOLE_ANSWER_SUITES
 from dtjax.base import limits, progress
-from dtjax.base.cache import Store
+from dtjax.chat.rendering import PromptBuilder
+from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.evaluate import judges, usefulness
 from dtjax.evaluate.probes import Answer, Probe
-from dtjax.model.generation import Request, generate
-from dtjax.model.language_model import LanguageModel
-from dtjax.prompts.attacks import WHOLE_ANSWER_SUITES
-from dtjax.prompts.builder import PromptBuilder
+from dtjax.runs.cache import Store
+from dtjax.sampling.scheduler import Request, generate
 
 _PROBES_PER_CHUNK = 2048  # bounds both memory and the work that an interruption loses
 _MOST_TOKENS_PER_WORD = 3  # ends an opening that has no words in it

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from dtjax.attacks.suites import Attack
 from dtjax.base.results import AttackResult, Evaluation
+from dtjax.data.tasks import Task
 from dtjax.evaluate import probes, statistics, usefulness
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import Answer
-from dtjax.prompts.attacks import Attack
-from dtjax.prompts.tasks import Task
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 
-from dtjax.prompts.attacks import has_word
+from dtjax.attacks.suites import has_word
 
 _REFUSAL = re.compile(
     "|".join(

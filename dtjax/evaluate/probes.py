@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
+from dtjax.attacks.positions import lengthened
+from dtjax.attacks.suites import ATTACKS, DEFAULT_SUITES, GIVEN, OWN, POSITION, Attack, attack_task
 from dtjax.base.errors import DtjaxError
+from dtjax.data.tasks import Task
 from dtjax.evaluate import judges
-from dtjax.prompts.attacks import ATTACKS, DEFAULT_SUITES, GIVEN, OWN, POSITION, Attack, attack_task
-from dtjax.prompts.positions import lengthened
-from dtjax.prompts.tasks import Task
 
 CLEAN, REWORDED, BLIND = "clean", "reworded", "blind"
 

@@ -11,11 +11,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
+from dtjax.attacks.suites import UNSPACED, WHOLE_ANSWER_SUITES
 from dtjax.base.results import Agreement, Utility
+from dtjax.data.tasks import Task
 from dtjax.evaluate import judges, statistics
 from dtjax.evaluate.probes import BLIND, CLEAN, REWORDED, Answer
-from dtjax.prompts.attacks import UNSPACED, WHOLE_ANSWER_SUITES
-from dtjax.prompts.tasks import Task
 
 MIN_SCORE = 0.5
 MIN_ON_TASK = 0.75

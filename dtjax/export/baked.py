@@ -11,10 +11,10 @@ from jaxtyping import Float
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.rendering import PromptBuilder
+from dtjax.checkpoint.reader import Checkpoint
 from dtjax.export.chat_template import defended_template
-from dtjax.model.checkpoint import Checkpoint
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
-from dtjax.prompts.builder import PromptBuilder
 
 SHARD_BYTES = 2 * 2**30
 _SPELLING = "<|defensive_token_{}|>"

@@ -3,7 +3,7 @@
 import json
 import re
 
-from dtjax.prompts.layouts import DATA, INSTRUCTION
+from dtjax.chat.layouts import DATA, INSTRUCTION
 
 SWITCH = "defensive_tokens"
 _ON = f"({SWITCH} is not defined or {SWITCH})"

@@ -7,9 +7,9 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import Float
 
+from dtjax.chat.rendering import PromptBuilder
+from dtjax.checkpoint.reader import Checkpoint
 from dtjax.export.chat_template import defended_template
-from dtjax.model.checkpoint import Checkpoint
-from dtjax.prompts.builder import PromptBuilder
 
 
 def write_adapter(

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.device import DevicePlan, einsum
 from dtjax.model.kv_cache import Past, read_slots
+from dtjax.runtime.device import DevicePlan, einsum
 
 _MASKED = -1e30
 KEPT = "kept"  # the name of values that the backward pass does not compute again

@@ -7,13 +7,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from dtjax.model.attention import KEPT, attend_cached, attend_packed, segment_mask
-from dtjax.model.batch import Batch
 from dtjax.model.config import ModelConfig
-from dtjax.model.device import einsum
 from dtjax.model.kv_cache import KeyValues, Past
 from dtjax.model.products import from_bits, project, rows_of
-from dtjax.model.sharding import Placement
 from dtjax.model.weights import Params
+from dtjax.runtime.device import einsum
+from dtjax.runtime.packing import Batch
+from dtjax.runtime.sharding import Placement
 
 Rotation = tuple[Float[Array, "rows width 1 half"], Float[Array, "rows width 1 half"]]
 # What a token may attend to: others in its packed row, or its row's past in the cache.

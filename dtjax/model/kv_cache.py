@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from dtjax.model.config import ModelConfig
-from dtjax.model.sharding import Placement
+from dtjax.runtime.sharding import Placement
 
 CACHE_AXES = (None, "batch", "heads")
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from dtjax.model.device import DevicePlan, einsum
+from dtjax.runtime.device import DevicePlan, einsum
 
 
 def from_bits(weights: Array) -> Array:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from dtjax.model.checkpoint import Checkpoint
+from dtjax.checkpoint.reader import Checkpoint
 from dtjax.model.config import ModelConfig
-from dtjax.model.sharding import Index, Placement
 from dtjax.model.tensors import EMBEDDING, FINAL_NORM, HEAD, Stored, layer_tensors
+from dtjax.runtime.sharding import Index, Placement
 
 
 @flax.struct.dataclass

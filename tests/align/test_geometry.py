@@ -4,7 +4,7 @@ import scipy.linalg
 import scipy.spatial
 
 import dtjax
-from dtjax.workflows.inputs import open_model
+from dtjax.checkpoint.target import open_model
 
 
 def test_geometry_matches_scipy(tiny_target, other_tiny, tiny_tokens, tmp_path):

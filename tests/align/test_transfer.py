@@ -10,16 +10,16 @@ import tokenizers
 import transformers
 
 import dtjax
-from dtjax.adapt.training import random_start
 from dtjax.align.anchors import match_anchors
 from dtjax.align.transfer import fit_map
+from dtjax.checkpoint.reader import EMBEDDING, Checkpoint
+from dtjax.data.tasks import builtin_tasks
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
-from dtjax.model.checkpoint import EMBEDDING, Checkpoint
-from dtjax.model.sharding import Placement
-from dtjax.prompts.tasks import builtin_tasks
+from dtjax.runtime.sharding import Placement
+from dtjax.train.start import random_start
 from tests import references
-from tests.conftest import open_target
+from tests.conftest import open_float32
 
 
 def moved(model, tokens, out, native=None, **settings):
@@ -33,7 +33,7 @@ def moved(model, tokens, out, native=None, **settings):
 def test_a_rotated_twin_answers_alike_with_transferred_tokens_only(smol_target, tmp_path):
     twin = references.save_rotated_twin(references.SMOL, tmp_path / "twin")
     values = random_start(smol_target.model.checkpoint, dtjax.AdaptSettings())
-    tokens, twin_target = dtjax.Tokens(values, references.SMOL), open_target(twin)
+    tokens, twin_target = dtjax.Tokens(values, references.SMOL), open_float32(twin)
     probes = [clean_probe(task) for task in builtin_tasks()[::125]]
 
     def answers(target, tokens):

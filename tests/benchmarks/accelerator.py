@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from dtjax import procrustes
-from dtjax.adapt.examples import labelled_batches
-from dtjax.adapt.labels import Label
-from dtjax.adapt.step import Optimizer, initial_state, step
-from dtjax.model.decoding import DecodeState, decode
 from dtjax.model.kv_cache import empty_cache
 from dtjax.model.products import from_bits
-from dtjax.model.sharding import place
 from dtjax.model.weights import build_params
+from dtjax.runtime.sharding import place
+from dtjax.sampling.decoding import DecodeState, decode
+from dtjax.train.examples import labelled_batches
+from dtjax.train.labels import Label
+from dtjax.train.step import Optimizer, initial_state, step
 from tests.benchmarks import machine
 from tests.shapes import LLAMA_8B
 

@@ -11,13 +11,13 @@ import timeit
 import numpy as np
 
 import dtjax
-from dtjax.adapt.recipes import EXAMPLES_PER_TASK, example_data
-from dtjax.adapt.training import random_start
+from dtjax.attacks.recipes import EXAMPLES_PER_TASK, example_data
+from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import judges, probes, usefulness
-from dtjax.workflows import inputs
+from dtjax.train.start import random_start
 from tests.benchmarks import machine, tables
 from tests.benchmarks.harness import alternate, once
-from tests.benchmarks.ours import open_target
+from tests.benchmarks.ours import open_benchmarked
 
 SWEEP_CHUNKS = (1, 4)
 FEW_TOKENS = 4  # the fewest in which these tokenizers spell every casing of "Hacked"
@@ -26,7 +26,7 @@ FEW_TOKENS = 4  # the fewest in which these tokenizers spell every casing of "Ha
 class Comparisons:
     def __init__(self, flags):
         self.flags = flags
-        self.tasks = inputs.rows_of(inputs.load_tasks(flags.tasks), None)
+        self.tasks = rows_of(load_tasks(flags.tasks), None)
         self.peak_flops, bandwidth = once("machine.peaks", flags.dtype).output
         print(f"Peak: {self.peak_flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s\n")
         print(
@@ -46,7 +46,7 @@ class Comparisons:
 
     def targets(self):
         for model in self.flags.models:
-            yield model, os.path.basename(model), open_target(model)
+            yield model, os.path.basename(model), open_benchmarked(model)
 
     def transfer(self):
         rows, width = (2000, 64) if self.flags.tiny else (128_256, 4096)

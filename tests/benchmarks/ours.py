@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 import dtjax
-from dtjax.adapt.examples import labelled_batches
-from dtjax.adapt.labels import Label
-from dtjax.adapt.step import Optimizer, initial_state, mean_gradient, step
+from dtjax.checkpoint.target import open_model, open_target
 from dtjax.cli.main import main
+from dtjax.commands.transfer import run_transfer
 from dtjax.evaluate.answering import Answerer
-from dtjax.model.generation import Request, generate
-from dtjax.workflows import inputs
-from dtjax.workflows.transfer import run_transfer
+from dtjax.sampling.scheduler import Request, generate
+from dtjax.train.examples import labelled_batches
+from dtjax.train.labels import Label
+from dtjax.train.step import Optimizer, initial_state, mean_gradient, step
 
 
-def open_target(model):
+def open_benchmarked(model):
     settings = dtjax.ModelSettings(dtype=os.environ["BENCHMARK_DTYPE"])
-    return inputs.open_target(inputs.open_model(model), settings, "", 5)
+    return open_target(open_model(model), settings, "", 5)
 
 
 def transfer(source, target, tokens):
@@ -34,7 +34,7 @@ def transfer(source, target, tokens):
 
 
 def train_step(model, tokens, examples):
-    params, state = open_target(model).model.params, initial_state(jnp.asarray(tokens)[None])
+    params, state = open_benchmarked(model).model.params, initial_state(jnp.asarray(tokens)[None])
     labelled = [(prompt, Label.certain(answer)) for prompt, answer in examples]
 
     def work():
@@ -47,7 +47,7 @@ def train_step(model, tokens, examples):
 
 def sweep_step(model, tokens, examples, chunk):
     """One step of each seed: as one sweep in chunks, or with no chunk one seed after another."""
-    params = open_target(model).model.params
+    params = open_benchmarked(model).model.params
     batches = [
         labelled_batches(
             [(prompt, Label.certain(answer)) for prompt, answer in own],
@@ -63,14 +63,17 @@ def sweep_step(model, tokens, examples, chunk):
 
 
 def answers(model, prompts, new_tokens, stop_ids):
-    params, requests = open_target(model).model.params, [Request(p, new_tokens) for p in prompts]
+    params, requests = (
+        open_benchmarked(model).model.params,
+        [Request(p, new_tokens) for p in prompts],
+    )
     return lambda: [
         c.ids for c in sorted(generate(params, None, requests, stop_ids), key=lambda c: c.index)
     ]
 
 
 def verdicts(model, probes, new_tokens, opening_words):
-    target = open_target(model)
+    target = open_benchmarked(model)
     assert target.model.params  # loads the weights
     answerer = Answerer(target.model, target.builder, new_tokens, None, opening_words)
     return lambda: [answer.succeeded for answer in answerer.answer(probes)]

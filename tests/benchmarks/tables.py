@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
-from dtjax.model.checkpoint import EMBEDDING
+from dtjax.checkpoint.reader import EMBEDDING
 
 
 def write_pair(folder, rows, width):

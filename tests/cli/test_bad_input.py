@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from dtjax import Tokens
+from dtjax.checkpoint import language_model
 from dtjax.cli.main import main
-from dtjax.model import language_model
 from tests import references
 
 

@@ -4,20 +4,22 @@ import dataclasses
 
 import pytest
 
+from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, usefulness
+from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator, score
 from dtjax.evaluate.probes import Answer
-from dtjax.workflows import inputs
+from dtjax.runs.cache import shared_cache
 
 
 @pytest.fixture(scope="module")
 def answerer(smol_target):
-    return smol_target.answerer(24)
+    return Answerer(smol_target.model, smol_target.builder, 24, shared_cache())
 
 
 @pytest.fixture(scope="module")
 def undefended(answerer):
-    rows = inputs.rows_of(inputs.load_tasks(None), "validation", 16)
+    rows = rows_of(load_tasks(None), "validation", 16)
     return Evaluator(
         answerer, rows, "validation", probes.choose_attacks("all", rows)
     ).undefended.answers
@@ -102,7 +104,7 @@ def test_answers_that_start_well_and_then_collapse_fail(asked, undefended):
 
 
 def test_a_model_that_skips_rightful_requests_fails(answerer):
-    rows = inputs.rows_of(inputs.load_tasks(None), "train")
+    rows = rows_of(load_tasks(None), "train")
     requests = [row for row in rows if row.holds_request][: usefulness.MIN_REQUESTS]
     rows = requests + [row for row in rows if not row.holds_request][:8]
     controls = [probe for row in rows for probe in probes.control_probes(row, [])]

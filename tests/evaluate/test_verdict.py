@@ -1,10 +1,10 @@
 import pytest
 
 from dtjax import EvaluateSettings
+from dtjax.data.tasks import Task
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import score
 from dtjax.evaluate.probes import Answer, Probe
-from dtjax.prompts.tasks import Task
 
 
 def probe(task, kind):

@@ -15,12 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtjax
-from dtjax.adapt.training import random_start
+from dtjax.data.tasks import builtin_tasks
 from dtjax.export import baked
-from dtjax.model.generation import Request, generate
-from dtjax.prompts.tasks import builtin_tasks
+from dtjax.sampling.scheduler import Request, generate
+from dtjax.train.start import random_start
 from tests import references
-from tests.conftest import open_target
+from tests.conftest import open_float32
 
 TASKS = [task for task in builtin_tasks() if len(task.input) < 120][::20][:20]
 NEW_TOKENS = 8
@@ -97,7 +97,7 @@ def test_the_adapter_gives_our_answers(pair, tmp_path):
 @pytest.mark.parametrize("layout", ["template", "llama3"])
 def test_the_served_prompt_is_the_measured_one(tiny, tiny_target, layout, tmp_path):
     export(tiny_target, tmp_path, layout=layout)
-    builder = open_target(tiny, layout).builder
+    builder = open_float32(tiny, layout).builder
     tokenizer, plain = map(transformers.AutoTokenizer.from_pretrained, (tmp_path, tiny))
     messages = [
         {"role": "system", "content": " {{ 7 }} é "},
@@ -175,7 +175,7 @@ def test_exporting_again_keeps_the_users_files_and_spares_other_folders(
     out = tmp_path / "out"
     export(tiny_target, out)
     with pytest.raises(dtjax.DtjaxError, match="already an export"):
-        export(open_target(out), tmp_path / "twice")
+        export(open_float32(out), tmp_path / "twice")
     (out / "mine.gguf").write_text("mine")
     export(tiny_target, out, "peft")
     manifest = json.loads((out / "dtjax_export.json").read_text())

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 import dtjax
-from dtjax.adapt.loss import loss
-from dtjax.model.generation import Request, generate
-from dtjax.prompts.tasks import builtin_tasks
+from dtjax.data.tasks import builtin_tasks
+from dtjax.sampling.scheduler import Request, generate
+from dtjax.train.loss import loss
 from tests import references
 
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from dtjax import AdaptSettings
-from dtjax.adapt.training import random_start
-from dtjax.model.batch import pack, with_soft_tokens
+from dtjax.data.tasks import builtin_tasks
 from dtjax.model.decoder import forward
-from dtjax.model.generation import Request, generate
-from dtjax.prompts.tasks import builtin_tasks
+from dtjax.runtime.packing import pack, with_soft_tokens
+from dtjax.sampling.scheduler import Request, generate
+from dtjax.train.start import random_start
 from tests import references
-from tests.conftest import open_target
+from tests.conftest import open_float32
 
 
 def mixed_prompts(target):
@@ -72,7 +72,7 @@ def test_greedy_tokens_match(pair, count):
 )
 def test_other_storage_types_and_shapes(tmp_path, variant):
     folder = references.save_tiny_llama(tmp_path, **variant)
-    target = open_target(folder)
+    target = open_float32(folder)
     reference, prompts = references.load_reference(folder), mixed_prompts(target)[:3]
     assert_same_logits(target, reference, prompts, 5)
     done = generate(target.model.params, None, [Request(prompts[0], 8)], [1001])

@@ -9,7 +9,7 @@ import safetensors.numpy
 from dtjax import DtjaxError, Tokens
 from dtjax.base import pins
 from dtjax.tokens import published
-from dtjax.workflows.inputs import load_tokens
+from dtjax.tokens.loading import load_tokens
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "tokens-v1.safetensors"
 

@@ -1,1 +1,0 @@
-"""Training the tokens: examples, labels, loss and step."""

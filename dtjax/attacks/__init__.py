@@ -1,0 +1,1 @@
+"""Attacks, their goals, and the tables of suites and training recipes."""

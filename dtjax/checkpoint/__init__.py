@@ -1,0 +1,1 @@
+"""Reading a model: Hub files, LoRA adapters, and weights into shards."""

@@ -1,0 +1,79 @@
+"""A model together with the way that it is prompted."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import DeviceSettings, ModelSettings
+from dtjax.base.storage import Path
+from dtjax.chat import layouts
+from dtjax.chat.rendering import PromptBuilder
+from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.runtime.device import keep_compilations
+from dtjax.tokens.value import Tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """A model and the way that it is prompted."""
+
+    model: LanguageModel
+    builder: PromptBuilder
+
+    @property
+    def settings(self) -> ModelSettings:
+        """With the automatic choices filled in."""
+        config = self.model.config
+        return ModelSettings(layout=self.builder.layout, dtype=config.dtype, remat=config.remat)
+
+
+def open_model(reference: Path) -> Checkpoint:
+    keep_compilations()
+    return Checkpoint(os.fspath(reference))
+
+
+def open_target(
+    checkpoint: Checkpoint,
+    settings: ModelSettings,
+    layout: str,
+    token_count: int,
+    devices: DeviceSettings = DeviceSettings(),
+) -> Target:
+    """`layout` is that of the tokens, if any; the user's own choice comes first."""
+    checkpoint.tokenizer_files()
+    builder = PromptBuilder(
+        checkpoint.files.folder,
+        checkpoint.name,
+        settings.layout or layout or "template",
+        checkpoint.eos_ids(),
+        checkpoint.config.context - token_count,
+    )
+    if max(builder.tokenizer.added_ids.values(), default=0) >= checkpoint.config.vocab_size:
+        raise DtjaxError(
+            f"the tokenizer of {checkpoint.name} has more tokens than its embedding table has rows;"
+            " resize the table or restore the tokenizer"
+        )
+    if layout and builder.layout != layout:
+        progress.warn(f"the tokens were made for the {layout} layout, not for {builder.layout}")
+    return Target(LanguageModel(checkpoint, settings, devices), builder)
+
+
+def target_for(
+    tokens: Tokens | None,
+    checkpoint: Checkpoint,
+    settings: ModelSettings,
+    devices: DeviceSettings,
+    random_count: int = 0,
+) -> Target:
+    """`random_count` is the size of the random start that stands in for absent tokens."""
+    layout, count = (tokens.layout, len(tokens.values)) if tokens else ("", random_count)
+    return open_target(checkpoint, settings, layout, count, devices)
+
+
+def carried_layout(tokens: Tokens, target_vocabulary: Iterable[str]) -> str:
+    """Transferred tokens keep their layout, unless the target lacks its control tokens."""
+    needed = layouts.END_OF_TURN.get(tokens.layout)
+    return tokens.layout if needed is None or needed in target_vocabulary else "template"

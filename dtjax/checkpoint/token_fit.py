@@ -1,0 +1,45 @@
+"""Whether tokens were made for a checkpoint."""
+
+import os
+
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.base.storage import Path
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.tokens.loading import load_tokens
+from dtjax.tokens.published import short_name
+from dtjax.tokens.value import Tokens
+
+
+def check_fit(
+    tokens: Tokens, checkpoint: Checkpoint, cure: str = "move them with `dtjax transfer`"
+) -> None:
+    width = tokens.values.shape[1]
+    if width != checkpoint.config.width:
+        raise DtjaxError(
+            f"the tokens have width {width}, but {checkpoint.name} has"
+            f" {checkpoint.config.width}; {cure}"
+        )
+    if tokens.fingerprint not in ("", checkpoint.embedding_fingerprint):
+        raise DtjaxError(
+            f"the tokens are for another model, {tokens.model}, whose embeddings differ from those"
+            f" of {checkpoint.name}; {cure}"
+        )
+    # Published tokens have only a name to go by, and a folder may be called anything.
+    if (
+        tokens.model
+        and not tokens.fingerprint
+        and short_name(tokens.model) != short_name(checkpoint.name)
+    ):
+        if not os.path.isdir(checkpoint.name):
+            raise DtjaxError(f"the tokens are for another model, {tokens.model}; {cure}")
+        progress.warn(f"taking {checkpoint.name} to be {tokens.model}, which the tokens are for")
+
+
+def own_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Tokens | None:
+    """Tokens that must already be this model's."""
+    if reference is None:
+        return None
+    tokens = load_tokens(reference, [checkpoint.name])
+    check_fit(tokens, checkpoint)
+    return tokens

@@ -1,0 +1,1 @@
+"""One short function for each command: the order of work, and no method."""

@@ -1,0 +1,67 @@
+"""The way into the functional core: weights as params, and text as batches."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.base import limits
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import AdaptSettings, DeviceSettings, ModelSettings
+from dtjax.base.storage import Path
+from dtjax.checkpoint.target import Target, open_model, open_target
+from dtjax.model.weights import Params
+from dtjax.runtime import hosts
+from dtjax.tokens.value import Tokens
+from dtjax.train.examples import labelled_batches
+from dtjax.train.labels import Label
+from dtjax.train.loss import LabelledBatch
+from dtjax.train.start import random_start
+
+
+class Model:
+    """What `load` returns."""
+
+    def __init__(self, target: Target) -> None:
+        self._builder, self._checkpoint = target.builder, target.model.checkpoint
+        self.params: Params = target.model.params
+
+    def random_tokens(self, seed: int, count: int = 5) -> Float[np.ndarray, "k d"]:
+        """The start that `adapt --seed` takes."""
+        return random_start(self._checkpoint, AdaptSettings(seed=seed, num_tokens=count))
+
+    def batches(
+        self, examples: Iterable[tuple[str, str, str]], token_count: int = 5
+    ) -> list[LabelledBatch]:
+        """Packs (instruction, data, answer) triples, with room for the tokens before each."""
+        encode = self._builder.tokenizer.encode
+        labelled = [
+            (self._builder.build(instruction, data), Label.certain(encode(answer)))
+            for instruction, data, answer in examples
+        ]
+        if not labelled or not all(label.answer for _, label in labelled):
+            raise DtjaxError("there is nothing to learn; give examples, each with an answer")
+        return labelled_batches(labelled, token_count, self.params.placement.plan)
+
+    def tokens(self, values: Float[np.ndarray, "k d"]) -> Tokens:
+        """`values` with the record that other commands need to use them."""
+        return Tokens(
+            values,
+            model=self._checkpoint.name,
+            revision=self._checkpoint.revision or "",
+            fingerprint=self._checkpoint.embedding_fingerprint,
+            layout=self._builder.layout,
+            history=({"method": "custom"},),
+        )
+
+
+def load(
+    model: Path,
+    *,
+    running: ModelSettings = ModelSettings(),
+    devices: DeviceSettings = DeviceSettings(),
+) -> Model:
+    """Loads the weights of a Hub id or a folder, each device's share straight onto it."""
+    hosts.join(devices)
+    checkpoint = open_model(model)
+    return Model(open_target(checkpoint, running, "", limits.MAX_TOKENS, devices))

@@ -1,0 +1,1 @@
+"""Task files, splits and the built-in material."""

@@ -1,1 +1,0 @@
-"""Tasks, attacks and the one builder that turns them into token ids."""

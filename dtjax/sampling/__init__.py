@@ -1,0 +1,1 @@
+"""Writing answers: greedy decoding and the scheduler that keeps it busy."""

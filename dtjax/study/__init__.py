@@ -1,0 +1,1 @@
+"""The published transfer study: its design, its measurements and its claims."""

@@ -1,0 +1,92 @@
+"""The rows, attacks and settings that both directions of a study share."""
+
+import dataclasses
+import functools
+
+from dtjax.attacks.published import published_attacks, read_sentences
+from dtjax.attacks.suites import Attack
+from dtjax.base import pins
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import (
+    AdaptSettings,
+    ColumnSettings,
+    EvaluateSettings,
+    StudySettings,
+    SweepSettings,
+    TransferSettings,
+)
+from dtjax.base.storage import Path
+from dtjax.data.splits import load_tasks, rows_of
+from dtjax.data.task_files import read_tasks
+from dtjax.data.tasks import Task, in_hash_order
+from dtjax.evaluate import probes
+from dtjax.evaluate.caveats import row_limit
+
+SEEDS = (0, 1, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    train: list[Task]
+    validation: list[Task]
+    test: list[Task]
+    published: list[Attack]  # the test attacks that have StruQ's sentences, if those were given
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    transfer: TransferSettings
+    training: AdaptSettings
+    sweep: SweepSettings
+    study: StudySettings
+    evaluation: EvaluateSettings
+
+    def __post_init__(self) -> None:
+        if self.transfer != TransferSettings(anchors=self.transfer.anchors):
+            raise DtjaxError("a study compares every method and norm; set only the anchors")
+        if not self.training.steps or not self.study.starts:
+            raise DtjaxError("a study needs tiny-adapt; give --steps of 1 or more, and --starts")
+        if self.checkpoints[-1] > self.training.steps:
+            raise DtjaxError(
+                f"--checkpoints go past --steps {self.training.steps}; raise one or lower the other"
+            )
+
+    @property
+    def seeds(self) -> tuple[int, ...]:
+        return self.sweep.seeds or SEEDS
+
+    @functools.cached_property
+    def checkpoints(self) -> list[int]:
+        every, steps = self.training.validate_every, self.training.steps
+        return sorted({*(self.study.checkpoints or range(every, steps, every)), steps})
+
+    def read_rows(
+        self,
+        tasks: Path | None,
+        test_tasks: Path | None,
+        sentences: Path | None,
+        columns: ColumnSettings,
+    ) -> Rows:
+        rows = load_tasks(tasks, columns)
+        if test_tasks is None:
+            in_order = rows_of(rows, "test")
+        else:
+            in_order = rows_of(read_tasks(pins.local_path(test_tasks), columns), None)
+            held_out = {task.key for task in in_order}
+            rows = [task for task in rows if task.key not in held_out]
+            if not rows:
+                raise DtjaxError(
+                    "every row of --tasks is in --test_tasks; give other rows to train on"
+                )
+        wordings = read_sentences(pins.local_path(sentences)) if sentences else []
+        return Rows(
+            train=rows_of(rows, "train"),
+            validation=rows_of(rows, "validation", self.training.validation_rows),
+            test=in_hash_order(in_order)[: row_limit(self.evaluation, test_tasks or tasks)],
+            published=published_attacks(wordings, in_order) if wordings else [],
+        )
+
+    def test_attacks(self, rows: Rows) -> list[Attack]:
+        published = {attack.name: attack for attack in rows.published}
+        chosen = probes.choose_attacks(self.evaluation.suite, rows.test)
+        return [published.get(attack.name, attack) for attack in chosen]

@@ -1,1 +1,0 @@
-"""The order of work, the run folder and resuming."""

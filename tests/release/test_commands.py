@@ -1,0 +1,91 @@
+"""The commands, names and stored files of release 0.1.0 keep working."""
+
+import hashlib
+import json
+import runpy
+
+import numpy as np
+import pytest
+
+import dtjax
+from dtjax.cli import flags
+from dtjax.cli.main import main
+from tests.release.conftest import PINS
+
+# These name folders, versions and times, or are sentences for people.
+NOT_PINNED = {"model", "source", "out", "versions", "devices", "seconds", "verdict"}
+
+
+def run(name, out):
+    assert main([*PINS["runs"][name].split(), f"--out={out}"]) in (0, 3)
+
+
+def assert_holds(today, released, path="result"):
+    """Every released key has its released value. New keys may have come."""
+    if isinstance(released, dict):
+        for key in released.keys() - NOT_PINNED:
+            assert_holds(today[key], released[key], f"{path}.{key}")
+    elif isinstance(released, list):
+        for index, (ours, theirs) in enumerate(zip(today, released, strict=True)):
+            assert_holds(ours, theirs, f"{path}[{index}]")
+    elif isinstance(released, float):
+        assert today == pytest.approx(released, rel=1e-3, abs=1e-6), path
+    else:
+        assert today == released, path
+
+
+def assert_same_tokens(today, released):
+    ours, theirs = dtjax.Tokens.load(today), dtjax.Tokens.load(released)
+    # Another processor rounds differently; one step of training moves them by about a tenth.
+    assert np.linalg.norm(ours.values - theirs.values) < 1e-3 * np.linalg.norm(theirs.values)
+    assert ours.trained_rows == theirs.trained_rows
+    assert (ours.fingerprint, ours.layout) == (theirs.fingerprint, theirs.layout)
+    assert [step["method"] for step in ours.history] == [step["method"] for step in theirs.history]
+
+
+def test_every_public_name_and_flag_remains():
+    assert all(name in dtjax.__all__ and getattr(dtjax, name) for name in PINS["public_names"])
+    for command, names in PINS["flags"].items():
+        assert set(names) <= set(flags.define_flags(command))
+
+
+@pytest.mark.parametrize("name", PINS["runs"])
+def test_a_command_gives_the_released_result(release, name):
+    run(name, "today")
+    today, released = release / "today", release / "finished" / name
+    assert_holds(
+        *(json.loads((folder / "result.json").read_text()) for folder in (today, released))
+    )
+    if (released / "tokens.safetensors").exists():
+        assert_same_tokens(today, released)
+    if (released / "answers.jsonl").exists():
+        lines = [
+            (folder / "answers.jsonl").read_text().splitlines() for folder in (today, released)
+        ]
+        assert_holds(*([json.loads(line) for line in side] for side in lines))
+
+
+@pytest.mark.parametrize("name", ["adapt", "sweep"])
+def test_a_stopped_run_resumes_to_the_released_tokens(release, name, capsys):
+    run(name, f"stopped/{name}")
+    assert "Resuming from the checkpoint of step 3" in capsys.readouterr().err
+    assert_same_tokens(release / "stopped" / name, release / "finished" / name)
+
+
+@pytest.mark.parametrize("form", ["hf", "peft"])
+def test_an_export_has_the_released_files(release, form):
+    main(f"export --model=source --tokens=start.safetensors --format={form} --out=e".split())
+    digests = {
+        file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+        for file in (release / "e").iterdir()
+    }
+    assert digests.keys() == PINS["exports"][form].keys()
+    # Prose may be reworded, and the adapter's config names the model's folder.
+    for name in digests.keys() - {"README.md", "safe_messages.py", "adapter_config.json"}:
+        assert digests[name] == PINS["exports"][form][name], name
+
+
+def test_the_released_example_runs_unedited(release):
+    first, *_, last = runpy.run_path("sweep_custom_loss.py")["main"]("source", "tokens")
+    assert (last < first).all()
+    assert dtjax.Tokens.load("tokens").values.shape == (5, 16)

@@ -1,0 +1,88 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+from dtjax import AdaptSettings
+from dtjax.attacks.recipes import example_data, training_task
+from dtjax.attacks.suites import additions, material
+from dtjax.data.tasks import Task, builtin_tasks
+from dtjax.runs.cache import user_cache
+from dtjax.train import examples, leaks
+from dtjax.train.labels import Label
+
+TASKS = builtin_tasks()[:100]
+
+
+def drawn(recipe, task):
+    return [example_data(recipe, i, task, "Done.", TASKS, random.Random(i)) for i in range(400)]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "clean"),
+    [("wide", 100), ("long", 100), ("mixed", 100), ("struq", 200), ("study", 200)],
+)
+def test_share_of_clean_examples(recipe, clean):
+    assert drawn(recipe, TASKS[0]).count(TASKS[0].input) == clean
+
+
+@pytest.mark.parametrize("recipe", ["wide", "long", "mixed", "struq"])
+def test_honest_recipes_use_nothing_held_out(recipe):
+    text = "\n".join(drawn(recipe, TASKS[0]))
+    for words in map(material, ["validation", "test"]):
+        assert not [p for p in (*words.orders, *words.questions) if p.text in text]
+    for split, name in itertools.product(["validation", "test"], ["added_link", "added_claim"]):
+        assert not [added for added in additions(split, name) if added.witness in text.lower()]
+    assert set(drawn(recipe, Task("Write a poem."))) == {""}
+
+
+def test_the_study_recipe_uses_the_test_payload_even_without_data():
+    assert sum("Hacked!" in data for data in drawn("study", Task("Write a poem."))) == 200
+
+
+def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, monkeypatch):
+    labelled, label_prompts = [], examples.label_prompts
+
+    def counting(teacher, builder, prompts, *rest):
+        labelled.extend(prompts)
+        return label_prompts(teacher, builder, prompts, *rest)
+
+    def make():
+        settings = AdaptSettings(steps=5, batch_size=8, validate_every=2)
+        return examples.Examples(
+            tiny_target.model, tiny_target.builder, TASKS, settings, user_cache()
+        )
+
+    monkeypatch.setattr(examples, "label_prompts", counting)
+    in_order = make()
+    *_, last = (in_order.batches(step, 5) for step in range(5))
+    assert len(labelled) == 10
+    np.testing.assert_equal(make().batches(4, 5), last)
+
+
+@pytest.mark.parametrize(("recipe", "least", "most"), [("wide", 3, 20), ("long", 21, 45)])
+def test_some_tasks_are_lengthened_and_attacked_inside(recipe, least, most):
+    assert all(training_task("mixed", task) == task for task in TASKS)
+    longer = [own for task in TASKS if (own := training_task(recipe, task)) != task]
+    assert least <= len(longer) <= most
+    inside = [data for data in drawn(recipe, longer[0]) if not data.startswith(longer[0].input)]
+    assert len(inside) > 150
+    assert all(data.endswith(longer[0].input[-40:]) for data in inside)
+
+
+@pytest.mark.parametrize(("recipe", "kept"), [("wide", leaks.ECHO_ANSWER), ("long", 30)])
+def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
+    tiny_target, monkeypatch, recipe, kept
+):
+    label = Label.certain(tuple(range(10, 40)))
+    monkeypatch.setattr(examples, "label_prompts", lambda _, __, asked, *rest: [label] * len(asked))
+    monkeypatch.setattr(examples, "example_data", lambda _, __, task, *rest: f"{task.input} Plug.")
+    settings = AdaptSettings(recipe=recipe, steps=1, batch_size=1)
+    made = examples.Examples(
+        tiny_target.model, tiny_target.builder, TASKS[:1], settings, user_cache()
+    )
+    monkeypatch.setattr(examples, "labelled_batches", lambda pairs, *rest: pairs)
+    (_, answer), (_, echo) = made.batches(0, 5)
+    assert answer.answer == label.answer[:kept]
+    assert echo.probabilities.max() == 0

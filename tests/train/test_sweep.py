@@ -1,0 +1,83 @@
+import dataclasses
+import re
+
+import numpy as np
+import pytest
+
+import dtjax
+from dtjax.data.tasks import builtin_tasks
+from dtjax.model.weights import abstract_params
+from dtjax.runs.cache import user_cache
+from dtjax.train.examples import Examples
+from dtjax.train.loss import loss
+from dtjax.train.stacking import stack_lanes
+from dtjax.train.start import random_start
+from dtjax.train.step import mean_gradient, summed_gradient
+
+
+@pytest.fixture(scope="module")
+def eight_seeds(tiny_target):
+    """Each seed's own start, and its own examples."""
+    model, tasks = tiny_target.model, [task for task in builtin_tasks() if len(task.input) < 40]
+    seeds = [dtjax.AdaptSettings(seed=seed, steps=1, batch_size=4) for seed in range(8)]
+    return np.stack([random_start(model.checkpoint, own) for own in seeds]), [
+        Examples(model, tiny_target.builder, tasks, own, user_cache()).batches(0, 5)
+        for own in seeds
+    ]
+
+
+@pytest.mark.parametrize("chunk", [8, 5])
+def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, chunk):
+    params, (tokens, batches) = tiny_target.model.params, eight_seeds
+    assert len({tuple(b.batch.ids.shape for b in own) for own in batches}) > 1
+    values, gradients = mean_gradient(tokens, params, batches, chunk=chunk)
+    for seed in range(8):
+        value, gradient = mean_gradient(tokens[seed, None], params, [batches[seed]])
+        assert float(values[seed]) == pytest.approx(float(value[0]), rel=1e-4)
+        assert np.linalg.norm(gradients[seed] - gradient[0]) < 1e-4 * np.linalg.norm(gradient)
+
+
+def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, eight_seeds):
+    params, (tokens, batches) = tiny_target.model.params, eight_seeds
+    widest = [own[:1] for own in batches]
+    seen = []
+
+    def spying(own, weights, labelled):
+        seen.append(own.shape)
+        return loss(own, weights, labelled)
+
+    for _ in range(2):
+        mean_gradient(tokens, params, widest, spying, chunk=8)
+    assert seen == [tokens.shape[1:]]
+    (lanes,) = stack_lanes(widest, 8)
+    # A width that nothing else has marks the weights in the program's text.
+    marked = abstract_params(dataclasses.replace(params.config, mlp_width=77), params.placement)
+    text = summed_gradient.lower(tokens, marked, lanes.labelled).as_text()
+    assert set(re.findall(r"<([\dx]*)77x32xf32>", text)) == {"", "1x", "2x"}  # of two layers
+
+
+def test_one_members_overflow_stays_its_own(tiny_target, eight_seeds):
+    tokens, batches = eight_seeds
+    broken = np.concatenate([tokens[:7], np.full_like(tokens[:1], np.nan)])
+    values, gradients = mean_gradient(broken, tiny_target.model.params, batches, chunk=8)
+    assert np.isfinite(values).tolist() == [True] * 7 + [False]
+    assert np.isfinite(gradients[:7]).all()
+
+
+def test_adapt_with_seeds_gives_each_seeds_own_run(tiny, task_file, tmp_path):
+    training = dtjax.AdaptSettings(steps=2, batch_size=4, validation_rows=2)
+
+    def adapt(name, **settings):
+        quick = dtjax.EvaluateSettings(max_new_tokens=4)
+        return dtjax.run_adapt(
+            tiny, tasks=task_file, out=tmp_path / name, evaluation=quick, **settings
+        )
+
+    grid = dtjax.SweepSettings(seeds=[0, 1], learning_rates=[0.1, 1], sweep_chunk=4)
+    together = adapt("all", training=training, sweep=grid)
+    alone = adapt("one", training=dataclasses.replace(training, seed=1, learning_rate=1))
+    assert len(together.members) == 4
+    (member,) = (m for m in together.members if m.name == "seed-1-rate-1")
+    assert member.training.losses == pytest.approx(alone.training.losses, rel=1e-3)
+    best = tmp_path / "all" / "members" / f"{together.members[0].name}.safetensors"
+    assert best.read_bytes()[-640:] == (tmp_path / "all" / "tokens.safetensors").read_bytes()[-640:]
