@@ -7,8 +7,9 @@ import jax
 
 from dtjax.base import clock, progress, storage
 from dtjax.base.settings import DeviceSettings, ModelSettings
+from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.model.weights import Params, load_params
+from dtjax.model.weights import Params
 from dtjax.runtime.device import device_plan
 from dtjax.runtime.sharding import place
 
@@ -26,7 +27,7 @@ class LanguageModel:
 
     @functools.cached_property
     def params(self) -> Params:
-        mesh, heads = self.placement.mesh, self.config.kv_heads
+        mesh, heads = self.placement.mesh, self.config.num_kv_heads
         where = f" onto {self.placement.sizes}" if mesh.size > 1 else ""
         progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}{where}")
         if heads % mesh.shape["tensor"]:
@@ -48,5 +49,8 @@ class LanguageModel:
         """All that decides an answer, besides the prompt: weights, config, type and tokenizer."""
         config = dataclasses.asdict(dataclasses.replace(self.config, remat=False))
         del config["qkv_bias"]  # the weights imply it, and stored runs are keyed without it
+        for name in ("layers", "heads", "kv_heads"):  # stored runs are keyed by these spellings
+            config[name] = config.pop(f"num_{name}")
+        config["context"] = config.pop("context_length")
         checkpoint = self.checkpoint
         return storage.digest(checkpoint.weights_digest, checkpoint.tokenizer_digest(), config)

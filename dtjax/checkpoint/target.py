@@ -49,7 +49,7 @@ def open_target(
         checkpoint.name,
         settings.layout or layout or "template",
         checkpoint.eos_ids(),
-        checkpoint.config.context - token_count,
+        checkpoint.config.context_length - token_count,
     )
     if max(builder.tokenizer.added_ids.values(), default=0) >= checkpoint.config.vocab_size:
         raise DtjaxError(

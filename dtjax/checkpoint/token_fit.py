@@ -36,7 +36,7 @@ def check_fit(
         progress.warn(f"taking {checkpoint.name} to be {tokens.model}, which the tokens are for")
 
 
-def own_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Tokens | None:
+def load_matching_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Tokens | None:
     """Tokens that must already be this model's."""
     if reference is None:
         return None

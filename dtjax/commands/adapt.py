@@ -16,7 +16,7 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import open_model, target_for
-from dtjax.checkpoint.token_fit import own_tokens
+from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.adaptation import Adaptation
 from dtjax.data.splits import load_tasks
 from dtjax.evaluate import verdict
@@ -48,7 +48,7 @@ def run_adapt(
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
     checkpoint = open_model(model)
-    start = own_tokens(tokens, checkpoint)
+    start = load_matching_tokens(tokens, checkpoint)
     target = target_for(start, checkpoint, running, devices, training.num_tokens)
     # On the same mesh, since its batches are packed for it.
     shared = dataclasses.replace(devices, mesh=target.model.placement.sizes)

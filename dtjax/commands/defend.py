@@ -16,7 +16,7 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, open_target
-from dtjax.checkpoint.token_fit import own_tokens
+from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.adaptation import Adaptation
 from dtjax.commands.transfer import Transfer
 from dtjax.data.splits import load_tasks, rows_of
@@ -54,7 +54,7 @@ def run_defend(
     given = None if tokens is None else load_tokens(tokens, [source or model])
     own = load_attacks(attacks)
     checkpoint = open_model(model)
-    native = own_tokens(native_tokens, checkpoint)
+    native = load_matching_tokens(native_tokens, checkpoint)
     given = given or nearest_tokens(
         checkpoint,
         open_model(source) if source else None,

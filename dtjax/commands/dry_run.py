@@ -34,7 +34,7 @@ from dtjax.study.design import SEEDS
 from dtjax.train.labels import KEPT_TOKENS
 from dtjax.train.leaks import AVOIDED_TOKENS
 from dtjax.train.loss import LabelledBatch, Targets
-from dtjax.train.stacking import affordable_lanes
+from dtjax.train.stacking import max_stack_size
 from dtjax.train.step import summed_gradient
 
 _ALIGNING = ("defend", "transfer", "study", "geometry")
@@ -131,7 +131,7 @@ def _training(
     params: Params, settings: AdaptSettings, members: int, chunk: int | None
 ) -> Iterator[Program]:
     like, columns = params.placement.abstract, int(np.prod(_full_pack(params).ids.shape))
-    count = min(members, chunk or affordable_lanes(params, columns))
+    count = min(members, chunk or max_stack_size(params, columns))
     kept = {"cross_entropy": 1, "kl": KEPT_TOKENS, "unlikelihood": KEPT_TOKENS + AVOIDED_TOKENS}
     top = (count, columns, kept[settings.loss])
     targets = Targets(

@@ -11,7 +11,7 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, target_for
-from dtjax.checkpoint.token_fit import own_tokens
+from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.answering import Answerer
@@ -42,7 +42,7 @@ def run_evaluate(
     rows = rows_of(load_tasks(tasks, columns), split, row_limit(evaluation, tasks))
     own = load_attacks(attacks)
     checkpoint = open_model(model)
-    defence = own_tokens(tokens, checkpoint)
+    defence = load_matching_tokens(tokens, checkpoint)
     target = target_for(defence, checkpoint, running, devices)
     tester = Evaluator(
         Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),

@@ -4,7 +4,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, GenerateSettings, ModelSettings, PromptSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, target_for
-from dtjax.checkpoint.token_fit import own_tokens
+from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.tasks import Task
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
@@ -35,7 +35,7 @@ def run_generate(
             "the instruction or input is not valid Unicode; pass it as UTF-8"
         ) from error
     checkpoint = open_model(model)
-    defence = own_tokens(tokens, checkpoint)
+    defence = load_matching_tokens(tokens, checkpoint)
     target = target_for(defence, checkpoint, running, devices)
     answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
     probe = clean_probe(Task(instruction, input, origin="the prompt"))

@@ -22,7 +22,7 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.base.study_results import Claim, StudyResult
 from dtjax.checkpoint.target import carried_layout, open_model, open_target
-from dtjax.checkpoint.token_fit import own_tokens
+from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.evaluate import verdict
 from dtjax.evaluate.caveats import find_caveats
 from dtjax.evaluate.evaluator import Measurement
@@ -131,7 +131,7 @@ def _open_sides(
     devices: DeviceSettings,
 ) -> list[Side]:
     checkpoints = [open_model(model) for model, _ in named]
-    given = [own_tokens(t, c) for (_, t), c in zip(named, checkpoints, strict=True)]
+    given = [load_matching_tokens(t, c) for (_, t), c in zip(named, checkpoints, strict=True)]
     counts = {len(tokens.values) if tokens else design.training.num_tokens for tokens in given}
     if len(counts) > 1:
         raise DtjaxError(

@@ -15,7 +15,7 @@ from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import carried_layout, open_model
-from dtjax.checkpoint.token_fit import check_fit, own_tokens
+from dtjax.checkpoint.token_fit import check_fit, load_matching_tokens
 from dtjax.runs.folder import RunFolder, open_run
 from dtjax.runtime import hosts
 from dtjax.runtime.sharding import place
@@ -37,7 +37,7 @@ class Transfer:
     ) -> None:
         self.placement = place(devices.mesh_sizes, target.config)
         self.tokens, self._target, self._settings = tokens, target, settings
-        self.native = own_tokens(native_tokens, target)
+        self.native = load_matching_tokens(native_tokens, target)
         check_transfer(tokens, target, settings, self.native)
         self.source = open_model(source) if source else _recorded_source(tokens, target)
         self.anchors = match_anchors(self.source, target, settings.anchors)

@@ -28,8 +28,8 @@ def write_adapter(
         "num_virtual_tokens": len(tokens),
         "token_dim": config.width,
         "num_transformer_submodules": 1,
-        "num_attention_heads": config.heads,
-        "num_layers": config.layers,
+        "num_attention_heads": config.num_heads,
+        "num_layers": config.num_layers,
     }
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
     weights = {"prompt_embeddings": tokens}

@@ -21,11 +21,11 @@ class ModelConfig:
     vocab_size: int
     width: int
     mlp_width: int
-    layers: int
-    heads: int
-    kv_heads: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    context: int
+    context_length: int
     norm_eps: float
     rope_theta: float
     rope_scaling: RopeScaling | None
@@ -37,8 +37,8 @@ class ModelConfig:
     @property
     def layer_weights(self) -> int:
         """In the matrices of all layers."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.layers * self.width * (attention + 3 * self.mlp_width)
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        return self.num_layers * self.width * (attention + 3 * self.mlp_width)
 
     @property
     def itemsize(self) -> int:
@@ -78,11 +78,11 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
             vocab_size=raw["vocab_size"],
             width=raw["hidden_size"],
             mlp_width=raw["intermediate_size"],
-            layers=raw["num_hidden_layers"],
-            heads=heads,
-            kv_heads=raw.get("num_key_value_heads") or heads,
+            num_layers=raw["num_hidden_layers"],
+            num_heads=heads,
+            num_kv_heads=raw.get("num_key_value_heads") or heads,
             head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-            context=raw.get("max_position_embeddings", 2048),
+            context_length=raw.get("max_position_embeddings", 2048),
             norm_eps=raw.get("rms_norm_eps", 1e-6),
             rope_theta=float(rope.get("rope_theta", raw.get("rope_theta", 10_000))),
             rope_scaling=scaling,

@@ -73,9 +73,9 @@ class Layer(nn.Module):
             return projected.reshape(rows, width, count, -1)
 
         h = rms_norm(x, weight("attention_norm", d), c.norm_eps)
-        q = rotate(heads("query", h, c.heads), rotation) * c.head_dim**-0.5
-        q = q.reshape(rows, width, c.kv_heads, -1, c.head_dim)
-        k, v = rotate(heads("key", h, c.kv_heads), rotation), heads("value", h, c.kv_heads)
+        q = rotate(heads("query", h, c.num_heads), rotation) * c.head_dim**-0.5
+        q = q.reshape(rows, width, c.num_kv_heads, -1, c.head_dim)
+        k, v = rotate(heads("key", h, c.num_kv_heads), rotation), heads("value", h, c.num_kv_heads)
         q, k, v = (constrain(part, "batch", None, "heads") for part in (q, k, v))
         if isinstance(context, Past):
             mixed = attend_cached(q[:, 0], k[:, 0], v[:, 0], context, index, plan)
@@ -86,7 +86,7 @@ class Layer(nn.Module):
         h = rms_norm(x, weight("mlp_norm", d), c.norm_eps)
         gate, up = (linear(name, h, c.mlp_width, "mlp") for name in ("gate", "up"))
         x += linear("down", nn.silu(gate) * up, d, None)
-        by_pool = (plan.batch_shards, -1, c.kv_heads, c.head_dim)
+        by_pool = (plan.batch_shards, -1, c.num_kv_heads, c.head_dim)
         return x, KeyValues(*(part.reshape(by_pool).swapaxes(1, 2) for part in (k, v)))
 
 
@@ -110,7 +110,7 @@ class Decoder(nn.Module):
             check_constancy_invariants=False,
         )(c, self.placement, name="layers")
         x = self.placement.constrain(x, "batch")
-        x, fresh = layers(x, jnp.arange(c.layers), (jnp.cos(angles), jnp.sin(angles)), context)
+        x, fresh = layers(x, jnp.arange(c.num_layers), (jnp.cos(angles), jnp.sin(angles)), context)
         gain = self.param("final_norm", nn.initializers.ones, (c.width,), c.dtype)
         return rms_norm(x, gain, c.norm_eps), fresh
 
@@ -137,7 +137,7 @@ def read_batch(
     return run_decoder(params, x, positions, segment_mask(segment_ends))
 
 
-def logits(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
+def unembed(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
     return project(hidden, params.head, params.placement.plan, jnp.float32)
 
 
@@ -146,4 +146,4 @@ def forward(
     params: Params, tokens: Float[Array, "k d"], batch: Batch
 ) -> Float[Array, "rows width vocab"]:
     """Next-token logits at every column."""
-    return logits(params, read_batch(params, tokens, batch)[0])
+    return unembed(params, read_batch(params, tokens, batch)[0])

@@ -31,7 +31,7 @@ class Past(NamedTuple):
 
 
 def cache_shape(config: ModelConfig, placement: Placement, slots: int) -> tuple[int, ...]:
-    return config.layers, placement.shards("batch"), config.kv_heads, slots, config.head_dim
+    return config.num_layers, placement.shards("batch"), config.num_kv_heads, slots, config.head_dim
 
 
 def empty_cache(config: ModelConfig, placement: Placement, slots: int) -> KeyValues:

@@ -15,7 +15,7 @@ class Stored(NamedTuple):
 
 def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
     d, mlp = config.width, config.mlp_width
-    q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
     tensors = {
         "attention_norm": Stored("input_layernorm.weight", (d,)),
         "query": Stored("self_attn.q_proj.weight", (q, d), ("heads", "width")),
@@ -38,7 +38,7 @@ def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     table = config.vocab_size, config.width
     layers = {
         stored.key.format(layer): stored.shape
-        for layer in range(config.layers)
+        for layer in range(config.num_layers)
         for stored in layer_tensors(config).values()
     }
     head = {} if config.tied_head else {HEAD: table}

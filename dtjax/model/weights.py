@@ -7,14 +7,11 @@ from typing import Any
 
 import flax.struct
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from dtjax.checkpoint.reader import Checkpoint
 from dtjax.model.config import ModelConfig
 from dtjax.model.tensors import EMBEDDING, FINAL_NORM, HEAD, Stored, layer_tensors
-from dtjax.runtime.sharding import Index, Placement
+from dtjax.runtime.sharding import Placement
 
 
 @flax.struct.dataclass
@@ -50,7 +47,7 @@ def build_params(
         Stored, shape=(config.vocab_size, config.width), axes=("vocab", "width")
     )
     layers = {
-        name: make(Stored(key, (config.layers, *shape), (None, *axes)), sliced)
+        name: make(Stored(key, (config.num_layers, *shape), (None, *axes)), sliced)
         for name, (key, shape, axes) in layer_tensors(config).items()
     }
     final_norm = make(Stored(FINAL_NORM, (config.width,)), config.dtype)
@@ -69,29 +66,3 @@ def abstract_params(config: ModelConfig, placement: Placement) -> Params:
     return build_params(
         config, placement, lambda t, held_as: placement.abstract(t.shape, held_as, t.axes)
     )
-
-
-def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placement) -> Params:
-    dtype = jnp.dtype(config.dtype)
-
-    def load(stored: Stored, held_as: str) -> Array:
-        key, shape, axes = stored
-
-        @functools.cache  # replicas of a share are read once
-        def read(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
-            index = tuple(slice(*pair) for pair in bounds)
-            if "{}" not in key:
-                return checkpoint.tensor(key, shape, index).astype(dtype, copy=False)
-            stack = np.empty([stop - start for start, stop in bounds], dtype)
-            for layer in range(config.layers):
-                stack[layer] = checkpoint.tensor(key.format(layer), shape[1:], index[1:])
-            return stack
-
-        def share(index: Index) -> np.ndarray:
-            bounds = tuple(s.indices(n)[:2] for s, n in zip(index, shape, strict=True))
-            return read(bounds).view(jnp.dtype(held_as))
-
-        # Waiting frees this tensor's host copy before the next one is read.
-        return jax.block_until_ready(placement.assemble(shape, axes, share))
-
-    return build_params(config, placement, load)

@@ -25,7 +25,7 @@ class DevicePlan:
     row_width: int  # tokens in a packed row
     row_step: int  # a narrower row is a multiple of this
     rows_per_pack: int
-    lanes: int  # the most packs of a sweep in one vmapped call
+    max_stack_size: int  # the most packs of a sweep in one vmapped call
     query_block: int  # queries per block of attention in a packed row
     loss_chunk: int  # answer positions whose logits exist at one time
     decode_rows: tuple[int, ...]  # the batch sizes that decoding is compiled for
@@ -50,7 +50,7 @@ _CPU = DevicePlan(
     row_width=512,
     row_step=64,
     rows_per_pack=1,
-    lanes=1,  # one pack already fills a CPU; more only add padding and cache misses
+    max_stack_size=1,  # one pack already fills a CPU; more only add padding and cache misses
     query_block=128,
     loss_chunk=64,
     decode_rows=(4, 16, 32, 64, 128),
@@ -66,7 +66,7 @@ _ACCELERATOR = DevicePlan(
     row_width=512,
     row_step=256,
     rows_per_pack=8,
-    lanes=16,
+    max_stack_size=16,
     query_block=512,
     loss_chunk=512,
     decode_rows=(8, 32, 128, 256),

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -14,7 +14,6 @@ from jaxtyping import Array
 
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import MESH_AXES
-from dtjax.model.config import ModelConfig
 from dtjax.runtime.device import DevicePlan, device_plan, memory_bytes
 
 # From the logical axes of arrays to the axes of the mesh. Tokens have none, so they are replicated.
@@ -30,6 +29,16 @@ _WEIGHT_SHARE = 1 / 3  # of a device's memory, beyond which a mesh of our choice
 
 Axes = Sequence[str | None]  # of an array's first dimensions; the rest are whole
 Index = tuple[slice, ...]
+
+
+class ModelSize(Protocol):
+    """What the choice of a mesh needs to know of a model."""
+
+    @property
+    def weight_bytes(self) -> int: ...
+
+    @property
+    def num_kv_heads(self) -> int: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +106,7 @@ def fetch(x: Any) -> np.ndarray:
 
 
 def place(
-    sizes: Mapping[str, int] | None, config: ModelConfig, devices: Sequence[Any] | None = None
+    sizes: Mapping[str, int] | None, config: ModelSize, devices: Sequence[Any] | None = None
 ) -> Placement:
     """`sizes` are the user's. On one host they may leave devices out."""
     devices = devices or jax.devices()
@@ -116,12 +125,12 @@ def place(
     return Placement(Mesh(grid, MESH_AXES))
 
 
-def _suitable_sizes(config: ModelConfig, devices: Sequence[Any]) -> dict[str, int]:
+def _suitable_sizes(config: ModelSize, devices: Sequence[Any]) -> dict[str, int]:
     """Splits the weights no further than memory demands, by heads first; the rest share rows."""
     count, memory = len(devices), memory_bytes(devices[0]) or math.inf
     divisors = [n for n in range(1, count + 1) if count % n == 0]
     split = next((n for n in divisors if config.weight_bytes / n <= _WEIGHT_SHARE * memory), count)
-    tensor = math.gcd(split, config.kv_heads)
+    tensor = math.gcd(split, config.num_kv_heads)
     if devices[0].platform != "tpu":  # links between hosts are too slow for it
         tensor = math.gcd(tensor, count // jax.process_count())
     return {"data": count // split, "fsdp": split // tensor, "tensor": tensor}

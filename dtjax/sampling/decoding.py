@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.decoder import logits, read_batch, run_decoder
+from dtjax.model.decoder import read_batch, run_decoder, unembed
 from dtjax.model.kv_cache import KeyValues, Past, write_slots
 from dtjax.model.products import rows_of
 from dtjax.model.weights import Params
@@ -67,7 +67,7 @@ def decode(
         past = Past(cache, slots, jnp.where(live, lengths, 0))
         x = rows_of(params.embedding, last_ids, params.placement.plan)[:, None]
         hidden, fresh = run_decoder(params, x, lengths[:, None], past)
-        ids = _likeliest(logits(params, hidden[:, 0]))
+        ids = _likeliest(unembed(params, hidden[:, 0]))
         slot = jnp.take_along_axis(slots, lengths[:, None], 1)[:, 0]
         cache = write_slots(cache, fresh, jnp.where(live, slot, SPARE_SLOT), params.placement)
         remaining = jnp.where(live & ~jnp.isin(ids, stop_ids), remaining - 1, 0)

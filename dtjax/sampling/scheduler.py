@@ -54,8 +54,8 @@ def generate(
 def affordable_slots(params: Params) -> int:
     """In each pool of the cache."""
     c, placement = params.config, params.placement
-    heads = c.kv_heads // placement.shards("heads", c.kv_heads)
-    slot_bytes = 2 * c.layers * heads * c.head_dim * placement.plan.activation_bytes(c.dtype)
+    heads = c.num_kv_heads // placement.shards("heads", c.num_kv_heads)
+    slot_bytes = 2 * c.num_layers * heads * c.head_dim * placement.plan.activation_bytes(c.dtype)
     budget = cache_budget_bytes(placement.device, params.bytes_per_device)
     return min(budget // slot_bytes, placement.plan.decode_rows[-1] * _SLOTS_PER_ROW)
 

@@ -12,7 +12,7 @@ from dtjax.base import progress
 from dtjax.base.settings import AdaptSettings
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.model.decoder import logits
+from dtjax.model.decoder import unembed
 from dtjax.model.weights import Params
 from dtjax.runs.cache import Store
 from dtjax.runtime.packing import Ids
@@ -78,7 +78,7 @@ def label_prompts(
 
 @functools.partial(jax.jit, static_argnames="count")
 def _likeliest(params: Params, hidden: Float[Array, "n d"], count: int) -> tuple[Array, Array]:
-    values, ids = jax.lax.top_k(logits(params, hidden), count)
+    values, ids = jax.lax.top_k(unembed(params, hidden), count)
     return ids, jax.nn.softmax(values)
 
 

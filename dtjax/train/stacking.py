@@ -18,24 +18,26 @@ from dtjax.runtime.sharding import Placement
 from dtjax.train.loss import LabelledBatch, Targets
 
 
-class Lanes(NamedTuple):
+class BatchStack(NamedTuple):
     labelled: LabelledBatch  # every leaf has a leading axis of lanes
     members: Int[Array | np.ndarray, " lanes"]  # whose batch each is; -1 where it only fills up
 
 
-def affordable_lanes(params: Params, tokens_in_lane: int) -> int:
+def max_stack_size(params: Params, tokens_in_lane: int) -> int:
     """By what the backward pass keeps of each layer, and works on in one."""
     c, placement = params.config, params.placement
-    split = 2 * (c.mlp_width + (c.heads + c.kv_heads) * c.head_dim) // placement.shards("mlp")
+    split = (
+        2 * (c.mlp_width + (c.num_heads + c.num_kv_heads) * c.head_dim) // placement.shards("mlp")
+    )
     projections = 2 * c.width + split
-    kept = c.layers * (c.width if c.remat else projections) + 4 * projections
+    kept = c.num_layers * (c.width if c.remat else projections) + 4 * projections
     token_bytes = kept * placement.plan.activation_bytes(c.dtype)
     lane_bytes = tokens_in_lane // placement.shards("batch") * token_bytes
     fitting = activation_budget_bytes(placement.device, params.bytes_per_device) // lane_bytes
-    return max(1, min(fitting, placement.plan.lanes))
+    return max(1, min(fitting, placement.plan.max_stack_size))
 
 
-def stack_lanes(batches: Sequence[Sequence[LabelledBatch]], count: int) -> Iterator[Lanes]:
+def stack_batches(batches: Sequence[Sequence[LabelledBatch]], count: int) -> Iterator[BatchStack]:
     owned = [(member, labelled) for member, own in enumerate(batches) for labelled in own]
     owned.sort(key=lambda entry: entry[1].batch.ids.shape[::-1], reverse=True)
     for start in range(0, len(owned), count):
@@ -44,13 +46,13 @@ def stack_lanes(batches: Sequence[Sequence[LabelledBatch]], count: int) -> Itera
         rows, width = np.max([part.batch.ids.shape for part in parts], axis=0)
         targets = max(rows * width, *(len(part.targets.places) for part in parts))
         padded = [_padded(part, rows, width, targets) for part in parts]
-        yield Lanes(jax.tree.map(lambda *x: np.stack(x), *padded), np.array(members, np.int32))
+        yield BatchStack(jax.tree.map(lambda *x: np.stack(x), *padded), np.array(members, np.int32))
 
 
-def place_lanes(lanes: Lanes, placement: Placement) -> Lanes:
+def place_stack(lanes: BatchStack, placement: Placement) -> BatchStack:
     batch = placement.put(lanes.labelled.batch, None, "batch")
     targets, members = placement.put((lanes.labelled.targets, lanes.members))
-    return Lanes(LabelledBatch(batch, targets), members)
+    return BatchStack(LabelledBatch(batch, targets), members)
 
 
 def _padded(labelled: LabelledBatch, rows: int, width: int, targets: int) -> LabelledBatch:

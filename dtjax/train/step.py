@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from dtjax.model.weights import Params
 from dtjax.train.loss import LabelledBatch, loss
-from dtjax.train.stacking import affordable_lanes, place_lanes, stack_lanes
+from dtjax.train.stacking import max_stack_size, place_stack, stack_batches
 
 Batches = Sequence[Sequence[LabelledBatch]]  # of one step, for each member
 Loss = Callable[[Float[Array, "k d"], Params, LabelledBatch], Float[Array, ""]]
@@ -101,11 +101,11 @@ def mean_gradient(
     if len(batches) != len(tokens) or not all(batches):
         raise ValueError(f"each of the {len(tokens)} members needs a list of batches of its own")
     largest = max(labelled.batch.ids.size for own in batches for labelled in own)
-    count = min(len(tokens), chunk or affordable_lanes(params, largest))
+    count = min(len(tokens), chunk or max_stack_size(params, largest))
     zeros = np.zeros(len(tokens), np.float32), np.zeros(tokens.shape, np.float32)
     tokens, sums = params.placement.put((tokens, zeros))
-    for lanes in stack_lanes(batches, count):
-        labelled, members = place_lanes(lanes, params.placement)
+    for lanes in stack_batches(batches, count):
+        labelled, members = place_stack(lanes, params.placement)
         parts = summed_gradient(_of_lanes(tokens, members), params, labelled, loss)
         sums = _added(sums, parts, members)
     totals = np.array([sum(labelled.targets.total for labelled in own) for own in batches])

@@ -10,7 +10,7 @@ from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import Examples
 from dtjax.train.loss import loss
-from dtjax.train.stacking import stack_lanes
+from dtjax.train.stacking import stack_batches
 from dtjax.train.start import random_start
 from dtjax.train.step import mean_gradient, summed_gradient
 
@@ -49,7 +49,7 @@ def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, e
     for _ in range(2):
         mean_gradient(tokens, params, widest, spying, chunk=8)
     assert seen == [tokens.shape[1:]]
-    (lanes,) = stack_lanes(widest, 8)
+    (lanes,) = stack_batches(widest, 8)
     # A width that nothing else has marks the weights in the program's text.
     marked = abstract_params(dataclasses.replace(params.config, mlp_width=77), params.placement)
     text = summed_gradient.lower(tokens, marked, lanes.labelled).as_text()
