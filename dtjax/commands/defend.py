@@ -1,6 +1,7 @@
 """`dtjax defend`: align, validate, adapt if needed, then test once."""
 
 from dtjax.align.nearest_tokens import nearest_tokens
+from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import load_attacks
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
@@ -18,7 +19,6 @@ from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.adaptation import Adaptation
-from dtjax.commands.transfer import Transfer
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.answering import Answerer
@@ -77,7 +77,10 @@ def run_defend(
     caveats = find_caveats(given, test_rows, evaluation, own)
 
     with open_run(out, "defend", checkpoint) as folder:
-        moved, alignment = move.run(folder) if move else (None, None)
+        moved, alignment = None, None
+        if move:
+            with folder.stage("transfer"):
+                moved, alignment = move.run(folder.stages)
         (adapted,) = adaptation.run(folder, moved, stop_when_halved=True)
         with folder.stage("test"):
             measured = {"undefended": tester.undefended}

@@ -1,13 +1,12 @@
 """`dtjax geometry`: what the map does to tokens. It reads nothing but the embedding tables."""
 
 from dtjax.align.geometry import map_geometry, with_tokens
-from dtjax.align.transfer import carry, fit_map
+from dtjax.align.transfer import Transfer, carry, fit_map
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.storage import Path
 from dtjax.base.study_results import Geometry, GeometryResult
 from dtjax.checkpoint.target import open_model
-from dtjax.commands.transfer import Transfer
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.loading import load_tokens

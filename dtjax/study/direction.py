@@ -11,12 +11,11 @@ from jaxtyping import Float
 
 from dtjax.align.anchors import Anchors
 from dtjax.align.geometry import map_geometry, with_tokens
-from dtjax.align.transfer import carry, fit_map, rescale
+from dtjax.align.transfer import carried, carry, fit_map, rescale
 from dtjax.base import study_results as names
 from dtjax.base.settings import TransferSettings
 from dtjax.base.study_results import Comparison, Cost, Curve, Direction, Geometry, Norms
 from dtjax.commands.adaptation import random_tokens
-from dtjax.commands.transfer import carried
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.runs.cache import Meter
 from dtjax.runs.folder import RunFolder
