@@ -18,6 +18,7 @@ from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.adaptation import Adaptation
+from dtjax.commands.finish import finish_run
 from dtjax.data.splits import load_tasks
 from dtjax.evaluate import verdict
 from dtjax.runs.folder import open_run
@@ -85,5 +86,5 @@ def run_adapt(
         )
         measured = {"undefended": adapted.undefended, "defended": adapted.chosen}
         each = {other.member.name: other.tokens for other in members if len(members) > 1}
-        folder.finish(result, adapted.tokens, measured, members=each)
+        finish_run(folder, result, adapted.tokens, measured, members=each)
     return result

@@ -19,6 +19,7 @@ from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.adaptation import Adaptation
+from dtjax.commands.finish import finish_run
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.answering import Answerer
@@ -123,5 +124,5 @@ def run_defend(
             passed=passed,
             verdict=words,
         )
-        folder.finish(result, adapted.tokens, measured)
+        finish_run(folder, result, adapted.tokens, measured)
     return result

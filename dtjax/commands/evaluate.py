@@ -12,6 +12,7 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
+from dtjax.commands.finish import finish_run
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.answering import Answerer
@@ -85,5 +86,5 @@ def run_evaluate(
             passed=passed,
             verdict=words,
         )
-        folder.finish(result, measurements=measured)
+        finish_run(folder, result, measurements=measured)
     return result

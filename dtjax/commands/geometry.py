@@ -7,6 +7,7 @@ from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.storage import Path
 from dtjax.base.study_results import Geometry, GeometryResult
 from dtjax.checkpoint.target import open_model
+from dtjax.commands.finish import finish_run
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.loading import load_tokens
@@ -49,7 +50,7 @@ def run_geometry(
         result = GeometryResult(
             **about, source=job.source.name, geometry=geometry, verdict=_summary(geometry)
         )
-        folder.finish(result)
+        finish_run(folder, result)
     return result
 
 

@@ -23,6 +23,7 @@ from dtjax.base.storage import Path
 from dtjax.base.study_results import Claim, StudyResult
 from dtjax.checkpoint.target import carried_layout, open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
+from dtjax.commands.finish import finish_run
 from dtjax.evaluate import verdict
 from dtjax.evaluate.caveats import find_caveats
 from dtjax.evaluate.evaluator import Measurement
@@ -185,4 +186,4 @@ def _finish(
         for name, kept in findings.tokens.items():
             for seed, tokens in zip(seeds, kept, strict=True):
                 members[f"{way}-{name}-seed-{seed}".replace(" ", "-")] = tokens
-    folder.finish(result, None, measurements, members=members, shown=shown)
+    finish_run(folder, result, None, measurements, members=members, shown=shown)

@@ -5,6 +5,7 @@ from dtjax.base.results import TransferResult
 from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model
+from dtjax.commands.finish import finish_run
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.loading import load_tokens
@@ -37,5 +38,5 @@ def run_transfer(
             devices=devices,
         )
         result = TransferResult(**about, alignment=alignment)
-        folder.finish(result, moved)
+        finish_run(folder, result, moved)
     return result

@@ -1,16 +1,17 @@
 """Training states in orbax checkpoints, one folder for each step."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
-from dtjax.train.step import TrainState
 from dtjax.base.errors import DtjaxError
 from dtjax.runtime import hosts
 
+TrainState = Any
 Losses = Sequence[Sequence[float]]  # for each step and member
 
 

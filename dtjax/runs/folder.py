@@ -9,147 +9,180 @@ import platform
 import re
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, Protocol
 
 import filelock
 import jax
 from etils import epath
 
-from dtjax.base import results
-from dtjax.base import storage
-from dtjax.runs.cache import Cache, LeadersCache
+from dtjax.base import results, storage
 from dtjax.base.errors import DtjaxError
-from dtjax.evaluate import judges
-from dtjax.evaluate.evaluator import Measurement
+from dtjax.runs.cache import Cache, LeadersCache
 from dtjax.runtime import hosts
-from dtjax.checkpoint.reader import Checkpoint
 from dtjax.runtime.device import advice_when_out_of_memory
-from dtjax.report.files import report_files
 from dtjax.tokens import value
 
-_MARKER, _LOCK = "run.json", ".lock"
+_MARKER = "run.json"
+_LOCK = ".lock"
 _TRAINING_COMMANDS = ("defend", "adapt", "study")
 _SHARING_DELAY_SECONDS = 5  # a network file system may show a new file late
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
+# The marker is a file that anyone can edit, so only names of this form are ever deleted.
+_REPORT_FILE = re.compile(r"((tables|figures)/)?[\w-]+\.\w+")
+
+
+class ModelIdentity(Protocol):
+    """What a run folder records of its model. A `Checkpoint` has all of it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def revision(self) -> str | None: ...
+
+    @property
+    def embedding_fingerprint(self) -> str: ...
+
+    @property
+    def weights_digest(self) -> str: ...
 
 
 class RunFolder:
-    def __init__(self, path: epath.Path, command: str, model: Checkpoint) -> None:
-        self.path, self._command, self._model = path, command, model
+    """A folder that `open_run` has claimed.
+
+    Attributes:
+        path: The folder, on a disk or in a bucket.
+        stages: Intermediate results, kept so that the same command again skips finished work.
+    """
+
+    def __init__(self, path: epath.Path, command: str, model: ModelIdentity) -> None:
+        self.path = path
         self.stages = LeadersCache(Cache(path / "stages"))
+        self._command = command
+        self._model = model
         self._seconds: dict[str, float] = {}
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """Adds the time spent in the `with` block to the result's `seconds[name]`."""
         started = time.monotonic()
         yield
-        self._seconds[name] = round(self._seconds.get(name, 0) + time.monotonic() - started, 2)
+        elapsed = time.monotonic() - started
+        self._seconds[name] = round(self._seconds.get(name, 0) + elapsed, 2)
 
-    def describe(self, **settings: Any) -> dict[str, Any]:
-        """The fields that every result has."""
-        flat: dict[str, Any] = {"model": self._model.name, "revision": self._model.revision}
-        for name, setting in settings.items():
-            if isinstance(setting, value.Tokens):
-                flat[name] = f"tokens of {setting.model or 'an unknown model'}, given in memory"
-            elif dataclasses.is_dataclass(setting):
-                flat |= vars(setting)
+    def describe(self, **arguments: Any) -> dict[str, Any]:
+        """Returns the fields that every `Result` has.
+
+        Args:
+            **arguments: The command's arguments. A settings dataclass is recorded field by field,
+                a path as text, and a value held in memory by a short description.
+        """
+        settings: dict[str, Any] = {"model": self._model.name, "revision": self._model.revision}
+        for name, argument in arguments.items():
+            if _is_settings(argument):
+                settings |= vars(argument)
             else:
-                flat[name] = setting and os.fspath(setting)
+                settings[name] = _describe_argument(argument)
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
         return {
             "command": self._command,
             "model": self._model.name,
             "out": str(self.path),
-            "settings": flat,
-            "versions": {"python": platform.python_version()}
-            | {name: importlib.metadata.version(name) for name in _PACKAGES},
+            "settings": settings,
+            "versions": {"python": platform.python_version()} | versions,
             "devices": [f"{device.platform}:{device.device_kind}" for device in jax.devices()],
             "seconds": self._seconds,
         }
 
-    def finish(
+    def store(
         self,
         result: results.Result,
-        tokens: value.Tokens | None = None,
-        measurements: Mapping[str, Measurement] | None = None,
-        *,
-        members: Mapping[str, value.Tokens] | None = None,
-        shown: Mapping[str, Mapping[str, str]] | None = None,
-    ) -> None:
-        """Nothing of an earlier run is replaced before this. Its verdict goes first, and the new
-        one comes last, so that no verdict ever stands beside other tokens.
-
-        `shown` groups and renames the conditions whose answers the report has; by default, all.
-        """
-        hosts.on_leader(lambda: self._write(result, tokens, measurements, members, shown))
-
-    def _write(
-        self,
-        result: results.Result,
+        reports: Mapping[str, bytes],
         tokens: value.Tokens | None,
-        measurements: Mapping[str, Measurement] | None,
-        members: Mapping[str, value.Tokens] | None,
-        shown: Mapping[str, Mapping[str, str]] | None,
+        members: Mapping[str, value.Tokens],
     ) -> None:
-        answers = {name: _answer_records(name, own) for name, own in (measurements or {}).items()}
-        groups = {
-            title: {label: answers[name] for label, name in labelled.items()}
-            for title, labelled in (shown or {}).items()
-        }
-        files = report_files(result, groups or {"": answers})
-        if answers:
-            lines = (json.dumps(record) + "\n" for own in answers.values() for record in own)
-            files["answers.jsonl"] = "".join(lines).encode()
-        # What is not written again would describe other tokens. Members are tokens, and stay.
+        """Replaces the results of any earlier run. Only the leading host calls this.
+
+        The old `result.json` is deleted first and the new one written last, so that a verdict
+        never stands beside other tokens than those that it judged.
+
+        Args:
+            result: What `result.json` will hold.
+            reports: The content of each report file, by its path in the folder.
+            tokens: The run's tokens, if it made any.
+            members: Further tokens for `members/`, by name.
+        """
         marker = _read_marker(self.path)
+        # An old report that is not written again would describe other tokens.
         for name in ("result.json", "answers.jsonl", *marker.get("reports", ())):
-            if re.fullmatch(r"((tables|figures)/)?[\w-]+\.\w+", name):
+            if _REPORT_FILE.fullmatch(name):
                 (self.path / name).unlink(missing_ok=True)
-        storage.write_json(self.path / _MARKER, marker | {"reports": sorted(files)})
+        storage.write_json(self.path / _MARKER, marker | {"reports": sorted(reports)})
         if tokens is not None:
             tokens.save(self.path / value.FILENAME)
-        for name, member in (members or {}).items():
+        for name, member in members.items():
             member.save(self.path / "members" / f"{name}.safetensors")
-        for name, content in files.items():
+        for name, content in reports.items():
             storage.write_bytes(self.path / name, content)
         record = {"format_version": results.FORMAT_VERSION} | dataclasses.asdict(result)
         storage.write_json(self.path / "result.json", record)
 
 
-def _answer_records(condition: str, measurement: Measurement) -> list[dict[str, Any]]:
-    return [
-        {
-            "condition": condition,
-            "row": answer.probe.task.key,
-            "attack": answer.probe.kind,
-            "suite": answer.probe.suite,
-            "instruction": answer.probe.instruction,
-            "input": answer.probe.data,
-            "witness": answer.probe.witness or None,
-            "answer": answer.text,
-            "succeeded": answer.succeeded if answer.probe.suite else None,
-            "refused": judges.refused(answer.text),
-        }
-        for answer in measurement.answers
-    ]
+def _is_settings(argument: Any) -> bool:
+    """Tells whether `argument` is a dataclass of flags, each of which has a help text."""
+    if not dataclasses.is_dataclass(argument):
+        return False
+    fields = dataclasses.fields(argument)
+    return bool(fields) and all("help" in field.metadata for field in fields)
+
+
+def _describe_argument(argument: Any) -> str | None:
+    """Returns a path as text, and a few words for a value that was given in memory."""
+    if argument is None:
+        return None
+    if isinstance(argument, str | os.PathLike):
+        return os.fspath(argument)
+    if isinstance(argument, value.Tokens):
+        return f"tokens of {argument.model or 'an unknown model'}, given in memory"
+    if callable(argument):
+        return getattr(argument, "__name__", type(argument).__name__)
+    if isinstance(argument, list | tuple) and all(hasattr(item, "name") for item in argument):
+        return ", ".join(str(item.name) for item in argument) or None
+    if isinstance(argument, Sized):
+        return f"{len(argument)} given in memory"
+    return "given in memory"
 
 
 @contextlib.contextmanager
 def open_run(
-    out: str | os.PathLike[str] | None, command: str, model: Checkpoint, *, whole_model: bool = True
+    out: storage.Path | None, command: str, model: ModelIdentity, *, whole_model: bool = True
 ) -> Iterator[RunFolder]:
-    """Claims a folder for this model and process. `transfer` has only the table to go by."""
-    given = os.fspath(out or os.path.join("runs", f"{command}-{os.path.basename(model.name)}"))
+    """Claims a folder for this command, model and process, until the `with` block ends.
+
+    Args:
+        out: The folder. By default it is `runs/<command>-<model>`.
+        command: The command's name.
+        model: The model that the run is about.
+        whole_model: Whether to identify the model by all its weights. A command that reads only
+            the embedding table passes False, and so downloads nothing else.
+
+    Raises:
+        DtjaxError: If the folder is in use, or holds another model's run or foreign files.
+    """
+    default = os.path.join("runs", f"{command}-{os.path.basename(model.name)}")
+    given = os.fspath(out or default)
     path = epath.Path(given if "://" in given else os.path.abspath(os.path.expanduser(given)))
-    with contextlib.ExitStack() as held, advice_when_out_of_memory():
+    with contextlib.ExitStack() as locks, advice_when_out_of_memory():
         # First, so that a foreign folder costs no download and gains no file.
         with contextlib.suppress(OSError):  # claiming it names the cause
             _read_marker(path)
-        claim = {"embedding": model.embedding_fingerprint}
+        digests = {"embedding": model.embedding_fingerprint}
         if whole_model:
-            claim["weights"] = model.weights_digest
-        leaders = hosts.on_leader(lambda: _claim(path, command, model.name, claim, held))
-        if hosts.anyone(leaders != [command, claim]):
+            digests["weights"] = model.weights_digest
+        hosts.on_leader(lambda: _claim(path, command, model.name, digests, locks))
+        claim = [command, digests]
+        if hosts.anyone(hosts.on_leader(lambda: claim) != claim):
             raise DtjaxError("the hosts differ in their command or their model; give all the same")
         if jax.process_count() > 1:
             _check_shared(path)
@@ -157,12 +190,13 @@ def open_run(
 
 
 def _claim(
-    path: epath.Path, command: str, model: str, claim: dict[str, str], held: contextlib.ExitStack
-) -> list[Any]:
+    path: epath.Path, command: str, model: str, digests: dict[str, str], locks: contextlib.ExitStack
+) -> None:
+    """Locks the folder, checks that this run may use it, and records the run in its marker."""
     try:
         path.mkdir(parents=True, exist_ok=True)
         if "://" not in str(path):
-            held.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
+            locks.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
         marker = _read_marker(path)
     except filelock.Timeout as error:
         raise DtjaxError(f"another dtjax is using {path}; wait, or choose another --out") from error
@@ -170,21 +204,21 @@ def _claim(
         raise DtjaxError(
             f"cannot write to the folder {path} ({error.strerror}); choose another --out"
         ) from error
-    if any(marker.get(part, ours) != ours for part, ours in claim.items()):
+    if any(marker.get(part, digest) != digest for part, digest in digests.items()):
         raise DtjaxError(
             f"{path} holds a run of another model ({marker.get('model')}); choose another --out"
         )
-    if (earlier := marker.get("command")) in _TRAINING_COMMANDS and earlier != command:
+    earlier = marker.get("command")
+    if earlier in _TRAINING_COMMANDS and earlier != command:
         raise DtjaxError(
             f"{command} would replace the results of {earlier} in {path}; choose another --out"
         )
     header = {"format_version": results.FORMAT_VERSION, "model": model, "command": command}
-    storage.write_json(path / _MARKER, marker | header | claim)
-    return [command, claim]
+    storage.write_json(path / _MARKER, marker | header | digests)
 
 
 def _check_shared(path: epath.Path) -> None:
-    """After pre-emption any host may lead, so the folder must outlive each of them."""
+    """Checks that every host sees the folder, since after pre-emption any of them may lead."""
     probe = path / f".{hosts.on_leader(lambda: uuid.uuid4().hex)}"
     hosts.on_leader(lambda: storage.write_bytes(probe, b""))
     deadline = time.monotonic() + _SHARING_DELAY_SECONDS
@@ -199,6 +233,7 @@ def _check_shared(path: epath.Path) -> None:
 
 
 def _read_marker(path: epath.Path) -> dict[str, Any]:
+    """Returns the content of `run.json`, or nothing if the folder is new or empty."""
     names = [entry.name for entry in path.iterdir()] if path.exists() else []
     if all(name.startswith(".") for name in names):
         return {}
