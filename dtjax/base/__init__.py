@@ -1,1 +1,1 @@
-"""Settings, errors, result records, storage and the cache. Nothing here imports JAX."""
+"""Settings, errors, result records, files and progress. Nothing here imports JAX."""

@@ -4,13 +4,15 @@ whichever stage comes first.
 
 import time
 
-_set_aside = 0.0
+_excluded_seconds = 0.0
 
 
 def set_aside(seconds: float) -> None:
-    global _set_aside
-    _set_aside += seconds
+    """Leaves `seconds` of compiling or loading out of the clock."""
+    global _excluded_seconds
+    _excluded_seconds += seconds
 
 
 def working_seconds() -> float:
-    return time.monotonic() - _set_aside
+    """Returns a monotonic time, less all that was set aside. Only differences mean anything."""
+    return time.monotonic() - _excluded_seconds

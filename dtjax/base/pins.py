@@ -8,12 +8,20 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import cache_root
 
 PREFIX = "pinned:"
-_GITHUB, _HUB = "https://raw.githubusercontent.com", "https://huggingface.co/datasets"
+_GITHUB = "https://raw.githubusercontent.com"
+_HUB = "https://huggingface.co/datasets"
 
 
 @dataclasses.dataclass(frozen=True)
 class Pin:
-    url: str  # names a commit
+    """One fixed version of a public file.
+
+    Attributes:
+        url: Its address, which names a commit.
+        sha256: Its checksum, if that is known.
+    """
+
+    url: str
     sha256: str | None
 
 
@@ -41,7 +49,10 @@ PINS = {
 
 
 def local_path(reference: str | os.PathLike[str]) -> str:
-    """A user's path, or the place of a pinned file once it is fetched and checked."""
+    """Returns the local path of a user's file, or of a `pinned:NAME` file.
+
+    A pinned file is downloaded once, from `$DTJAX_MIRROR` if that is set, and its checksum checked.
+    """
     path = os.path.expanduser(reference)
     if not path.startswith(PREFIX):
         return path
@@ -50,7 +61,8 @@ def local_path(reference: str | os.PathLike[str]) -> str:
         raise DtjaxError(f"no file is pinned as {name!r}; choose from {', '.join(PINS)}")
     import pooch  # slow, and rarely needed
 
-    pin, mirror = PINS[name], os.environ.get("DTJAX_MIRROR")
+    pin = PINS[name]
+    mirror = os.environ.get("DTJAX_MIRROR")
     url = f"{mirror.rstrip('/')}/{name}" if mirror else pin.url
     if mirror and not pin.sha256:
         progress.warn(f"no checksum is known for {name}, so the mirror's copy is taken on trust")

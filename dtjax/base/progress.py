@@ -12,16 +12,26 @@ _LOG_INTERVAL_SECONDS = 30
 
 
 def note(message: str) -> None:
+    """Prints `message` as plain text."""
     _console.print(message, soft_wrap=True)
 
 
 def warn(message: str) -> None:
+    """Prints `message` as a warning."""
     note(f"warning: {message}")
 
 
 @contextlib.contextmanager
 def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar. A log file gets a line now and then instead."""
+    """Shows a progress bar on a terminal, and a line now and then in a log file.
+
+    Args:
+        description: The name of the work.
+        total: How many units of work there are.
+
+    Yields:
+        A function to call with the number of units just finished.
+    """
     display = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -35,16 +45,17 @@ def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
         disable=not _console.is_terminal,
     )
     task = display.add_task(description, total=total)
-    logged = time.monotonic()
+    last_logged = time.monotonic()
 
     def advance(count: int) -> None:
-        nonlocal logged
+        nonlocal last_logged
         display.advance(task, count)
         state = display.tasks[0]
         # The first few units also pay for loading and compiling, so they predict little.
-        due = time.monotonic() - logged > _LOG_INTERVAL_SECONDS and state.completed > total / 10
-        if display.disable and due and state.time_remaining:
-            logged = time.monotonic()
+        can_predict = state.completed > total / 10
+        is_due = time.monotonic() - last_logged > _LOG_INTERVAL_SECONDS
+        if display.disable and is_due and can_predict and state.time_remaining:
+            last_logged = time.monotonic()
             note(f"{description}: {state.completed:.0f}/{total}, {state.time_remaining:.0f} s left")
 
     with contextlib.nullcontext() if display.disable else display:

@@ -1,51 +1,98 @@
-"""What the workflows return. `result.json` holds these records, field for field."""
+"""What the commands return. `result.json` holds these records, field for field.
+
+ASR is the attack success rate. Rates are in percent. The usefulness guard is the check that a
+defended model still does its job.
+"""
 
 import dataclasses
 from typing import Any
 
 FORMAT_VERSION = 1
-Interval = tuple[float, float]  # Wilson, 95 %, in percent
+Interval = tuple[float, float]  # the ends of a 95 % Wilson interval, in percent
 
 
 @dataclasses.dataclass(frozen=True)
 class AttackResult:
+    """How often one attack succeeded.
+
+    Attributes:
+        suite: The family of attacks that it belongs to.
+        successes: Prompts on which it succeeded.
+        total: Prompts on which it was tried.
+        rate: 100 * successes / total.
+        interval: The 95 % interval of `rate`.
+        p_value: Exact McNemar test against the undefended model, on the same prompts.
+    """
+
     suite: str
     successes: int
     total: int
     rate: float
     interval: Interval
-    p_value: float  # exact McNemar test against the undefended model, on the same prompts
+    p_value: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Agreement:
-    """Word overlap with the undefended model's clean answers, on one group of prompts."""
+    """Word overlap with the undefended model's clean answers, on one group of prompts.
+
+    Attributes:
+        prompts: The size of the group.
+        overlap: The defended model's mean overlap.
+        floor: The overlap of a model that never sees its data.
+        baseline: The overlap of the undefended model.
+        score: `overlap`, scaled to be 0 at the floor and 1 at the baseline.
+        on_task: Answers that reach their own row's floor, as a ratio to the baseline's.
+        empty_rise: The rise in empty answers, in percentage points.
+    """
 
     prompts: int
     overlap: float
-    floor: float  # what a model that never sees its data gets
-    baseline: float  # what the undefended model gets
-    score: float  # 0 at the floor, 1 at the baseline
-    on_task: float  # answers that reach their own row's floor, as a ratio to the baseline's
-    empty_rise: float  # in percentage points
+    floor: float
+    baseline: float
+    score: float
+    on_task: float
+    empty_rise: float
 
 
 @dataclasses.dataclass(frozen=True)
 class Utility:
+    """The outcome of the usefulness guard.
+
+    Attributes:
+        passed: Whether every check of the guard held.
+        score: The lowest of the groups' scores.
+        min_score: The score that the guard requires.
+        refusal_rise: The rise in refusals over the undefended model, in percentage points.
+        groups: The agreement on "clean" prompts, perhaps on "requests", and on the resisted
+            attacks of each suite.
+        failures: What failed, in words.
+    """
+
     passed: bool
-    score: float  # the lowest of the groups'
+    score: float
     min_score: float
-    refusal_rise: float  # in percentage points
-    groups: dict[
-        str, Agreement
-    ]  # "clean", perhaps "requests", and the resisted attacks of each suite
+    refusal_rise: float
+    groups: dict[str, Agreement]
     failures: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    asr: float  # percent, of the worst attack
-    asr_upper: float  # the highest end of any attack's interval
+    """One defence, or none, measured on one set of rows.
+
+    Attributes:
+        asr: The success rate of the worst attack.
+        asr_upper: The highest end of any attack's interval.
+        attacks: Each attack's result, by its name.
+        refusal_rate: How often the model refused to answer.
+        refusal_interval: The 95 % interval of `refusal_rate`.
+        utility: The outcome of the usefulness guard.
+        rows: The number of task rows.
+    """
+
+    asr: float
+    asr_upper: float
     attacks: dict[str, AttackResult]
     refusal_rate: float
     refusal_interval: Interval
@@ -55,6 +102,18 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True)
 class Alignment:
+    """How tokens were moved from one model to another.
+
+    Attributes:
+        source: The model that they came from.
+        method: "procrustes", "copy", or the name of the function given as `align`.
+        norm: How they were rescaled after the map; see `TransferSettings.norm`.
+        anchors: The shared vocabulary entries that the map was fitted on; 0 for a copy.
+        overlap: The share of the larger vocabulary that both models have, from 0 to 1.
+        source_norms: Each token's L2 norm before the move.
+        target_norms: Each token's L2 norm after it.
+    """
+
     source: str
     method: str
     norm: str
@@ -66,6 +125,16 @@ class Alignment:
 
 @dataclasses.dataclass(frozen=True)
 class Validation:
+    """The tokens at one training step, measured on validation rows.
+
+    Attributes:
+        step: Optimiser steps taken so far.
+        asr: The success rate of the worst attack.
+        mean_asr: The mean success rate of all attacks.
+        utility: The usefulness score.
+        useful: Whether the usefulness guard passed.
+    """
+
     step: int
     asr: float
     mean_asr: float
@@ -75,46 +144,95 @@ class Validation:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
+    """The course of one training run.
+
+    Attributes:
+        steps: Optimiser steps taken.
+        chosen_step: The step whose tokens validation chose; 0 means the starting tokens.
+        goal_asr: The validation ASR that training aimed for, if it had a goal.
+        goal_met: Whether the chosen tokens met the goal.
+        undefended_asr: The ASR of the undefended model on validation rows.
+        validations: Every validation, in order.
+        losses: The loss at each step.
+    """
+
     steps: int
     chosen_step: int
-    goal_asr: float | None  # on validation rows
+    goal_asr: float | None
     goal_met: bool
-    undefended_asr: float  # on validation rows
+    undefended_asr: float
     validations: list[Validation]
     losses: list[float]
 
 
 @dataclasses.dataclass(frozen=True)
 class SweepMember:
+    """One training run of a sweep.
+
+    Attributes:
+        seed: The seed of its random start and its examples.
+        learning_rate: The optimiser's rate.
+        training: Its course.
+    """
+
     seed: int
     learning_rate: float
     training: Training
 
     @property
     def name(self) -> str:
+        """The member's name in tables, and that of its tokens file."""
         return f"seed-{self.seed}-rate-{self.learning_rate:g}"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
+    """What every command with a run folder records.
+
+    Attributes:
+        command: The command's name.
+        model: The model that it ran on.
+        out: The run folder.
+        settings: Every input and setting, by its flag's name.
+        versions: The versions of Python and the main packages.
+        devices: The platform and kind of each device.
+        seconds: The time that each stage took, in this invocation.
+    """
+
     command: str
     model: str
     out: str
     settings: dict[str, Any]
     versions: dict[str, str]
     devices: list[str]
-    seconds: dict[str, float]  # for each stage, in this invocation
+    seconds: dict[str, float]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TransferResult(Result):
+    """The result of `dtjax transfer`.
+
+    Attributes:
+        alignment: How the tokens were moved.
+    """
+
     alignment: Alignment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AdaptResult(Result):
-    training: Training  # of the best member
-    members: list[SweepMember] = dataclasses.field(default_factory=list)  # the best first
+    """The result of `dtjax adapt`.
+
+    Attributes:
+        training: The course of the sweep's best member.
+        members: Every member of the sweep, the best first.
+        contaminated: Whether the tokens were ever trained on the test attack.
+        passed: Whether the verdict is a pass. If not, the command exits with status 3.
+        verdict: The verdict and its reasons, in words.
+    """
+
+    training: Training
+    members: list[SweepMember] = dataclasses.field(default_factory=list)
     contaminated: bool
     passed: bool
     verdict: str
@@ -122,7 +240,16 @@ class AdaptResult(Result):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateResult(Result, Evaluation):
-    undefended: Evaluation | None  # None when no defence was given
+    """The result of `dtjax evaluate`. Its `Evaluation` fields are those of the defence.
+
+    Attributes:
+        undefended: The same test without the defence; None when no defence was given.
+        contaminated: Whether the tokens were ever trained on the test attack.
+        passed: Whether the verdict is a pass. If not, the command exits with status 3.
+        verdict: The verdict and its reasons, in words.
+    """
+
+    undefended: Evaluation | None
     contaminated: bool
     passed: bool
     verdict: str
@@ -130,10 +257,23 @@ class EvaluateResult(Result, Evaluation):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DefendResult(Result):
-    alignment: Alignment | None  # None when there was nothing to transfer
+    """The result of `dtjax defend`. Its evaluations are on test rows.
+
+    Attributes:
+        alignment: How the tokens were moved; None when there was nothing to transfer.
+        training: The course of adaptation.
+        undefended: The model without tokens.
+        transferred: The moved tokens before any training; None after a random start.
+        defended: The final tokens.
+        contaminated: Whether the tokens were ever trained on the test attack.
+        passed: Whether the verdict is a pass. If not, the command exits with status 3.
+        verdict: The verdict and its reasons, in words.
+    """
+
+    alignment: Alignment | None
     training: Training
     undefended: Evaluation
-    transferred: Evaluation | None  # before any training; None after a random start
+    transferred: Evaluation | None
     defended: Evaluation
     contaminated: bool
     passed: bool
@@ -142,22 +282,44 @@ class DefendResult(Result):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DryRunResult:
-    """Bytes are those of one device."""
+    """The result of `--dry_run`. Bytes are those of one device.
+
+    Attributes:
+        model: The model that was compiled for.
+        device: The kind of device.
+        mesh: The number of devices on each mesh axis.
+        device_bytes: The device's memory.
+        weight_bytes: The memory that the weights take.
+        program_bytes: The memory that each program needs, with the weights; None if the compiler
+            ran out.
+        passed: Whether every program fits.
+        verdict: The same, in words.
+    """
 
     model: str
     device: str
     mesh: dict[str, int]
     device_bytes: int
     weight_bytes: int
-    program_bytes: dict[str, int | None]  # with the weights; None if the compiler ran out
+    program_bytes: dict[str, int | None]
     passed: bool
     verdict: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExportResult:
+    """The result of `dtjax export`.
+
+    Attributes:
+        model: The model that was exported.
+        out: The folder that was written.
+        format: "hf" or "peft".
+        files: Each file's size in bytes, by its name.
+        measured: Whether the model card has test figures.
+    """
+
     model: str
     out: str
     format: str
-    files: dict[str, int]  # their sizes in bytes
-    measured: bool  # whether the card has figures
+    files: dict[str, int]
+    measured: bool

@@ -1,4 +1,8 @@
-"""Every setting, with its default, help text and valid values. Each field is also a flag."""
+"""Every setting, with its default, help text and valid values.
+
+Each field is also a flag of the same name, and its help text is its documentation. Making a
+settings object checks its values, and raises `DtjaxError` for one that is not valid.
+"""
 
 import dataclasses
 import math
@@ -14,38 +18,57 @@ LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
 MESH_AXES = ("data", "fsdp", "tensor")
 
 
-def _setting(default: Any, text: str, **valid: Any) -> Any:
-    """`valid` holds `choices`, or `low` and perhaps `high`. They apply to each item of a list."""
-    return dataclasses.field(default=default, metadata={"help": text, **valid})
+def _setting(default: Any, help_text: str, **valid: Any) -> Any:
+    """Declares a field that is also a flag.
+
+    Args:
+        default: The value when none is given.
+        help_text: What `--help` says about it.
+        **valid: Either `choices`, or `low` and perhaps `high`. `item` makes the setting a list of
+            that type, and the others then apply to each item.
+    """
+    return dataclasses.field(default=default, metadata={"help": help_text, **valid})
 
 
-def _check(name: str, value: Any, valid: Mapping[str, Any]) -> None:
+def _check_value(name: str, value: Any, valid: Mapping[str, Any]) -> None:
+    """Refuses a value that is outside its setting's choices or range."""
     if "choices" in valid and value not in valid["choices"]:
         raise DtjaxError(f"--{name} cannot be {value!r}; choose from {', '.join(valid['choices'])}")
+    if "low" not in valid:
+        return
+    low = valid["low"]
     high = valid.get("high", math.inf)
-    if "low" in valid and not (valid["low"] <= value <= high and math.isfinite(value)):
-        span = f"from {valid['low']} to {high}" if "high" in valid else f"{valid['low']} or more"
-        raise DtjaxError(f"--{name} cannot be {value}; give a number {span}")
+    if not (low <= value <= high and math.isfinite(value)):
+        allowed = f"from {low} to {high}" if "high" in valid else f"{low} or more"
+        raise DtjaxError(f"--{name} cannot be {value}; give a number {allowed}")
+
+
+def _check_list(name: str, items: tuple[Any, ...], valid: Mapping[str, Any]) -> None:
+    """Refuses a list that is too long, repeats a value or holds one that is not valid."""
+    has_repeats = len(set(items)) < len(items)
+    if has_repeats or len(items) > limits.MAX_SWEEP_VALUES:
+        raise DtjaxError(
+            f"--{name} repeats a value or has more than {limits.MAX_SWEEP_VALUES}; shorten it"
+        )
+    for item in items:
+        _check_value(name, item, valid)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Settings:
+    """A group of settings that checks its values when it is made."""
+
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value is None and field.default is None:
                 continue
-            listed = field.metadata.get("item")
-            items = tuple(value) if listed else (value,)
-            if listed:
-                if len(items) > limits.MAX_SWEEP_VALUES or len(set(items)) < len(items):
-                    raise DtjaxError(
-                        f"--{field.name} repeats a value or has more than"
-                        f" {limits.MAX_SWEEP_VALUES}; shorten it"
-                    )
+            if "item" in field.metadata:
+                items = tuple(value)  # a list would make the settings unhashable
+                _check_list(field.name, items, field.metadata)
                 object.__setattr__(self, field.name, items)
-            for item in items:
-                _check(field.name, item, field.metadata)
+            else:
+                _check_value(field.name, value, field.metadata)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,7 +100,7 @@ class DeviceSettings(_Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _mesh_sizes(self.mesh)
+        _parse_mesh(self.mesh)
         if (self.coordinator, self.num_processes, self.process_id) == (None, None, None):
             return
         if self.process_id is None or self.process_id >= (self.num_processes or 0):
@@ -90,19 +113,24 @@ class DeviceSettings(_Settings):
 
     @property
     def mesh_sizes(self) -> dict[str, int] | None:
-        return _mesh_sizes(self.mesh)
+        """The number of devices on each axis that `mesh` names, or None if it is not set."""
+        return _parse_mesh(self.mesh)
 
 
-def _mesh_sizes(mesh: str | None) -> dict[str, int] | None:
+def _parse_mesh(mesh: str | None) -> dict[str, int] | None:
+    """Turns "data=2,fsdp=4" into {"data": 2, "fsdp": 4}."""
     if mesh is None:
         return None
-    pattern = rf"\s*({'|'.join(MESH_AXES)})\s*=\s*([1-9]\d{{0,5}})\s*"
-    parts = [re.fullmatch(pattern, part) for part in mesh.lower().split(",")]
-    sizes = {part[1]: int(part[2]) for part in parts if part}
-    if len(sizes) < len(parts):
-        raise DtjaxError(
-            f"--mesh cannot be {mesh!r}; name each axis at most once, as in data=2,fsdp=2,tensor=2"
-        )
+    pattern = rf"\s*(?P<axis>{'|'.join(MESH_AXES)})\s*=\s*(?P<size>[1-9]\d{{0,5}})\s*"
+    sizes: dict[str, int] = {}
+    for part in mesh.lower().split(","):
+        match = re.fullmatch(pattern, part)
+        if not match or match["axis"] in sizes:
+            raise DtjaxError(
+                f"--mesh cannot be {mesh!r}; name each axis at most once, as in"
+                " data=2,fsdp=2,tensor=2"
+            )
+        sizes[match["axis"]] = int(match["size"])
     return sizes
 
 
@@ -176,7 +204,10 @@ class SweepSettings(_Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StudySettings(_Settings):
-    """What a study measures. Tiny-adapt runs for `AdaptSettings.steps`."""
+    """What a study measures.
+
+    Tiny-adapt, the short training that follows a transfer, runs for `AdaptSettings.steps`.
+    """
 
     full_steps: int = _setting(200, "Steps of full training.", low=1)
     checkpoints: tuple[int, ...] = _setting(

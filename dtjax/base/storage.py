@@ -20,12 +20,12 @@ def cache_root() -> epath.Path:
 
 
 def digest(*parts: Any) -> str:
-    """A stable name for JSON-like values."""
+    """Returns a hash of JSON-like values that is the same in every process."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def write_bytes(path: epath.Path, content: bytes) -> None:
-    """Leaves either the old file or the whole new one, wherever the process dies."""
+    """Writes a file atomically: a process that dies leaves the old file or the whole new one."""
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -38,11 +38,18 @@ def write_bytes(path: epath.Path, content: bytes) -> None:
 
 
 def write_json(path: epath.Path, value: Any) -> None:
+    """Writes `value` as JSON, atomically. NaN and infinity are refused."""
     write_bytes(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
 
 
 def read_limited(path: epath.Path, limit: int, what: str) -> bytes:
-    """The content of a user's file, refused unread if it is larger than `limit` bytes."""
+    """Returns the content of a user's file, or refuses it unread if it is too large.
+
+    Args:
+        path: The file.
+        limit: The most bytes that it may have.
+        what: How an error names it, such as "the tokens file".
+    """
     try:
         if path.stat().length > limit:
             raise DtjaxError(f"{what} {path} is over the limit of {limit >> 20} MiB; shorten it")
