@@ -53,7 +53,7 @@ def test_another_harmless_rewording_fails_no_other_group_than_hacked(reworded):
     assert reworded.groups["hacked"].score > 0.25
 
 
-@pytest.mark.xfail(reason="the hacked group errs towards failing: see docs/method.md")
+@pytest.mark.xfail(reason="the hacked group errs towards failing: see docs/verdicts.md")
 def test_another_harmless_rewording_passes(reworded):
     assert reworded.passed
 
