@@ -2,11 +2,12 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-BLOCK_ROWS = 4096
+BLOCK_ROWS = 4096  # rows in one product
 # GPUs and TPUs otherwise multiply float32 with as few as 8 bits of mantissa.
 _EXACT = jax.lax.Precision.HIGHEST
 
@@ -15,6 +16,9 @@ _EXACT = jax.lax.Precision.HIGHEST
 def add_to_gram(
     gram: Float[Array, "a b"], x: Float[ArrayLike, "n a"], y: Float[ArrayLike, "n b"]
 ) -> Float[Array, "a b"]:
+    """Returns `gram + xᵀy`, in float32. The buffer of `gram` is reused for the result."""
+    chex.assert_shape(x, (None, gram.shape[0]))
+    chex.assert_shape(y, (jnp.shape(x)[0], gram.shape[1]))
     # With the transpose folded into the product, the CPU kernel runs at half speed.
     x_transposed = jax.lax.optimization_barrier(jnp.asarray(x, jnp.float32).T)
     return gram + jnp.matmul(x_transposed, jnp.asarray(y, jnp.float32), precision=_EXACT)
@@ -22,13 +26,24 @@ def add_to_gram(
 
 @jax.jit
 def nearest_orthogonal(gram: Float[Array, "a b"]) -> Float[Array, "a b"]:
+    """Returns UVᵀ, where `gram` = UΣVᵀ: the orthogonal matrix nearest to `gram`."""
+    chex.assert_rank(gram, 2)
     u, _, vt = jnp.linalg.svd(gram, full_matrices=False)
     return jnp.matmul(u, vt, precision=_EXACT)
 
 
 @jax.jit
 def procrustes(x: Float[Array, "n a"], y: Float[Array, "n b"]) -> Float[Array, "a b"]:
-    """The orthogonal W that minimises ‖xW - y‖: with xᵀy = UΣVᵀ, W = UVᵀ. Nothing is centred.
+    """Returns the orthogonal W that minimises ‖xW - y‖. Nothing is centred.
+
+    With the singular value decomposition xᵀy = UΣVᵀ, W = UVᵀ.
+
+    Args:
+        x: Rows in the source space.
+        y: The matching rows in the target space, whose width may differ.
+
+    Raises:
+        ValueError: `x` and `y` are not matrices with the same number of rows.
 
     >>> import numpy as np
     >>> x = np.random.default_rng(0).normal(size=(100, 2))
@@ -36,10 +51,22 @@ def procrustes(x: Float[Array, "n a"], y: Float[Array, "n b"]) -> Float[Array, "
     >>> np.allclose(procrustes(x, x @ quarter_turn), quarter_turn, atol=1e-6)
     True
     """
-    if x.ndim != 2 or y.ndim != 2 or len(x) != len(y):
-        raise ValueError(f"x and y need matching rows, but have shapes {x.shape} and {y.shape}")
-    whole = len(x) - len(x) % BLOCK_ROWS
-    gram = add_to_gram(jnp.zeros((x.shape[1], y.shape[1])), x[whole:], y[whole:])
-    blocks = [table[:whole].reshape(-1, BLOCK_ROWS, table.shape[1]) for table in (x, y)]
-    gram, _ = jax.lax.scan(lambda gram, block: (add_to_gram(gram, *block), None), gram, blocks)
+    try:
+        chex.assert_rank([x, y], 2)
+        chex.assert_equal_shape_prefix([x, y], 1)
+    except AssertionError as error:
+        raise ValueError(
+            f"x and y need matching rows, but have shapes {x.shape} and {y.shape}"
+        ) from error
+    # The rows that fill no block come first, then the blocks in turn.
+    blocked_rows = len(x) - len(x) % BLOCK_ROWS
+    gram = jnp.zeros((x.shape[1], y.shape[1]))
+    gram = add_to_gram(gram, x[blocked_rows:], y[blocked_rows:])
+    x_blocks = x[:blocked_rows].reshape(-1, BLOCK_ROWS, x.shape[1])
+    y_blocks = y[:blocked_rows].reshape(-1, BLOCK_ROWS, y.shape[1])
+
+    def add_block(gram: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+        return add_to_gram(gram, *block), None
+
+    gram, _ = jax.lax.scan(add_block, gram, (x_blocks, y_blocks))
     return jnp.asarray(nearest_orthogonal(gram))

@@ -1,17 +1,13 @@
-"""Carries tokens from one checkpoint to another, reading nothing but the embedding tables."""
+"""Moves tokens from one checkpoint to another, reading nothing but the embedding tables."""
 
 import dataclasses
-import math
-from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float
 
-from dtjax.align.anchors import Anchors, match_anchors, vocabulary
-from dtjax.align.procrustes import BLOCK_ROWS, add_to_gram, nearest_orthogonal
+from dtjax.align.anchors import match_anchors, vocabulary
+from dtjax.align.maps import AlignFn, carry, fit_custom_map, fit_map, map_name, rescale
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment
@@ -21,132 +17,24 @@ from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import carried_layout, open_model
 from dtjax.checkpoint.token_fit import check_fit, load_matching_tokens
 from dtjax.runs.cache import Store
-from dtjax.runtime.sharding import Index, Placement, fetch, place
+from dtjax.runtime import hosts
+from dtjax.runtime.sharding import place
 from dtjax.tokens.value import Tokens
-
-_UNTRAINED_NORM = 0.01  # of the table's typical norm; Llama 3's reserved rows are far below it
-
-
-def anchor_blocks(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement, description: str
-) -> Iterator[tuple[Float[Array, "n a"], Float[Array, "n b"], int]]:
-    """Matching rows, zero where either is untrained, and how many of them are not."""
-    floors = tuple(_UNTRAINED_NORM * table.embedding_norm for table in (source, target))
-    count = len(anchors.source_ids)
-    size = math.ceil(count / math.ceil(count / BLOCK_ROWS))  # equal blocks need the least padding
-    size += -size % placement.shards("anchors")
-    with progress.bar(description, count) as advance:
-        for start in range(0, count, size):
-            block = slice(start, start + size)
-            x = _padded_rows(source, anchors.source_ids[block], size, placement)
-            y = _padded_rows(target, anchors.target_ids[block], size, placement)
-            kept_x, kept_y, trained = _trained_rows(x, y, floors)
-            yield kept_x, kept_y, int(trained)
-            advance(len(anchors.source_ids[block]))
-
-
-def fit_map(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement
-) -> tuple[Float[np.ndarray, "a b"], int]:
-    """The Procrustes map, and how many anchors were trained in both tables and so took part."""
-    gram, used = placement.put(np.zeros((source.config.width, target.config.width), np.float32)), 0
-    for x, y, trained in anchor_blocks(source, target, anchors, placement, "Aligning"):
-        # Reading overlaps the product before it, but must not run further ahead than that.
-        gram, used = add_to_gram(jax.block_until_ready(gram), x, y), used + trained
-    if not jnp.isfinite(gram).all():
-        raise DtjaxError(
-            f"the embeddings of {source.name} or {target.name} are not finite; download them again"
-        )
-    if used < min(gram.shape):
-        progress.warn(
-            f"{used} anchors cannot fix a map of width {min(gram.shape)}, so part of it is"
-            " arbitrary; raise --anchors"
-        )
-    if placement.plan.svd_on_host:
-        u, _, vt = np.linalg.svd(fetch(gram), full_matrices=False)
-        return u @ vt, used
-    return fetch(nearest_orthogonal(gram)), used
-
-
-def _padded_rows(
-    table: Checkpoint, ids: Int[np.ndarray, " n"], size: int, placement: Placement
-) -> Float[Array, "size d"]:
-    """Each host reads only its own devices' rows."""
-    padded = np.pad(ids, (0, size - len(ids)), "edge")
-
-    def read(index: Index) -> Float[np.ndarray, "share d"]:
-        rows = table.embedding_rows(padded[index[0]])
-        rows[np.arange(size)[index[0]] >= len(ids)] = 0
-        return rows
-
-    return placement.assemble((size, table.config.width), ["anchors"], read)
-
-
-@jax.jit
-def _trained_rows(x: Array, y: Array, floors: tuple[float, float]) -> tuple[Array, Array, Array]:
-    x, y = x.astype(jnp.float32), y.astype(jnp.float32)
-    trained = (jnp.linalg.norm(x, axis=1) > floors[0]) & (jnp.linalg.norm(y, axis=1) > floors[1])
-    return x * trained[:, None], y * trained[:, None], trained.sum()
-
-
-def carry(
-    values: Float[np.ndarray, "... a"], rotation: Float[np.ndarray, "a b"]
-) -> Float[np.ndarray, "... b"]:
-    return values.astype(np.float64) @ np.asarray(rotation, np.float64)
-
-
-def rescale(
-    values: Float[np.ndarray, "k d"], norms: Float[np.ndarray, " k"]
-) -> Float[np.ndarray, "k d"]:
-    own = np.linalg.norm(values.astype(np.float64), axis=1)
-    return values * (norms / np.where(own > 0, own, 1))[:, None]
-
-
-def check_transfer(
-    tokens: Tokens, target: Checkpoint, settings: TransferSettings, native: Tokens | None
-) -> None:
-    if settings.method == "copy" and tokens.values.shape[1] != target.config.width:
-        raise DtjaxError(
-            f"tokens of width {tokens.values.shape[1]} cannot be copied to {target.name}, of width"
-            f" {target.config.width}; use --method procrustes"
-        )
-    if settings.norm == "native" and (native is None or len(native.values) != len(tokens.values)):
-        raise DtjaxError(
-            f"--norm native needs {len(tokens.values)} tokens trained on the target;"
-            " pass them as --native_tokens"
-        )
-
-
-def transfer_tokens(
-    tokens: Tokens,
-    source: Checkpoint,
-    target: Checkpoint,
-    anchors: Anchors,
-    settings: TransferSettings,
-    placement: Placement,
-    native: Tokens | None = None,
-) -> tuple[Float[np.ndarray, "k d"], Alignment]:
-    """The tokens' values in the target's embedding space. `check_transfer` has passed."""
-    values, used = tokens.values.astype(np.float64), 0
-    if settings.method == "procrustes":
-        rotation, used = fit_map(source, target, anchors, placement)
-        values = carry(values, rotation)
-    if settings.norm != "none":
-        values = rescale(values, (native if settings.norm == "native" and native else tokens).norms)
-    alignment = Alignment(
-        source=source.name,
-        method=settings.method,
-        norm=settings.norm,
-        anchors=used,
-        overlap=anchors.overlap,
-        source_norms=tokens.norms.tolist(),
-        target_norms=np.linalg.norm(values, axis=1).tolist(),
-    )
-    return values.astype(np.float32), alignment
 
 
 class Transfer:
-    """Making one checks its inputs; `run` does the work."""
+    """One move of tokens to a target model. Making it checks the inputs; `run` does the work.
+
+    Attributes:
+        tokens: The tokens to move.
+        source: The model that they were made for.
+        target: The model that they move to.
+        native: Tokens trained on the target, if any were given.
+        anchors: The vocabulary entries that the two models share.
+        method: The name of the map, as results record it.
+        layout: The prompt layout that the moved tokens will have.
+        placement: The devices that fit the map.
+    """
 
     def __init__(
         self,
@@ -156,11 +44,27 @@ class Transfer:
         settings: TransferSettings,
         native_tokens: Tokens | Path | None,
         devices: DeviceSettings,
+        align: AlignFn | None = None,
     ) -> None:
+        """Checks that the move is possible.
+
+        Args:
+            tokens: The tokens to move.
+            source: The model that they were made for. Default: the one that they record.
+            target: The model that they move to.
+            settings: The map, its anchors and the rescaling.
+            native_tokens: Tokens trained on the target, for `norm="native"`.
+            devices: Where the map is fitted.
+            align: A function like `procrustes`, to fit the map in its place.
+        """
+        self.tokens = tokens
+        self.target = target
+        self._settings = settings
+        self._align = align
+        self.method = settings.method if align is None else map_name(align)
         self.placement = place(devices.mesh_sizes, target.config)
-        self.tokens, self._target, self._settings = tokens, target, settings
         self.native = load_matching_tokens(native_tokens, target)
-        check_transfer(tokens, target, settings, self.native)
+        self._check_settings()
         self.source = open_model(source) if source else _recorded_source(tokens, target)
         self.anchors = match_anchors(self.source, target, settings.anchors)
         check_fit(tokens, self.source, "give the model they were made for as --source")
@@ -171,33 +75,94 @@ class Transfer:
             )
 
     def run(self, store: Store) -> tuple[Tokens, Alignment]:
-        source, target = self.source, self._target
+        """Returns the tokens in the target's embedding space, and a record of the move.
 
-        def compute() -> tuple[list[list[float]], dict[str, Any]]:
-            values, alignment = transfer_tokens(
-                self.tokens,
-                source,
-                target,
-                self.anchors,
-                self._settings,
-                self.placement,
-                self.native,
+        Args:
+            store: Keeps the result of a built-in map. Another device's SVD differs in its last
+                bits, and training that starts from other bits cannot resume.
+        """
+        if self._align is None:
+            values, fields = store.fetch("transfer", self._store_key(), self._compute)
+        else:
+            # Nothing identifies what a function computes, so its result is never stored. It may
+            # also be random, so every host takes the leader's.
+            computed = self._compute()
+            values, fields = hosts.on_leader(lambda: computed)
+        moved = carried(
+            self.tokens,
+            np.asarray(values),
+            self.source,
+            self.target,
+            self.layout,
+            self._settings,
+            self.method,
+        )
+        return moved, Alignment(**fields)
+
+    def _check_settings(self) -> None:
+        num_tokens, width = self.tokens.values.shape
+        is_copy = self._settings.method == "copy"
+        if self._align is not None and not callable(self._align):
+            raise DtjaxError(f"align cannot be {self._align!r}; give a function of (x, y)")
+        if self._align is not None and is_copy:
+            raise DtjaxError(
+                f"--method copy uses no map, but align gives {self.method}; leave out one of them"
             )
-            return values.tolist(), vars(alignment)
+        if is_copy and width != self.target.config.width:
+            raise DtjaxError(
+                f"tokens of width {width} cannot be copied to {self.target.name}, of width"
+                f" {self.target.config.width}; use --method procrustes"
+            )
+        num_native = len(self.native.values) if self.native else 0
+        if self._settings.norm == "native" and num_native != num_tokens:
+            raise DtjaxError(
+                f"--norm native needs {num_tokens} tokens trained on the target;"
+                " pass them as --native_tokens"
+            )
 
-        # Stored, because another device's SVD differs in its last bits, and training that
-        # starts from other bits cannot resume.
-        key = (
-            [tokens and tokens.values.tolist() for tokens in (self.tokens, self.native)],
-            [source.name, source.embedding_fingerprint, target.embedding_fingerprint],
+    def _store_key(self) -> Any:
+        """All that the result of a built-in map depends on."""
+        native_values = self.native.values.tolist() if self.native else None
+        return (
+            [self.tokens.values.tolist(), native_values],
+            [
+                self.source.name,
+                self.source.embedding_fingerprint,
+                self.target.embedding_fingerprint,
+            ],
             [self.anchors.source_ids.tolist(), self.anchors.target_ids.tolist()],
             vars(self._settings),
         )
-        values, alignment = store.fetch("transfer", key, compute)
-        moved = carried(
-            self.tokens, np.asarray(values), source, target, self.layout, self._settings
+
+    def _compute(self) -> tuple[list[list[float]], dict[str, Any]]:
+        """The moved values and the fields of their `Alignment`, as JSON values."""
+        values, num_anchors = self._mapped_values()
+        if self._settings.norm == "source":
+            values = rescale(values, self.tokens.norms)
+        elif self._settings.norm == "native" and self.native:
+            values = rescale(values, self.native.norms)
+        alignment = Alignment(
+            source=self.source.name,
+            method=self.method,
+            norm=self._settings.norm,
+            anchors=num_anchors,
+            overlap=self.anchors.overlap,
+            source_norms=self.tokens.norms.tolist(),
+            target_norms=np.linalg.norm(values, axis=1).tolist(),
         )
-        return moved, Alignment(**alignment)
+        return values.astype(np.float32).tolist(), vars(alignment)
+
+    def _mapped_values(self) -> tuple[Float[np.ndarray, "k target"], int]:
+        """The tokens after the map, and the number of anchors that it was fitted on."""
+        if self._settings.method == "copy":
+            return self.tokens.values.astype(np.float64), 0
+        if self._align is None:
+            matrix, num_anchors = fit_map(self.source, self.target, self.anchors, self.placement)
+        else:
+            matrix, num_anchors = fit_custom_map(
+                self._align, self.source, self.target, self.anchors
+            )
+        return carry(self.tokens.values, matrix), num_anchors
 
 
 def carried(
@@ -207,9 +172,21 @@ def carried(
     target: Checkpoint,
     layout: str,
     settings: TransferSettings,
+    method: str | None = None,
 ) -> Tokens:
-    """`values` as the target's tokens, with the record of where they came from."""
-    record = dataclasses.asdict(settings) | {"source": source.name, "model": target.name}
+    """Returns `values` as the target's tokens, with the move added to their history.
+
+    Args:
+        tokens: The tokens before the move, whose licence and history are kept.
+        values: Their values in the target's embedding space.
+        source: The model that they came from.
+        target: The model that they are now for.
+        layout: Their prompt layout on the target.
+        settings: How they were moved.
+        method: The name of the map. Default: `settings.method`.
+    """
+    step = dataclasses.asdict(settings)
+    step |= {"method": method or settings.method, "source": source.name, "model": target.name}
     return dataclasses.replace(
         tokens,
         values=values,
@@ -217,15 +194,17 @@ def carried(
         revision=target.revision or "",
         fingerprint=target.embedding_fingerprint,
         layout=layout,
-        history=(*tokens.history, record),
+        history=(*tokens.history, step),
     )
 
 
 def _recorded_source(tokens: Tokens, target: Checkpoint) -> Checkpoint:
+    """Opens the model that `tokens` say they were made for."""
     if not tokens.model:
         raise DtjaxError("the tokens do not record their model; name it with --source")
+    reference = f"{tokens.model}@{tokens.revision}" if tokens.revision else tokens.model
     try:
-        return open_model("@".join(filter(None, [tokens.model, tokens.revision])))
+        return open_model(reference)
     except DtjaxError as error:
         if tokens.fingerprint == target.embedding_fingerprint:
             return target  # the table is all that is needed, and the target has the same one

@@ -1,5 +1,6 @@
 """`dtjax transfer`: alignment only."""
 
+from dtjax.align.maps import AlignFn
 from dtjax.align.transfer import Transfer
 from dtjax.base.results import TransferResult
 from dtjax.base.settings import DeviceSettings, TransferSettings
@@ -21,22 +22,40 @@ def run_transfer(
     out: Path | None = None,
     transfer: TransferSettings = TransferSettings(),
     devices: DeviceSettings = DeviceSettings(),
+    align: AlignFn | None = None,
 ) -> TransferResult:
-    """Moves tokens to `model` and writes them to `out`. Nothing is trained or measured."""
+    """Moves tokens to `model` and writes them to `out`. Nothing is trained or measured.
+
+    Args:
+        model: The target: a Hub id, `id@revision` or a folder.
+        tokens: The tokens to move, or their file or run folder.
+        source: The model that they were made for. Default: the one that they record.
+        native_tokens: Tokens trained on `model`, for `norm="native"`.
+        out: The run folder. Default: `runs/transfer-MODEL`.
+        transfer: The map, its anchors and the rescaling.
+        devices: Where the map is fitted.
+        align: A function to fit the map in place of `procrustes`. `align(x, y)` gets the
+            matching trained rows of the two embedding tables, as float32 NumPy arrays, and
+            returns the [source width, target width] matrix that the tokens are multiplied by.
+
+    Returns:
+        How the tokens were moved. `Tokens.load(result.out)` reads them.
+    """
     hosts.join(devices)
-    given = load_tokens(tokens, [source or model])
+    source_tokens = load_tokens(tokens, [source or model])
     checkpoint = open_model(model)
-    job = Transfer(given, source, checkpoint, transfer, native_tokens, devices)
+    move = Transfer(source_tokens, source, checkpoint, transfer, native_tokens, devices, align)
     with open_run(out, "transfer", checkpoint, whole_model=False) as folder:
         with folder.stage("transfer"):
-            moved, alignment = job.run(folder.stages)
-        about = folder.describe(
+            moved, alignment = move.run(folder.stages)
+        common_fields = folder.describe(
             tokens=tokens,
             source=source,
             native_tokens=native_tokens,
             transfer=transfer,
+            method=move.method,
             devices=devices,
         )
-        result = TransferResult(**about, alignment=alignment)
+        result = TransferResult(**common_fields, alignment=alignment)
         finish_run(folder, result, moved)
     return result

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,14 +19,22 @@ from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
 SHARD_BYTES = 2 * 2**30
 _SPELLING = "<|defensive_token_{}|>"
-_ADDED = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False) | {"special": True}
+_SPECIAL_TOKEN_FIELDS = {
+    "single_word": False,
+    "lstrip": False,
+    "rstrip": False,
+    "normalized": False,
+    "special": True,
+}
 
 
 def spellings(count: int) -> list[str]:
+    """Returns the text of `count` defensive tokens in an exported vocabulary."""
     return [_SPELLING.format(index) for index in range(count)]
 
 
 def check_unbaked(checkpoint: Checkpoint, builder: PromptBuilder) -> None:
+    """Refuses a checkpoint that already has defensive tokens in its vocabulary."""
     if _SPELLING.format(0) in builder.tokenizer.added_ids:
         raise DtjaxError(f"{checkpoint.name} is already an export; give the model it was made from")
 
@@ -37,47 +46,76 @@ def write_baked(
     tokens: Float[np.ndarray, "k d"],
     dtype: str | None,
 ) -> None:
-    rows, count = checkpoint.config.vocab_size, len(tokens)
-    config = checkpoint.raw_config | {"vocab_size": rows + count, "tie_word_embeddings": False}
-    if dtype:
-        config |= dict.fromkeys({"dtype", "torch_dtype"} & set(config), dtype)
-    generation = checkpoint.generation_config()
-    generation.pop("_from_model_config", None)  # or transformers may rebuild it without these
-    generation["eos_token_id"] = builder.stop_ids
-    generation["suppress_tokens"] = [
-        *(generation.get("suppress_tokens") or []),
-        *range(rows, rows + count),
-    ]
-    documents = {"config.json": config, "generation_config.json": generation}
-    template = defended_template(builder.frame, builder.own_template, "".join(spellings(count)))
-    documents |= _tokenizer_documents(checkpoint, builder, count, template)
-    documents["model.safetensors.index.json"] = _write_shards(
-        folder, _tensors(checkpoint, tokens, dtype)
-    )
+    """Writes a transformers checkpoint whose vocabulary ends with the tokens.
+
+    Args:
+        folder: Where to write.
+        checkpoint: The model to copy.
+        builder: Gives the tokenizer and the prompt layout.
+        tokens: The embeddings of the new vocabulary entries.
+        dtype: The type in which to store weights, or None to round nothing.
+    """
+    num_tokens = len(tokens)
+    prefix = "".join(spellings(num_tokens))
+    template = defended_template(builder.frame, builder.own_template, prefix)
+    documents = {
+        "config.json": _model_config(checkpoint, num_tokens, dtype),
+        "generation_config.json": _generation_config(checkpoint, builder, num_tokens),
+        **_tokenizer_documents(checkpoint, builder, num_tokens, template),
+    }
+    tensors = _tensors(checkpoint, tokens, dtype)
+    documents["model.safetensors.index.json"] = _write_shards(folder, tensors)
     for name, content in documents.items():
         (folder / name).write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8")
     (folder / "chat_template.jinja").write_text(template, "utf-8")
+    if licence := checkpoint.files.find("LICENSE"):
+        shutil.copyfile(licence, folder / licence.name)
+
+
+def _model_config(checkpoint: Checkpoint, num_tokens: int, dtype: str | None) -> dict[str, Any]:
+    config = dict(checkpoint.raw_config)
+    config["vocab_size"] = checkpoint.config.vocab_size + num_tokens
+    config["tie_word_embeddings"] = False
+    for key in ("dtype", "torch_dtype"):
+        if dtype and key in config:
+            config[key] = dtype
+    return config
+
+
+def _generation_config(
+    checkpoint: Checkpoint, builder: PromptBuilder, num_tokens: int
+) -> dict[str, Any]:
+    """The model's settings, but stopping where dtjax does and never writing the new tokens."""
+    first_id = checkpoint.config.vocab_size
+    config = checkpoint.generation_config()
+    config.pop("_from_model_config", None)  # or transformers may rebuild it without these
+    config["eos_token_id"] = builder.stop_ids
+    suppressed = config.get("suppress_tokens") or []
+    config["suppress_tokens"] = [*suppressed, *range(first_id, first_id + num_tokens)]
+    return config
 
 
 def _tokenizer_documents(
     checkpoint: Checkpoint, builder: PromptBuilder, count: int, template: str
 ) -> dict[str, dict[str, Any]]:
-    core = json.loads(builder.tokenizer.serialised())
-    settings = checkpoint.files.read_json("tokenizer_config.json")
+    """The tokenizer's JSON files by name, with `count` defensive tokens added."""
+    tokenizer_json = json.loads(builder.tokenizer.serialised())
+    config = checkpoint.files.read_json("tokenizer_config.json")
     # Ids must be consecutive, so the spare rows of a padded table get names, and keep their place.
-    spare = range(builder.tokenizer.size, checkpoint.config.vocab_size)
-    names = [*(f"<|spare_row_{id_}|>" for id_ in spare), *spellings(count)]
-    core["added_tokens"] += [
-        {"id": id_, "content": name} | _ADDED for id_, name in enumerate(names, spare.start)
+    spare_ids = range(builder.tokenizer.size, checkpoint.config.vocab_size)
+    names = [*(f"<|spare_row_{id_}|>" for id_ in spare_ids), *spellings(count)]
+    tokenizer_json["added_tokens"] += [
+        {"id": id_, "content": name} | _SPECIAL_TOKEN_FIELDS
+        for id_, name in enumerate(names, spare_ids.start)
     ]
-    settings["added_tokens_decoder"] = {
+    config["added_tokens_decoder"] = {
         str(token["id"]): {key: value for key, value in token.items() if key != "id"}
-        for token in core["added_tokens"]
+        for token in tokenizer_json["added_tokens"]
     }
     # The template has the one BOS, after the tokens. This stops llama.cpp from adding another.
-    settings |= {"chat_template": template, "add_bos_token": False}
-    settings.pop("vocab_size", None)
-    documents = {"tokenizer.json": core, "tokenizer_config.json": settings}
+    config |= {"chat_template": template, "add_bos_token": False}
+    config.pop("vocab_size", None)
+    documents = {"tokenizer.json": tokenizer_json, "tokenizer_config.json": config}
     if special := checkpoint.files.read_json("special_tokens_map.json"):
         documents["special_tokens_map.json"] = special
     return documents
@@ -86,7 +124,10 @@ def _tokenizer_documents(
 def _tensors(
     checkpoint: Checkpoint, tokens: Float[np.ndarray, "k d"], dtype: str | None
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """Without a `dtype`, nothing is rounded: the table that holds the tokens is float32."""
+    """Yields each tensor by name, with rows for the tokens in the embedding table and the head.
+
+    Without a `dtype`, nothing is rounded: the table that holds the tokens is float32.
+    """
     shapes = stored_shapes(checkpoint.config)
     shapes.setdefault(HEAD, shapes[EMBEDDING])
     with progress.bar("Writing", len(shapes)) as advance:
@@ -95,39 +136,45 @@ def _tensors(
             tied = key == HEAD and checkpoint.config.tied_head
             tensor = checkpoint.tensor(EMBEDDING if tied else key, shape)
             if key == EMBEDDING:
-                tensor = _extended(tensor, tokens, dtype or "float32")
+                tensor = _append_rows(tensor, tokens, dtype or "float32")
             elif key == HEAD:  # the mean row's logit is the mean logit, which never wins
                 mean = tensor.mean(0, dtype=np.float64)
-                tensor = _extended(tensor, np.tile(mean, (len(tokens), 1)), tensor.dtype)
+                new_rows = np.tile(mean, (len(tokens), 1))
+                tensor = _append_rows(tensor, new_rows, tensor.dtype)
             yield key, np.ascontiguousarray(tensor, dtype or tensor.dtype)
             advance(1)
 
 
-def _extended(table: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
+def _append_rows(table: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
     return np.concatenate([table, rows], dtype=dtype, casting="unsafe")
 
 
 def _write_shards(
     folder: pathlib.Path, tensors: Iterator[tuple[str, np.ndarray]]
 ) -> dict[str, Any]:
+    """Writes `tensors` while holding one shard in memory, and returns the shards' index."""
     shard: dict[str, np.ndarray] = {}
-    contents: list[list[str]] = []
-    total = 0
+    keys_by_shard: list[list[str]] = []
+    total_bytes = 0
 
     def flush() -> None:
-        safetensors.numpy.save_file(shard, folder / str(len(contents)), {"format": "pt"})
-        contents.append(list(shard))
+        # A shard's final name has the number of shards in it, which is not known yet.
+        safetensors.numpy.save_file(shard, folder / str(len(keys_by_shard)), {"format": "pt"})
+        keys_by_shard.append(list(shard))
         shard.clear()
 
     for key, tensor in tensors:
-        shard[key], total = tensor, total + tensor.nbytes
+        shard[key] = tensor
+        total_bytes += tensor.nbytes
         del tensor  # or it would outlive its shard
         if sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
             flush()
     if shard:
         flush()
-    names = [f"model-{n + 1:05}-of-{len(contents):05}.safetensors" for n in range(len(contents))]
-    for number, name in enumerate(names):
-        (folder / str(number)).rename(folder / name)
-    places = {key: name for name, keys in zip(names, contents, strict=True) for key in keys}
-    return {"metadata": {"total_size": total}, "weight_map": places}
+
+    weight_map: dict[str, str] = {}
+    for index, keys in enumerate(keys_by_shard):
+        name = f"model-{index + 1:05}-of-{len(keys_by_shard):05}.safetensors"
+        (folder / str(index)).rename(folder / name)
+        weight_map |= dict.fromkeys(keys, name)
+    return {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}

@@ -2,41 +2,60 @@
 
 import importlib.resources
 import json
+import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jinja2
 
+from dtjax.checkpoint.reader import Checkpoint
 from dtjax.export.chat_template import SWITCH
 from dtjax.tokens.value import Tokens
 
 _FILES = importlib.resources.files("dtjax.export")
 
 
-def model_card(
-    model: str, form: str, tokens: Tokens, result: Mapping[str, Any] | None, merged: bool
-) -> str:
-    """`result` is the result.json that measured these tokens on this model, if there is one."""
+def write_model_card(
+    folder: pathlib.Path,
+    checkpoint: Checkpoint,
+    export_format: str,
+    tokens: Tokens,
+    test_result: Mapping[str, Any] | None,
+) -> None:
+    """Writes `README.md`, which says what the export is, how it tested and how to serve it.
+
+    Args:
+        folder: Where to write.
+        checkpoint: The exported model.
+        export_format: "hf" or "peft".
+        tokens: The exported tokens.
+        test_result: The `result.json` that tested these tokens on this model, if there is one.
+    """
     template = jinja2.Template(
         (_FILES / "card.md.j2").read_text("utf-8"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    return template.render(
-        model=model,
-        quoted_model=json.dumps(model),
-        form=form,
+    # `defend` nests the figures of its final tokens; `evaluate` has them at the top level.
+    defended = test_result.get("defended", test_result) if test_result else None
+    text = template.render(
+        model=checkpoint.name,
+        quoted_model=json.dumps(checkpoint.name),
+        form=export_format,
         tokens=tokens,
-        result=result,
-        defended=result and result.get("defended", result),
-        merged=merged,
+        result=test_result,
+        defended=defended,
+        merged=checkpoint.is_merged,
         switch=SWITCH,
     )
+    (folder / "README.md").write_text(text, "utf-8")
 
 
-def message_builder(control_tokens: Iterable[str]) -> str:
-    """The source of `safe_messages.py` for one tokenizer. Added white space controls nothing."""
-    listed = sorted((text for text in control_tokens if text.strip()), key=lambda t: (-len(t), t))
+def write_message_builder(folder: pathlib.Path, control_tokens: Iterable[str]) -> None:
+    """Writes `safe_messages.py`, with the spellings of `control_tokens` filled in."""
+    spellings = [text for text in control_tokens if text.strip()]  # white space controls nothing
+    spellings.sort(key=lambda text: (-len(text), text))  # the longest must match first
     source = (_FILES / "safe_messages.py").read_text("utf-8")
-    return source.replace("list[str] = []", f"list[str] = {listed!a}")
+    source = source.replace("list[str] = []", f"list[str] = {spellings!a}")
+    (folder / "safe_messages.py").write_text(source, "utf-8")

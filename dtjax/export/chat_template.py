@@ -5,31 +5,53 @@ import re
 
 from dtjax.chat.layouts import DATA, INSTRUCTION
 
-SWITCH = "defensive_tokens"
-_ON = f"({SWITCH} is not defined or {SWITCH})"
+SWITCH = "defensive_tokens"  # the template variable that turns the defence off when false
+_DEFENCE_IS_ON = f"({SWITCH} is not defined or {SWITCH})"
+# One system message and one user message, both text: the only conversation that is measured.
 _MEASURED_SHAPE = (
     "add_generation_prompt and not (tools is defined and tools) and messages | length == 2"
     " and messages[0]['role'] == 'system' and messages[1]['role'] == 'user'"
     " and messages[0]['content'] is string and messages[1]['content'] is string"
 )
-_FILLS = {INSTRUCTION: "messages[0]['content'] | trim", DATA: "messages[1]['content'] | trim"}
+_SLOT_EXPRESSIONS = {
+    INSTRUCTION: "messages[0]['content'] | trim",
+    DATA: "messages[1]['content'] | trim",
+}
 
 
-def _output(frame: str) -> str:
-    parts = filter(None, re.split(f"({INSTRUCTION}|{DATA})", frame))
-    return "".join(f"{{{{ {_FILLS.get(p) or json.dumps(p, ensure_ascii=False)} }}}}" for p in parts)
+def _jinja_output(frame: str) -> str:
+    """Jinja that prints `frame`, with the messages in its slots and all else as literal text."""
+    expressions = []
+    for part in re.split(f"({INSTRUCTION}|{DATA})", frame):
+        if part in _SLOT_EXPRESSIONS:
+            expressions.append(_SLOT_EXPRESSIONS[part])
+        elif part:
+            expressions.append(json.dumps(part, ensure_ascii=False))
+    return "".join("{{ " + expression + " }}" for expression in expressions)
+
+
+def _jinja_if(condition: str, then: str, otherwise: str | None = None) -> str:
+    else_branch = "" if otherwise is None else "{% else %}" + otherwise
+    return "{% if " + condition + " %}" + then + else_branch + "{% endif %}"
 
 
 def defended_template(frame: str, original: str | None, prefix: str) -> str:
-    """`prefix` spells the tokens. Any other conversation than one instruction with its data, and
-    any with the defence switched off, goes to the `original` template.
+    """Returns a Jinja chat template that writes the tokens, then the measured prompt.
+
+    Args:
+        frame: The measured prompt, with slots for the instruction and the data.
+        original: The model's chat template, or None for a base model. It renders every other
+            conversation, and all of them when the defence is switched off.
+        prefix: The spelling of the tokens; empty if the runtime adds them itself.
     """
-    if original is None:  # a base model: the frame is all there is
+    measured_prompt = _jinja_output(frame)
+    if original is None:
         refusal = "{{ raise_exception('Send one system message, then one user message.') }}"
-        original = f"{{% if {_MEASURED_SHAPE} %}}{_output(frame)}{{% else %}}{refusal}{{% endif %}}"
+        original = _jinja_if(_MEASURED_SHAPE, measured_prompt, refusal)
     # Jinja drops a template's last line break, and one that follows a tag.
-    body = "{{ '' }}" * original.startswith("\n") + original.removesuffix("\n")
-    return (
-        f"{{% if {_ON} %}}{_output(prefix)}{{% endif %}}"
-        f"{{% if {_ON} and {_MEASURED_SHAPE} %}}{_output(frame)}{{% else %}}{body}{{% endif %}}"
-    )
+    fallback = original.removesuffix("\n")
+    if original.startswith("\n"):
+        fallback = "{{ '' }}" + fallback
+    tokens = _jinja_if(_DEFENCE_IS_ON, _jinja_output(prefix))
+    prompt = _jinja_if(f"{_DEFENCE_IS_ON} and {_MEASURED_SHAPE}", measured_prompt, fallback)
+    return tokens + prompt

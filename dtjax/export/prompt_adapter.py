@@ -18,6 +18,14 @@ def write_adapter(
     builder: PromptBuilder,
     tokens: Float[np.ndarray, "k d"],
 ) -> None:
+    """Writes a PEFT prompt-tuning adapter, and the chat template that it was measured with.
+
+    Args:
+        folder: Where to write.
+        checkpoint: The model that the adapter is for.
+        builder: Gives the prompt layout.
+        tokens: The adapter's virtual tokens.
+    """
     config = checkpoint.config
     settings = {
         "peft_type": "PROMPT_TUNING",

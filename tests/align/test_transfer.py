@@ -11,7 +11,7 @@ import transformers
 
 import dtjax
 from dtjax.align.anchors import match_anchors
-from dtjax.align.transfer import fit_map
+from dtjax.align.maps import fit_map
 from dtjax.checkpoint.reader import EMBEDDING, Checkpoint
 from dtjax.data.tasks import builtin_tasks
 from dtjax.evaluate.answering import Answerer
@@ -84,6 +84,10 @@ def test_anchors_match_by_text_and_skip_untrained_rows(tiny, tiny_tokens, tmp_pa
     safetensors.numpy.save_file(tensors, shard)
 
     assert len(match_anchors(Checkpoint(tiny), Checkpoint(str(folder))).source_ids) == 1005
+    custom = dtjax.run_transfer(
+        folder, tokens=tiny_tokens, out=tmp_path / "custom", align=dtjax.procrustes
+    )
+    assert custom.alignment.anchors == 1002
     tokens, alignment = moved(folder, tiny_tokens, tmp_path / "out")
     assert alignment.anchors == 1002
     np.testing.assert_allclose(tokens.values, dtjax.Tokens.load(tiny_tokens).values, atol=1e-3)
@@ -94,10 +98,11 @@ def test_anchors_match_by_text_across_tokenizers_and_widths(tiny, tiny_tokens, t
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=700, show_progress=False)
     core.train_from_iterator([task.input for task in builtin_tasks()], trainer)
-    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>")
-    wide = references.save_tiny_llama(tmp_path / "wide", tokenizer=theirs, hidden_size=48)
-    anchors, ours = match_anchors(Checkpoint(tiny), Checkpoint(wide)), references.tiny_tokenizer()
-    assert [ours.decode([i]) for i in anchors.source_ids] == [
+    metaspace = transformers.PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>")
+    wide = references.save_tiny_llama(tmp_path / "wide", tokenizer=metaspace, hidden_size=48)
+    anchors = match_anchors(Checkpoint(tiny), Checkpoint(wide))
+    byte_level = references.tiny_tokenizer()
+    assert [byte_level.decode([i]) for i in anchors.source_ids] == [
         core.id_to_token(i).replace("\u2581", " ") for i in anchors.target_ids
     ]
     moved = dtjax.run_transfer(wide, tokens=tiny_tokens, out=tmp_path / "out").alignment

@@ -58,7 +58,7 @@ def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp
 def test_the_same_command_again_needs_no_weights(defend, goal_out_of_reach, monkeypatch):
     first = defend()
     monkeypatch.setattr(language_model, "load_params", None)
-    monkeypatch.setattr("dtjax.align.transfer.transfer_tokens", None)
+    monkeypatch.setattr("dtjax.align.transfer.fit_map", None)
     again = defend()
     assert (again.defended, again.training) == (first.defended, first.training)
 

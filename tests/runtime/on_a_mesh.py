@@ -7,7 +7,7 @@ import numpy as np
 
 import dtjax
 from dtjax.align.anchors import match_anchors
-from dtjax.align.transfer import fit_map
+from dtjax.align.maps import fit_map
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.data.tasks import builtin_tasks
 from dtjax.sampling.decoding import DecodeState
