@@ -1,4 +1,4 @@
-"""The folder of an export: where it is, and replacing its files only once the new ones are whole."""
+"""The folder of an export, whose files are replaced only once the new ones are whole."""
 
 import contextlib
 import json
