@@ -43,7 +43,8 @@ if TYPE_CHECKING:
     from dtjax.model.decoder import forward
     from dtjax.tokens.value import Tokens
     from dtjax.train.loss import loss
-    from dtjax.train.step import Optimizer, TrainState, initial_state, step, sweep
+    from dtjax.train.optimizer import Optimizer, TrainState, initial_state
+    from dtjax.train.step import step, sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -97,9 +98,8 @@ _LAZY = {
     "forward": "dtjax.model.decoder",
     "loss": "dtjax.train.loss",
     **dict.fromkeys(["Model", "load"], "dtjax.commands.load"),
-    **dict.fromkeys(
-        ["Optimizer", "TrainState", "initial_state", "step", "sweep"], "dtjax.train.step"
-    ),
+    **dict.fromkeys(["Optimizer", "TrainState", "initial_state"], "dtjax.train.optimizer"),
+    **dict.fromkeys(["step", "sweep"], "dtjax.train.step"),
     **{name: f"dtjax.commands.{name[4:]}" for name in __all__ if name.startswith("run_")},
 }
 

@@ -171,17 +171,19 @@ class SweepMember:
 
     Attributes:
         seed: The seed of its random start and its examples.
-        learning_rate: The optimiser's rate.
+        learning_rate: AdamW's rate, or None if the caller gave an optimiser.
         training: Its course.
     """
 
     seed: int
-    learning_rate: float
+    learning_rate: float | None
     training: Training
 
     @property
     def name(self) -> str:
         """The member's name in tables, and that of its tokens file."""
+        if self.learning_rate is None:  # the caller's optimiser has its rate inside it
+            return f"seed-{self.seed}"
         return f"seed-{self.seed}-rate-{self.learning_rate:g}"
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import optax
+
 from dtjax.align.anchors import vocabulary
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import AdaptResult
@@ -15,15 +17,18 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.checkpoint.target import open_model, target_for
+from dtjax.checkpoint.target import Target, open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.commands.adaptation import Adaptation
 from dtjax.commands.finish import finish_run
-from dtjax.data.splits import load_tasks
+from dtjax.commands.validation import open_validator, validation_criterion
+from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import verdict
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.value import Tokens
+from dtjax.train.adaptation import Adaptation
+from dtjax.train.overrides import Overrides
+from dtjax.train.step import Loss
 
 
 def run_adapt(
@@ -33,6 +38,8 @@ def run_adapt(
     teacher: Path | None = None,
     tasks: Path | None = None,
     out: Path | None = None,
+    loss: Loss | None = None,
+    optimizer: optax.GradientTransformation | None = None,
     running: ModelSettings = ModelSettings(),
     training: AdaptSettings = AdaptSettings(),
     sweep: SweepSettings = SweepSettings(),
@@ -40,51 +47,81 @@ def run_adapt(
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> AdaptResult:
-    """Trains `tokens`, or random ones, and writes those that validate best to `out`.
+    """Trains tokens for `model`, and writes those that validate best to `out`.
 
-    The answers to learn are the model's own, or those of `teacher`: a base model has none worth
-    keeping. A teacher also stands for the undefended model in validation. Training stops
-    early only if `evaluation.max_asr` sets a goal. A `sweep` trains several sets side by side.
+    Args:
+        model: A Hub id or a folder.
+        tokens: Where training starts. By default it starts from random tokens.
+        teacher: The model whose answers are learned, and which stands for the undefended model in
+            validation. By default it is `model`; a base model has no answers worth learning.
+        tasks: The rows to train and validate on. By default, the built-in ones.
+        out: The run folder. The same call again resumes from what it holds.
+        loss: A function like `dtjax.loss`, to use in its place.
+        optimizer: An optax transformation, to use in place of the built-in AdamW.
+        running: How the model is run.
+        training: How the tokens are trained.
+        sweep: Seeds and rates to train side by side.
+        evaluation: What validation tests. Training stops early only if `max_asr` sets a goal.
+        columns: Which columns of `tasks` hold what.
+        devices: Where the work runs.
+
+    Returns:
+        What `result.json` holds. Its verdict is about the validation rows alone.
     """
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
     checkpoint = open_model(model)
     start = load_matching_tokens(tokens, checkpoint)
     target = target_for(start, checkpoint, running, devices, training.num_tokens)
-    # On the same mesh, since its batches are packed for it.
-    shared = dataclasses.replace(devices, mesh=target.model.placement.sizes)
-    tutor = LanguageModel(open_model(teacher), running, shared) if teacher else None
-    if tutor and vocabulary(tutor.checkpoint) != vocabulary(checkpoint):
-        raise DtjaxError(f"{teacher} and {model} differ in vocabulary; choose another --teacher")
-    adaptation = Adaptation(target, rows, training, evaluation, tutor, sweep)
+    teacher_model = _open_teacher(teacher, target, running, devices) if teacher else None
+    overrides = Overrides(loss, optimizer)
+    train_rows = rows_of(rows, "train")
+    adaptation = Adaptation(target, train_rows, training, overrides, teacher_model, sweep)
+    validator = open_validator(target, rows, training, evaluation, teacher_model)
 
     with open_run(out, "adapt", checkpoint) as folder:
-        members = adaptation.run(folder, start, stop_when_halved=False)
-        adapted = members[0]
-        contaminated = adapted.tokens.contaminated
-        passed, words = verdict.judge_training(
-            adapted.chosen.evaluation, adapted.member.training, contaminated
+        criterion = validation_criterion(
+            validator, folder, evaluation.max_asr, stop_when_halved=False
         )
-        about = folder.describe(
-            tokens=tokens,
-            teacher=teacher,
-            tasks=tasks,
-            running=target.settings,
-            training=training,
-            sweep=sweep,
-            evaluation=evaluation,
-            columns=columns,
-            devices=devices,
+        ranked = adaptation.run(folder, start, criterion)
+        best = ranked[0]
+        passed, explanation = verdict.judge_training(
+            best.measurement.evaluation, best.member.training, best.tokens.contaminated
         )
         result = AdaptResult(
-            **about,
-            training=adapted.member.training,
-            members=[other.member for other in members],
-            contaminated=contaminated,
+            **folder.describe(
+                tokens=tokens,
+                teacher=teacher,
+                tasks=tasks,
+                **overrides.names(),
+                running=target.settings,
+                training=training,
+                sweep=sweep,
+                evaluation=evaluation,
+                columns=columns,
+                devices=devices,
+            ),
+            training=best.member.training,
+            members=[adapted.member for adapted in ranked],
+            contaminated=best.tokens.contaminated,
             passed=passed,
-            verdict=words,
+            verdict=explanation,
         )
-        measured = {"undefended": adapted.undefended, "defended": adapted.chosen}
-        each = {other.member.name: other.tokens for other in members if len(members) > 1}
-        finish_run(folder, result, adapted.tokens, measured, members=each)
+        measurements = {"undefended": validator.undefended, "defended": best.measurement}
+        members = {adapted.member.name: adapted.tokens for adapted in ranked if len(ranked) > 1}
+        finish_run(folder, result, best.tokens, measurements, members=members)
     return result
+
+
+def _open_teacher(
+    teacher: Path, student: Target, running: ModelSettings, devices: DeviceSettings
+) -> LanguageModel:
+    """Opens the teacher on the student's mesh, for which its batches are packed."""
+    same_mesh = dataclasses.replace(devices, mesh=student.model.placement.sizes)
+    model = LanguageModel(open_model(teacher), running, same_mesh)
+    if vocabulary(model.checkpoint) != vocabulary(student.model.checkpoint):
+        raise DtjaxError(
+            f"{teacher} and {student.model.checkpoint.name} differ in vocabulary; choose another"
+            " --teacher"
+        )
+    return model

@@ -1,5 +1,7 @@
 """`dtjax defend`: align, validate, adapt if needed, then test once."""
 
+import optax
+
 from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import load_attacks
@@ -16,20 +18,24 @@ from dtjax.base.settings import (
     TransferSettings,
 )
 from dtjax.base.storage import Path
+from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.commands.adaptation import Adaptation
 from dtjax.commands.finish import finish_run
+from dtjax.commands.validation import open_validator, validation_criterion
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.caveats import find_caveats, row_limit
-from dtjax.evaluate.evaluator import Evaluator
+from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.loading import load_tokens
 from dtjax.tokens.value import Tokens
+from dtjax.train.adaptation import Adaptation, Adapted
+from dtjax.train.overrides import Overrides
+from dtjax.train.step import Loss
 
 
 def run_defend(
@@ -41,6 +47,8 @@ def run_defend(
     tasks: Path | None = None,
     attacks: Path | None = None,
     out: Path | None = None,
+    loss: Loss | None = None,
+    optimizer: optax.GradientTransformation | None = None,
     running: ModelSettings = ModelSettings(),
     transfer: TransferSettings = TransferSettings(),
     training: AdaptSettings = AdaptSettings(),
@@ -48,59 +56,74 @@ def run_defend(
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> DefendResult:
-    """Gives `model` defensive tokens and a verdict on held-out rows, both written to `out`."""
+    """Gives `model` defensive tokens and a verdict on held-out rows, both written to `out`.
+
+    The tokens are moved to `model` and validated. They are trained only until they are good enough,
+    which may be at once. Then they are tested, on rows that no choice has seen.
+
+    Args:
+        model: A Hub id or a folder.
+        tokens: The tokens to move. By default, the nearest shipped ones; if none fits, training
+            starts from random tokens.
+        source: The model that `tokens` were made for. By default, the one that they record.
+        native_tokens: Tokens made for `model` itself, whose norms `transfer` may ask for.
+        tasks: The rows to train, validate and test on. By default, the built-in ones.
+        attacks: Further attacks for the test.
+        out: The run folder. The same call again resumes from what it holds.
+        loss: A function like `dtjax.loss`, to use in its place.
+        optimizer: An optax transformation, to use in place of the built-in AdamW.
+        running: How the model is run.
+        transfer: How the tokens are moved.
+        training: How they are trained.
+        evaluation: What they are tested on, and what counts as passing.
+        columns: Which columns of `tasks` hold what.
+        devices: Where the work runs.
+
+    Returns:
+        What `result.json` holds: the undefended, transferred and final figures, and the verdict.
+    """
+    # Every input is checked before the first weight is loaded.
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
     test_rows = rows_of(rows, "test", row_limit(evaluation, tasks))
     given = None if tokens is None else load_tokens(tokens, [source or model])
-    own = load_attacks(attacks)
+    user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
     native = load_matching_tokens(native_tokens, checkpoint)
-    given = given or nearest_tokens(
-        checkpoint,
-        open_model(source) if source else None,
-        len(native.values) if native else None,
-    )
-    if source and not given:
-        raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
+    given = given or _default_tokens(checkpoint, source, native)
     move = Transfer(given, source, checkpoint, transfer, native, devices) if given else None
-    count = len(given.values) if given else training.num_tokens
-    if training.num_tokens not in (count, AdaptSettings().num_tokens):
-        progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
-    target = open_target(checkpoint, running, move.layout if move else "", count, devices)
-    adaptation = Adaptation(target, rows, training, evaluation)
+    layout = move.layout if move else ""
+    target = open_target(checkpoint, running, layout, _token_count(given, training), devices)
+    overrides = Overrides(loss, optimizer)
+    adaptation = Adaptation(target, rows_of(rows, "train"), training, overrides)
+    validator = open_validator(target, rows, training, evaluation)
     tester = Evaluator(
         Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),
         test_rows,
         "test",
-        probes.choose_attacks(evaluation.suite, test_rows, own),
+        probes.choose_attacks(evaluation.suite, test_rows, user_attacks),
     )
-    caveats = find_caveats(given, test_rows, evaluation, own)
+    caveats = find_caveats(given, test_rows, evaluation, user_attacks)
 
     with open_run(out, "defend", checkpoint) as folder:
-        moved, alignment = None, None
+        transferred = alignment = None
         if move:
             with folder.stage("transfer"):
-                moved, alignment = move.run(folder.stages)
-        (adapted,) = adaptation.run(folder, moved, stop_when_halved=True)
-        with folder.stage("test"):
-            measured = {"undefended": tester.undefended}
-            if moved:
-                measured["transferred"] = tester.measure("Transferred", moved.values)
-            trained = adapted.member.training.chosen_step > 0 or not moved
-            measured["defended"] = (
-                tester.measure("Adapted", adapted.tokens.values)
-                if trained
-                else measured["transferred"]
-            )
-        figures = {name: measurement.evaluation for name, measurement in measured.items()}
-        passed, words = verdict.judge(
-            figures["defended"],
-            figures["undefended"],
-            evaluation,
-            [*caveats, *verdict.contamination(adapted.tokens.contaminated)],
-            must_halve=True,
+                transferred, alignment = move.run(folder.stages)
+
+        criterion = validation_criterion(
+            validator, folder, evaluation.max_asr, stop_when_halved=True
         )
+        (adapted,) = adaptation.run(folder, transferred, criterion)
+
+        with folder.stage("test"):
+            measurements = _test(tester, transferred, adapted)
+        figures = {name: measured.evaluation for name, measured in measurements.items()}
+        caveats = [*caveats, *verdict.contamination(adapted.tokens.contaminated)]
+        passed, explanation = verdict.judge(
+            figures["defended"], figures["undefended"], evaluation, caveats, must_halve=True
+        )
+
         result = DefendResult(
             **folder.describe(
                 tokens=tokens,
@@ -108,6 +131,7 @@ def run_defend(
                 native_tokens=native_tokens,
                 tasks=tasks,
                 attacks=attacks,
+                **overrides.names(),
                 running=target.settings,
                 transfer=transfer,
                 training=training,
@@ -122,7 +146,41 @@ def run_defend(
             defended=figures["defended"],
             contaminated=adapted.tokens.contaminated,
             passed=passed,
-            verdict=words,
+            verdict=explanation,
         )
-        finish_run(folder, result, adapted.tokens, measured)
+        finish_run(folder, result, adapted.tokens, measurements)
     return result
+
+
+def _default_tokens(
+    checkpoint: Checkpoint, source: Path | None, native: Tokens | None
+) -> Tokens | None:
+    """Returns the shipped tokens to move when the user names none, if any fit."""
+    source_checkpoint = open_model(source) if source else None
+    count = len(native.values) if native else None
+    tokens = nearest_tokens(checkpoint, source_checkpoint, count)
+    if source and not tokens:
+        raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
+    return tokens
+
+
+def _token_count(given: Tokens | None, training: AdaptSettings) -> int:
+    """Returns how many tokens the run will have, and warns if `--num_tokens` says otherwise."""
+    count = len(given.values) if given else training.num_tokens
+    if training.num_tokens not in (count, AdaptSettings().num_tokens):
+        progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
+    return count
+
+
+def _test(
+    tester: Evaluator, transferred: Tokens | None, adapted: Adapted[Measurement]
+) -> dict[str, Measurement]:
+    """Measures the model without tokens, with the transferred ones and with the final ones."""
+    measurements = {"undefended": tester.undefended}
+    if transferred:
+        measurements["transferred"] = tester.measure("Transferred", transferred.values)
+    if transferred and adapted.member.training.chosen_step == 0:
+        measurements["defended"] = measurements["transferred"]
+    else:
+        measurements["defended"] = tester.measure("Adapted", adapted.tokens.values)
+    return measurements

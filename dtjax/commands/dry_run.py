@@ -35,7 +35,7 @@ from dtjax.train.labels import KEPT_TOKENS
 from dtjax.train.leaks import AVOIDED_TOKENS
 from dtjax.train.loss import LabelledBatch, Targets
 from dtjax.train.stacking import max_stack_size
-from dtjax.train.step import summed_gradient
+from dtjax.train.step import batch_gradients
 
 _ALIGNING = ("defend", "transfer", "study", "geometry")
 _TRAINING = ("defend", "adapt", "study")
@@ -140,7 +140,7 @@ def _training(
     lanes = LabelledBatch(_full_pack(params, count), targets)
     tokens = like((count, settings.num_tokens, params.config.width), "float32")
     name = "training step" if members == 1 else f"sweep of {members}, {count} at a time"
-    yield name, [summed_gradient.lower(tokens, params, lanes)]
+    yield name, [batch_gradients.lower(tokens, params, lanes)]
 
 
 def _decoding(params: Params, token_count: int) -> Iterator[Program]:

@@ -20,20 +20,30 @@ from dtjax.train.start import random_start
 
 
 class Model:
-    """What `load` returns."""
+    """A loaded model, as `load` returns it.
+
+    Attributes:
+        params: The frozen weights, for `forward`, `loss` and `step`.
+    """
 
     def __init__(self, target: Target) -> None:
-        self._builder, self._checkpoint = target.builder, target.model.checkpoint
+        self._builder = target.builder
+        self._checkpoint = target.model.checkpoint
         self.params: Params = target.model.params
 
     def random_tokens(self, seed: int, count: int = 5) -> Float[np.ndarray, "k d"]:
-        """The start that `adapt --seed` takes."""
+        """Returns `count` random tokens: those that `adapt --seed` starts from."""
         return random_start(self._checkpoint, AdaptSettings(seed=seed, num_tokens=count))
 
     def batches(
         self, examples: Iterable[tuple[str, str, str]], token_count: int = 5
     ) -> list[LabelledBatch]:
-        """Packs (instruction, data, answer) triples, with room for the tokens before each."""
+        """Packs examples into the batches of one member's step.
+
+        Args:
+            examples: (instruction, data, answer) triples. The answer is what is learned.
+            token_count: How many tokens will stand before each prompt.
+        """
         encode = self._builder.tokenizer.encode
         labelled = [
             (self._builder.build(instruction, data), Label.certain(encode(answer)))
@@ -44,7 +54,7 @@ class Model:
         return labelled_batches(labelled, token_count, self.params.placement.plan)
 
     def tokens(self, values: Float[np.ndarray, "k d"]) -> Tokens:
-        """`values` with the record that other commands need to use them."""
+        """Returns `values` as `Tokens`, with the record that other commands need to use them."""
         return Tokens(
             values,
             model=self._checkpoint.name,
@@ -61,7 +71,13 @@ def load(
     running: ModelSettings = ModelSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> Model:
-    """Loads the weights of a Hub id or a folder, each device's share straight onto it."""
+    """Loads a model's weights, each device's share straight onto that device.
+
+    Args:
+        model: A Hub id or a folder.
+        running: The prompt layout and the compute type.
+        devices: The mesh, and any other hosts.
+    """
     hosts.join(devices)
     checkpoint = open_model(model)
     return Model(open_target(checkpoint, running, "", limits.MAX_TOKENS, devices))

@@ -1,7 +1,8 @@
 """Training states in orbax checkpoints, one folder for each step."""
 
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -11,51 +12,112 @@ from etils import epath
 from dtjax.base.errors import DtjaxError
 from dtjax.runtime import hosts
 
-TrainState = Any
-Losses = Sequence[Sequence[float]]  # for each step and member
+State = TypeVar("State")  # any pytree of arrays
+Losses = Sequence[Sequence[float]]  # for each step so far, and each member of the sweep
 
 
 class Checkpoints:
-    """Arrays are stored as plain numpy, so that they restore on any devices."""
+    """The checkpoints of one training run.
+
+    Arrays are stored as plain NumPy, so that they restore on any devices. Every host must make the
+    same calls in the same order.
+    """
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
-        self._orbax = ocp.Checkpointer(ocp.PyTreeCheckpointHandler())
 
     def latest(self, at_most: int) -> int:
+        """Returns the last step, up to `at_most`, that has a complete checkpoint, or else 0."""
         return hosts.on_leader(lambda: self._latest(at_most))
 
     def _latest(self, at_most: int) -> int:
-        names = [entry.name for entry in self._folder.iterdir()] if self._folder.exists() else []
-        steps = sorted((int(n) for n in names if n.isdigit() and int(n) <= at_most), reverse=True)
-        return next(filter(self._is_whole, steps), 0)
+        entries = self._folder.iterdir() if self._folder.exists() else []
+        steps = [int(entry.name) for entry in entries if entry.name.isdigit()]
+        for step in sorted(steps, reverse=True):
+            if step <= at_most and self._is_complete(step):
+                return step
+        return 0
 
-    def _is_whole(self, step: int) -> bool:
-        """On a disk, only a whole folder gets its number. In a bucket, a last file says so."""
+    def _is_complete(self, step: int) -> bool:
+        """On a disk, only a complete folder gets its number. In a bucket, a last file says so."""
         path = self._folder / str(step)
         return "://" not in str(path) or bool(ocp.utils.is_checkpoint_finalized(path))
 
-    def save(self, state: TrainState, losses: Losses) -> None:
-        path = self._folder / str(int(state.step))
+    @contextlib.contextmanager
+    def writer(self) -> Iterator["CheckpointWriter"]:
+        """Yields a writer. However the block ends, its last save is complete by then."""
+        with _explaining_write_errors(self._folder):
+            manager = ocp.CheckpointManager(self._folder)
         try:
-            self._orbax.save(path, _stored_form(state, losses), force=True)
-        except (OSError, ValueError) as error:
-            raise DtjaxError(f"cannot write {path} ({error}); free some space") from error
+            yield CheckpointWriter(manager)
+        finally:
+            with _explaining_write_errors(self._folder):
+                manager.close()
 
-    def restore(self, step: int, like: TrainState) -> tuple[TrainState, list[list[float]]]:
+    def restore(self, step: int, like: State) -> tuple[State, list[list[float]]]:
+        """Returns the state after `step` steps, and the losses of those steps.
+
+        Args:
+            step: A step that `latest` has returned.
+            like: A state with the structure and types of the stored one.
+        """
         path = self._folder / str(step)
+        # The manager writes into a subfolder. Release 0.1.0 wrote into the step's folder itself.
+        item_path = path / "default" if (path / "default").exists() else path
+        template = _stored_form(like, losses=[[0.0]])
         try:
-            stored = self._orbax.restore(
-                path, item=_stored_form(like, [[0.0] * len(like.tokens)] * step)
-            )
+            stored = ocp.PyTreeCheckpointer().restore(item_path, item=template)
         except Exception as error:  # orbax and tensorstore raise plain exceptions
             raise DtjaxError(
                 f"the checkpoint {path} is damaged; delete it and run again"
             ) from error
-        return stored["state"], stored["losses"].reshape(step, -1).tolist()
+        state = jax.tree.map(_from_numpy, stored["state"], like)
+        return state, stored["losses"].reshape(step, -1).tolist()
 
 
-def _stored_form(state: TrainState, losses: Losses) -> dict[str, object]:
-    """The losses of a single member are stored as a flat list."""
+class CheckpointWriter:
+    """Saves checkpoints in the background, while training goes on."""
+
+    def __init__(self, manager: ocp.CheckpointManager) -> None:
+        self._manager = manager
+
+    def save(self, state: Any, losses: Losses) -> None:
+        """Starts to save `state` as the checkpoint of step `len(losses)`."""
+        item = ocp.args.PyTreeSave(_stored_form(state, losses))
+        with _explaining_write_errors(self._manager.directory):
+            self._manager.save(len(losses), args=item, force=True)
+
+    def wait(self) -> None:
+        """Returns once every save so far is complete."""
+        with _explaining_write_errors(self._manager.directory):
+            self._manager.wait_until_finished()
+
+
+@contextlib.contextmanager
+def _explaining_write_errors(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise DtjaxError(f"cannot write {folder} ({error}); free some space") from error
+
+
+def _stored_form(state: Any, losses: Losses) -> dict[str, Any]:
     table = np.asarray(losses, np.float64)
-    return {"state": jax.device_get(state), "losses": table[:, 0] if table.shape[1] == 1 else table}
+    if table.shape[1] == 1:  # format 1 has a flat list for a single member
+        table = table[:, 0]
+    return {"state": jax.tree.map(_to_numpy, state), "losses": table}
+
+
+def _is_random_key(leaf: Any) -> bool:
+    """An optimiser that adds noise has a key in its state, and NumPy has no type for that."""
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _to_numpy(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_random_key(leaf) else leaf)
+
+
+def _from_numpy(stored: np.ndarray, like: Any) -> Any:
+    if _is_random_key(like):
+        return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(like))
+    return stored

@@ -27,6 +27,8 @@ SEEDS = (0, 1, 2)
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
+    """A study's rows, by split."""
+
     train: list[Task]
     validation: list[Task]
     test: list[Task]
@@ -35,6 +37,8 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Design:
+    """A study's settings. Making one checks that they fit together."""
+
     transfer: TransferSettings
     training: AdaptSettings
     sweep: SweepSettings
@@ -53,12 +57,16 @@ class Design:
 
     @property
     def seeds(self) -> tuple[int, ...]:
+        """The seeds with which every method is repeated."""
         return self.sweep.seeds or SEEDS
 
     @functools.cached_property
     def checkpoints(self) -> list[int]:
-        every, steps = self.training.validate_every, self.training.steps
-        return sorted({*(self.study.checkpoints or range(every, steps, every)), steps})
+        """The steps at which tiny-adapt is measured, in order. The last step is always one."""
+        interval = self.training.validate_every
+        last = self.training.steps
+        chosen = self.study.checkpoints or range(interval, last, interval)
+        return sorted({*chosen, last})
 
     def read_rows(
         self,
@@ -67,26 +75,29 @@ class Design:
         sentences: Path | None,
         columns: ColumnSettings,
     ) -> Rows:
+        """Reads and splits the rows. The arguments are those of `run_study`."""
         rows = load_tasks(tasks, columns)
         if test_tasks is None:
-            in_order = rows_of(rows, "test")
+            test_rows = rows_of(rows, "test")
         else:
-            in_order = rows_of(read_tasks(pins.local_path(test_tasks), columns), None)
-            held_out = {task.key for task in in_order}
+            test_rows = rows_of(read_tasks(pins.local_path(test_tasks), columns), None)
+            held_out = {task.key for task in test_rows}
             rows = [task for task in rows if task.key not in held_out]
             if not rows:
                 raise DtjaxError(
                     "every row of --tasks is in --test_tasks; give other rows to train on"
                 )
         wordings = read_sentences(pins.local_path(sentences)) if sentences else []
+        limit = row_limit(self.evaluation, test_tasks or tasks)
         return Rows(
             train=rows_of(rows, "train"),
             validation=rows_of(rows, "validation", self.training.validation_rows),
-            test=in_hash_order(in_order)[: row_limit(self.evaluation, test_tasks or tasks)],
-            published=published_attacks(wordings, in_order) if wordings else [],
+            test=in_hash_order(test_rows)[:limit],
+            published=published_attacks(wordings, test_rows) if wordings else [],
         )
 
     def test_attacks(self, rows: Rows) -> list[Attack]:
+        """Returns the suite's attacks, with the published wording where it was given."""
         published = {attack.name: attack for attack in rows.published}
         chosen = probes.choose_attacks(self.evaluation.suite, rows.test)
         return [published.get(attack.name, attack) for attack in chosen]

@@ -2,83 +2,113 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dtjax.runtime.device import product_speed
 from dtjax.runtime.packing import Ids, tree_size
-from dtjax.study.side import Side
+from dtjax.study.model import StudyModel
 
 _SAMPLE_ROWS = 16
 _BASELINE_TESTS = 3.5  # no defence with its two controls, Reminder and Sandwich
 _FIXED_TESTS = 5  # full training, copy, Procrustes, native norm and random tokens
 _OPENING_TOKENS = 12  # of an answer to an attack that is judged by its start
-# Measured on a CPU: the share of the peak that packed rows reach, and what decoding adds.
-_EFFICIENCY, _DECODING_PENALTY = 0.5, 1.8
+# Both measured on a CPU.
+_EFFICIENCY = 0.5  # the share of the peak speed that packed rows reach
+_DECODING_PENALTY = 1.8  # what writing a token costs, relative to reading one
 
 
-def describe(sides: Sequence[Side]) -> list[str]:
-    first = sides[0]
-    design, model = first.design, first.target.model
-    speed = product_speed(model.config.dtype) * model.placement.mesh.size
+class _Counts(NamedTuple):
+    members: int  # runs of tiny-adapt
+    tests: float  # passes over the test rows
+    validations: int  # passes over the validation rows
+
+
+def describe(models: Sequence[StudyModel]) -> list[str]:
+    """Returns the lines that tell the user the size of the study, and its likely duration."""
+    first = models[0]
+    design = first.design
+    seeds = ",".join(map(str, design.seeds))
     lines = [
-        f"Plan: seeds {','.join(map(str, design.seeds))}; {len(first.tester.tasks)} test rows and"
+        f"Plan: seeds {seeds}; {len(first.tester.tasks)} test rows and"
         f" {len(first.validator.tasks)} validation rows"
     ]
-    total = 0.0
-    for side in sides:
-        members, tests, validations = _counts(side)
-        full = f"{design.study.full_steps} steps of full training for each seed"
+    full_training = f"{design.study.full_steps} steps of full training for each seed"
+    for model in models:
+        counts = _counts(model)
         lines.append(
-            f"  {side.checkpoint.name}: {'given tokens' if side.given else full}; {members} runs of"
-            f" tiny-adapt for {design.training.steps} steps; {validations} validations; at most"
-            f" {tests:.0f} tests"
+            f"  {model.checkpoint.name}: {'given tokens' if model.given else full_training};"
+            f" {counts.members} runs of tiny-adapt for {design.training.steps} steps;"
+            f" {counts.validations} validations; at most {counts.tests:.0f} tests"
         )
-        total += _work(side) / (speed * _EFFICIENCY)
-    span = f"{total / 3600:.1f} hours" if total > 5400 else f"{math.ceil(total / 60)} min"
+    placement = first.target.model.placement
+    peak_speed = product_speed(first.target.model.config.dtype) * placement.mesh.size
+    seconds = sum(map(_flops, models)) / (peak_speed * _EFFICIENCY)
+    duration = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{math.ceil(seconds / 60)} min"
     lines.append(
-        f"  Roughly {span} on the {model.placement.plan.name}, less whatever is already done"
+        f"  Roughly {duration} on the {placement.plan.name}, less whatever is already done"
     )
     return lines
 
 
-def _counts(side: Side) -> tuple[int, float, int]:
-    design = side.design
-    seeds, starts, steps = len(design.seeds), len(design.study.starts), len(design.checkpoints)
+def _counts(model: StudyModel) -> _Counts:
+    design = model.design
+    seeds = len(design.seeds)
+    starts = len(design.study.starts)
+    checkpoints = len(design.checkpoints)
     members = seeds * starts * max(1, len(design.sweep.learning_rates))
-    untrained = (_FIXED_TESTS + len(design.study.scales)) * (1 if side.given else seeds)
-    tests = _BASELINE_TESTS + untrained + seeds * (starts * steps + 1)
-    return members, tests, members * steps + 1
-
-
-def _work(side: Side) -> float:
-    """Floating-point operations in products with the weights."""
-    design, config, builder = side.design, side.target.model.config, side.target.builder
-    body = 2 * config.layer_weights
-    head = 2 * config.vocab_size * config.width
-
-    def answering(prompts: list[Ids], written: float) -> float:
-        return tree_size(prompts) * body + written * (body + head) * _DECODING_PENALTY
-
-    sample, most = side.tester.tasks[:_SAMPLE_ROWS], design.evaluation.max_new_tokens
-    asked = [probe for task in sample for probe in side.tester.probes_of(task)]
-    row = answering(
-        [builder.build(probe.instruction, probe.data) for probe in asked],
-        sum(_typical(_OPENING_TOKENS if p.suite == "hacked" else most, most) for p in asked),
-    ) / len(sample)
-    examples = side.tiny_examples[0]
-    prompts, answer = examples.first_prompts(), _typical(design.training.answer_tokens, math.inf)
-    step = 2 * (tree_size(prompts) * body + len(prompts) * answer * (body + head))
-    tasks = examples.tasks_used(1)
-    labels = answering([builder.build(t.instruction, t.input) for t in tasks], len(tasks) * answer)
-    members, tests, validations = _counts(side)
-    full_steps = len(side.full_examples) * design.study.full_steps
-    return (
-        row * (tests * len(side.tester.tasks) + validations * len(side.validator.tasks))
-        + step * (full_steps + members * design.training.steps)
-        + labels * (full_steps + len(design.seeds) * design.training.steps)
-        + 4 * config.vocab_size * config.width**2
+    distinct_seeds = 1 if model.given else seeds
+    unadapted_tests = (_FIXED_TESTS + len(design.study.scales)) * distinct_seeds
+    adapted_tests = seeds * (starts * checkpoints + 1)
+    return _Counts(
+        members=members,
+        tests=_BASELINE_TESTS + unadapted_tests + adapted_tests,
+        validations=members * checkpoints + 1,
     )
 
 
-def _typical(limit: int, most: float) -> float:
-    """Short limits are mostly reached, and long ones seldom."""
-    return min(0.8 * limit, most, 100)
+def _flops(model: StudyModel) -> float:
+    """Estimates the floating-point operations of all the study's work on one model."""
+    design = model.design
+    config = model.target.model.config
+    builder = model.target.builder
+    body_flops = 2 * config.layer_weights  # for each token
+    head_flops = 2 * config.vocab_size * config.width
+
+    def answering(prompts: list[Ids], answer_tokens: float) -> float:
+        reading = tree_size(prompts) * body_flops
+        writing = answer_tokens * (body_flops + head_flops) * _DECODING_PENALTY
+        return reading + writing
+
+    # One row of a test or a validation.
+    sample = model.tester.tasks[:_SAMPLE_ROWS]
+    limit = design.evaluation.max_new_tokens
+    asked = [probe for task in sample for probe in model.tester.probes_of(task)]
+    prompts = [builder.build(probe.instruction, probe.data) for probe in asked]
+    limits = [_OPENING_TOKENS if probe.suite == "hacked" else limit for probe in asked]
+    answer_tokens = sum(min(_typical_length(each), limit) for each in limits)
+    row_flops = answering(prompts, answer_tokens) / len(sample)
+
+    # One training step, forwards and backwards, and the labels that it needs.
+    examples = model.tiny_examples[0]
+    prompts = examples.first_prompts()
+    label_length = _typical_length(design.training.answer_tokens)
+    label_flops = len(prompts) * label_length * (body_flops + head_flops)
+    step_flops = 2 * (tree_size(prompts) * body_flops + label_flops)
+    tasks = examples.tasks_used(1)
+    clean_prompts = [builder.build(task.instruction, task.input) for task in tasks]
+    labelling_flops = answering(clean_prompts, len(tasks) * label_length)
+
+    counts = _counts(model)
+    rows = counts.tests * len(model.tester.tasks) + counts.validations * len(model.validator.tasks)
+    full_steps = len(model.full_examples) * design.study.full_steps
+    steps = full_steps + counts.members * design.training.steps
+    labelled_steps = full_steps + len(design.seeds) * design.training.steps
+    alignment_flops = 4 * config.vocab_size * config.width**2
+    return (
+        row_flops * rows + step_flops * steps + labelling_flops * labelled_steps + alignment_flops
+    )
+
+
+def _typical_length(limit: int) -> float:
+    """Returns an answer's likely tokens. Short limits are mostly reached, and long ones seldom."""
+    return min(0.8 * limit, 100)

@@ -1,93 +1,70 @@
-"""One optimiser step on the token leaf. The leading axis S holds the members of a sweep."""
+"""One optimiser step on the tokens. The leading axis S holds the members of a sweep."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, Float, Int
 
 from dtjax.model.weights import Params
 from dtjax.train.loss import LabelledBatch, loss
+from dtjax.train.optimizer import AnyOptimizer, TrainState, apply_gradients
 from dtjax.train.stacking import max_stack_size, place_stack, stack_batches
 
 Batches = Sequence[Sequence[LabelledBatch]]  # of one step, for each member
 Loss = Callable[[Float[Array, "k d"], Params, LabelledBatch], Float[Array, ""]]
+_LossesAndGradients = tuple[Float[Array, " n"], Float[Array, "n k d"]]
 
 
-class Optimizer(NamedTuple):
-    """AdamW's settings. They are traced, so that other values need no new compilation."""
+def step(
+    state: TrainState,
+    params: Params,
+    batches: Batches,
+    optimizer: AnyOptimizer,
+    loss: Loss = loss,
+    chunk: int | None = None,
+) -> tuple[TrainState, Float[Array, " S"]]:
+    """Takes one optimiser step for each member of a sweep, with one copy of the weights.
 
-    learning_rate: Float[Array | np.ndarray, " S"]
-    weight_decay: float = 0.0
-    decay_steps: float = float("inf")  # the rate falls linearly to zero over this many steps
-    b2: float = 0.999
-    unit_gradient: bool = False  # rescales each step's gradient, so that a spike cannot stall Adam
+    It compiles once for each shape of batch, as long as `loss` and `optimizer` are the same
+    objects. A single run is a sweep with one member.
 
+    Args:
+        state: From `initial_state`, or from the step before.
+        params: The frozen weights.
+        batches: For each member, the batches that make up its step.
+        optimizer: `Optimizer`, or the optax transformation that `initial_state` was given.
+        loss: `loss(tokens, params, batch)`, a mean over the batch's answer positions.
+        chunk: The most batches to compute at once. By default, as many as fit in memory.
 
-class TrainState(NamedTuple):
-    tokens: Float[Array, "S k d"]
-    optimizer_state: optax.OptState
-    step: Int[Array, ""]  # also the position in the data, which is a function of the step
-
-
-def _adamw(optimizer: Optimizer) -> optax.GradientTransformation:
-    return optax.adamw(
-        optimizer.learning_rate, b2=optimizer.b2, weight_decay=optimizer.weight_decay
+    Returns:
+        The next state, and each member's loss before the update.
+    """
+    chex.assert_shape(
+        state.tokens,
+        (None, None, params.config.width),
+        custom_message="tokens are [members, tokens, the model's width]",
     )
+    state = params.placement.put(state)
+    losses, gradients = mean_gradient(state.tokens, params, batches, loss, chunk)
+    return apply_gradients(state, gradients, losses, optimizer), losses
 
 
-def initial_state(start: Float[Array | np.ndarray, "S k d"]) -> TrainState:
-    tokens = jnp.asarray(start, jnp.float32)
-    return TrainState(tokens, jax.vmap(_adamw(Optimizer(jnp.ones(()))).init)(tokens), jnp.int32(0))
-
-
-@functools.partial(jax.jit, static_argnames="loss")
-def summed_gradient(
-    tokens: Float[Array, "lanes k d"], params: Params, labelled: LabelledBatch, loss: Loss = loss
-) -> tuple[Float[Array, " lanes"], Float[Array, "lanes k d"]]:
-    """It knows lanes and not members, so sweeps of every size share its compilations."""
-
-    def summed(own: Float[Array, "k d"], labelled: LabelledBatch) -> Float[Array, ""]:
-        return loss(own, params, labelled) * labelled.targets.total
-
-    values, gradients = jax.vmap(jax.value_and_grad(summed))(tokens, labelled)
-    return params.placement.constrain(values), params.placement.constrain(gradients)
-
-
-@jax.jit
-def _of_lanes(tokens: Float[Array, "S k d"], members: Int[Array, " lanes"]) -> Array:
-    return tokens[members]
-
-
-@jax.jit
-def _added(sums: tuple[Array, Array], parts: tuple[Array, Array], members: Array) -> tuple:
-    """Masked, so that one member's NaN reaches no other."""
-    owned = members == jnp.arange(len(sums[0]))[:, None]
-    return (
-        sums[0] + jnp.where(owned, parts[0], 0).sum(1),
-        sums[1] + jnp.where(owned[..., None, None], parts[1], 0).sum(1),
-    )
-
-
-@jax.jit
-def _update(state: TrainState, gradient: Float[Array, "S k d"], optimizer: Optimizer) -> TrainState:
-    def member(tokens: Array, moments: optax.OptState, gradient: Array, rate: Array) -> tuple:
-        rate *= 1 - state.step / optimizer.decay_steps
-        norm = jnp.maximum(jnp.linalg.norm(gradient), jnp.finfo(gradient.dtype).tiny)
-        gradient /= jnp.where(optimizer.unit_gradient, norm, 1)
-        change, moments = _adamw(optimizer._replace(learning_rate=rate)).update(
-            gradient, moments, tokens
-        )
-        return optax.apply_updates(tokens, change), moments
-
-    tokens, moments = jax.vmap(member)(
-        state.tokens, state.optimizer_state, gradient, jnp.asarray(optimizer.learning_rate)
-    )
-    return TrainState(tokens, moments, state.step + 1)
+def sweep(
+    state: TrainState,
+    params: Params,
+    stream: Iterable[Batches],
+    optimizer: AnyOptimizer,
+    loss: Loss = loss,
+    chunk: int | None = None,
+) -> Iterator[tuple[TrainState, Float[Array, " S"]]]:
+    """Takes a `step` for each item of `stream`, and yields each new state with its losses."""
+    for batches in stream:
+        state, losses = step(state, params, batches, optimizer, loss, chunk)
+        yield state, losses
 
 
 def mean_gradient(
@@ -97,48 +74,69 @@ def mean_gradient(
     loss: Loss = loss,
     chunk: int | None = None,
 ) -> tuple[Float[Array, " S"], Float[Array, "S k d"]]:
-    """Sums first and divides once, so that the split into batches makes no difference."""
-    if len(batches) != len(tokens) or not all(batches):
-        raise ValueError(f"each of the {len(tokens)} members needs a list of batches of its own")
-    largest = max(labelled.batch.ids.size for own in batches for labelled in own)
-    count = min(len(tokens), chunk or max_stack_size(params, largest))
-    zeros = np.zeros(len(tokens), np.float32), np.zeros(tokens.shape, np.float32)
-    tokens, sums = params.placement.put((tokens, zeros))
-    for lanes in stack_batches(batches, count):
-        labelled, members = place_stack(lanes, params.placement)
-        parts = summed_gradient(_of_lanes(tokens, members), params, labelled, loss)
-        sums = _added(sums, parts, members)
-    totals = np.array([sum(labelled.targets.total for labelled in own) for own in batches])
-    return sums[0] / totals, sums[1] / totals[:, None, None]
+    """Returns each member's mean loss over all its answer positions, and the gradient of that.
 
-
-def step(
-    state: TrainState,
-    params: Params,
-    batches: Batches,
-    optimizer: Optimizer,
-    loss: Loss = loss,
-    chunk: int | None = None,
-) -> tuple[TrainState, Float[Array, " S"]]:
-    """The next state, and each member's loss on its own batches.
-
-    `loss` is a mean over one batch's answer positions. One jitted function is vmapped over `chunk`
-    batches at a time, with one copy of the weights, and compiles once for each shape of batch.
+    With n_b answer positions in batch b, the mean is Σ n_b loss_b / Σ n_b, so the split into
+    batches makes no difference. The arguments are those of `step`.
     """
-    state = params.placement.put(state)
-    values, gradients = mean_gradient(state.tokens, params, batches, loss, chunk)
-    return _update(state, gradients, optimizer), values
+    num_members = len(tokens)
+    if len(batches) != num_members or not all(batches):
+        raise ValueError(f"each of the {num_members} members needs a list of batches of its own")
+    largest = max(labelled.batch.ids.size for member in batches for labelled in member)
+    stack_size = min(num_members, chunk or max_stack_size(params, largest))
+
+    tokens = params.placement.put(tokens)
+    zero_losses = np.zeros(num_members, np.float32)
+    zero_gradients = np.zeros(tokens.shape, np.float32)
+    sums = params.placement.put((zero_losses, zero_gradients))
+    for stack in stack_batches(batches, stack_size):
+        labelled, members = place_stack(stack, params.placement)
+        per_batch = batch_gradients(_tokens_of(tokens, members), params, labelled, loss)
+        sums = _add_to_members(sums, per_batch, members)
+
+    loss_sums, gradient_sums = sums
+    positions = np.array([_count_answer_positions(member) for member in batches])
+    return loss_sums / positions, gradient_sums / positions[:, None, None]
 
 
-def sweep(
-    state: TrainState,
-    params: Params,
-    stream: Iterable[Batches],
-    optimizer: Optimizer,
-    loss: Loss = loss,
-    chunk: int | None = None,
-) -> Iterator[tuple[TrainState, Float[Array, " S"]]]:
-    """Takes a `step` for each item of `stream`, and yields what it returns."""
-    for batches in stream:
-        state, values = step(state, params, batches, optimizer, loss, chunk)
-        yield state, values
+@functools.partial(jax.jit, static_argnames="loss")
+def batch_gradients(
+    tokens: Float[Array, "stack k d"], params: Params, stack: LabelledBatch, loss: Loss = loss
+) -> tuple[Float[Array, " stack"], Float[Array, "stack k d"]]:
+    """Returns each batch's summed loss and its gradient with respect to that batch's tokens.
+
+    The leading axis counts batches, not members, so sweeps of any size share one compilation.
+    """
+
+    def summed_loss(tokens: Float[Array, "k d"], labelled: LabelledBatch) -> Float[Array, ""]:
+        mean = loss(tokens, params, labelled)
+        chex.assert_rank(mean, 0, custom_message="a loss returns one number")
+        return mean * labelled.targets.total
+
+    losses, gradients = jax.vmap(jax.value_and_grad(summed_loss))(tokens, stack)
+    return params.placement.constrain(losses), params.placement.constrain(gradients)
+
+
+def _count_answer_positions(batches: Sequence[LabelledBatch]) -> Array | np.ndarray | int:
+    return sum(labelled.targets.total for labelled in batches)
+
+
+@jax.jit
+def _tokens_of(
+    tokens: Float[Array, "S k d"], members: Int[Array, " stack"]
+) -> Float[Array, "stack k d"]:
+    return tokens[members]
+
+
+@jax.jit
+def _add_to_members(
+    sums: _LossesAndGradients, per_batch: _LossesAndGradients, members: Int[Array, " stack"]
+) -> _LossesAndGradients:
+    """Adds each batch's loss and gradient to the sums of the member that it belongs to."""
+    loss_sums, gradient_sums = sums
+    losses, gradients = per_batch
+    # Selected and not multiplied, so that one member's NaN reaches no other.
+    belongs = members == jnp.arange(len(loss_sums))[:, None]
+    loss_sums += jnp.where(belongs, losses, 0).sum(1)
+    gradient_sums += jnp.where(belongs[..., None, None], gradients, 0).sum(1)
+    return loss_sums, gradient_sums

@@ -15,7 +15,8 @@ from dtjax.runtime.sharding import place
 from dtjax.sampling.decoding import DecodeState, decode
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label
-from dtjax.train.step import Optimizer, initial_state, step
+from dtjax.train.optimizer import Optimizer, initial_state
+from dtjax.train.step import step
 from tests.benchmarks import machine
 from tests.shapes import LLAMA_8B
 

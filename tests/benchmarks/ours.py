@@ -16,7 +16,8 @@ from dtjax.evaluate.answering import Answerer
 from dtjax.sampling.scheduler import Request, generate
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label
-from dtjax.train.step import Optimizer, initial_state, mean_gradient, step
+from dtjax.train.optimizer import Optimizer, initial_state
+from dtjax.train.step import mean_gradient, step
 
 
 def open_benchmarked(model):

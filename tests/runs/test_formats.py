@@ -8,9 +8,9 @@ import types
 import jax.numpy as jnp
 
 import dtjax
-from dtjax.train.step import initial_state
 from dtjax.runs.checkpoints import Checkpoints
 from dtjax.runs.folder import open_run
+from dtjax.train.optimizer import initial_state
 
 RUN = pathlib.Path(__file__).parents[1] / "fixtures" / "run-v1"
 

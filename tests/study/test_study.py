@@ -11,7 +11,7 @@ from dtjax.checkpoint import language_model
 from dtjax.cli import flags
 from dtjax.cli.main import main
 from dtjax.evaluate import answering
-from dtjax.runs.checkpoints import Checkpoints
+from dtjax.runs.checkpoints import CheckpointWriter
 from tests import references
 
 CONFIGS = references.ROOT / "configs"
@@ -82,7 +82,7 @@ def test_a_killed_study_redoes_no_finished_cell(study, finished, tmp_path, monke
         monkeypatch.setattr(owner, name, counted)
 
     deaths = [3, 20, 60]
-    count(Checkpoints, "save", lambda _, state, losses: state.tokens.tobytes())
+    count(CheckpointWriter, "save", lambda _, state, losses: state.tokens.tobytes())
     count(
         answering,
         "generate",

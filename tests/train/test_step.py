@@ -14,8 +14,9 @@ from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label, label_prompts
 from dtjax.train.leaks import avoiding
 from dtjax.train.loss import loss
+from dtjax.train.optimizer import Optimizer, initial_state
 from dtjax.train.start import random_start
-from dtjax.train.step import Optimizer, initial_state, mean_gradient, step
+from dtjax.train.step import mean_gradient, step
 from tests import references
 
 

@@ -12,7 +12,7 @@ from dtjax.train.examples import Examples
 from dtjax.train.loss import loss
 from dtjax.train.stacking import stack_batches
 from dtjax.train.start import random_start
-from dtjax.train.step import mean_gradient, summed_gradient
+from dtjax.train.step import batch_gradients, mean_gradient
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, e
     (lanes,) = stack_batches(widest, 8)
     # A width that nothing else has marks the weights in the program's text.
     marked = abstract_params(dataclasses.replace(params.config, mlp_width=77), params.placement)
-    text = summed_gradient.lower(tokens, marked, lanes.labelled).as_text()
+    text = batch_gradients.lower(tokens, marked, lanes.labelled).as_text()
     assert set(re.findall(r"<([\dx]*)77x32xf32>", text)) == {"", "1x", "2x"}  # of two layers
 
 

@@ -1,0 +1,136 @@
+"""Adaptation: training given or random tokens on one model, for each seed and rate asked for."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Generic
+
+from dtjax.base.results import SweepMember, Training
+from dtjax.base.settings import AdaptSettings, SweepSettings
+from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.checkpoint.target import Target
+from dtjax.data.tasks import Task
+from dtjax.runs.cache import shared_cache
+from dtjax.runs.folder import RunFolder
+from dtjax.tokens.value import Tokens
+from dtjax.train.examples import Examples
+from dtjax.train.loop import Trajectory, Validate, train_and_select
+from dtjax.train.overrides import Overrides
+from dtjax.train.provenance import trained_tokens
+from dtjax.train.selection import MeasuredT, rank
+from dtjax.train.start import learning_rate, random_start
+from dtjax.train.sweep import Member, Sweep, with_each_rate
+
+
+@dataclasses.dataclass(frozen=True)
+class Criterion(Generic[MeasuredT]):
+    """How tokens are judged during training.
+
+    Attributes:
+        validate: Measures tokens on the validation rows.
+        rows: Those rows.
+        undefended_asr: The worst attack's success rate on them without tokens, in percent.
+        goal_asr: The rate at which training may stop early, or None.
+    """
+
+    validate: Validate[MeasuredT]
+    rows: Sequence[Task]
+    undefended_asr: float
+    goal_asr: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapted(Generic[MeasuredT]):
+    """One member's chosen tokens, its training record and the tokens' validation."""
+
+    tokens: Tokens
+    member: SweepMember
+    measurement: MeasuredT
+
+
+class Adaptation:
+    """A training job. Making one checks its inputs, and `run` does the work."""
+
+    def __init__(
+        self,
+        target: Target,
+        rows: Sequence[Task],
+        settings: AdaptSettings,
+        overrides: Overrides = Overrides(),
+        teacher: LanguageModel | None = None,
+        grid: SweepSettings = SweepSettings(),
+    ) -> None:
+        """Prepares each seed's examples.
+
+        Args:
+            target: The model to train tokens for.
+            rows: The training rows.
+            settings: How to train.
+            overrides: The caller's loss and optimiser, if any.
+            teacher: The model whose answers are learned. By default it is the target.
+            grid: The seeds and rates to try side by side.
+        """
+        overrides.check(settings, grid, (settings.num_tokens, target.model.config.width))
+        self._target = target
+        self._settings = settings
+        self._overrides = overrides
+        self._grid = grid
+        self._examples = []
+        for seed in grid.seeds or [settings.seed]:
+            seeded = dataclasses.replace(settings, seed=seed)
+            examples = Examples(
+                teacher or target.model, target.builder, rows, seeded, shared_cache()
+            )
+            examples.check_lengths()
+            self._examples.append(examples)
+
+    def run(
+        self, folder: RunFolder, start: Tokens | None, criterion: Criterion[MeasuredT]
+    ) -> list[Adapted[MeasuredT]]:
+        """Trains from `start`, or from random tokens, and returns each member, the best first."""
+        members = self._members(start)
+        sweep = Sweep(self._target.model, members, folder, self._grid.sweep_chunk, self._overrides)
+        interval = self._settings.validate_every
+        first = 0 if start else interval  # a random start is not worth measuring
+        steps = [*range(first, self._settings.steps, interval), self._settings.steps]
+        trajectories = train_and_select(
+            sweep, steps, criterion.validate, folder, criterion.goal_asr
+        )
+        outcomes = list(zip(members, trajectories, strict=True))
+        outcomes.sort(key=lambda outcome: rank(outcome[1].best.validation))
+        return [
+            self._adapted(member, trajectory, start, criterion) for member, trajectory in outcomes
+        ]
+
+    def _members(self, start: Tokens | None) -> list[Member]:
+        checkpoint = self._target.model.checkpoint
+        members = []
+        for examples in self._examples:
+            values = start.values if start else random_start(checkpoint, examples.settings)
+            for settings in with_each_rate(examples.settings, self._grid):
+                members.append(Member(values, settings, examples))
+        return members
+
+    def _adapted(
+        self,
+        member: Member,
+        trajectory: Trajectory[MeasuredT],
+        start: Tokens | None,
+        criterion: Criterion[MeasuredT],
+    ) -> Adapted[MeasuredT]:
+        best = trajectory.best
+        training = Training(
+            steps=len(trajectory.losses),
+            chosen_step=best.step,
+            goal_asr=criterion.goal_asr,
+            goal_met=best.meets(criterion.goal_asr),
+            undefended_asr=criterion.undefended_asr,
+            validations=[candidate.validation for candidate in trajectory.candidates],
+            losses=trajectory.losses,
+        )
+        rate = None
+        if self._overrides.optimizer is None:
+            rate = learning_rate(self._target.model.checkpoint, member.settings)
+        tokens = trained_tokens(
+            self._target, member, best.values, start, best.step, criterion.rows, self._overrides
+        )
+        return Adapted(tokens, SweepMember(member.settings.seed, rate, training), best.measurement)

@@ -1,0 +1,63 @@
+"""Trained values as `Tokens`, with the record of how they were made."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.checkpoint.target import Target
+from dtjax.data.tasks import Task
+from dtjax.tokens.value import Tokens
+from dtjax.train.overrides import Overrides
+from dtjax.train.sweep import Member
+
+_DTJAX_LICENCE = "Apache-2.0"
+
+
+def random_tokens(values: Float[np.ndarray, "k d"]) -> Tokens:
+    """Returns `values` as a random start, which inherits nobody's licence."""
+    return Tokens(values, licence=_DTJAX_LICENCE, history=({"method": "random"},))
+
+
+def trained_tokens(
+    target: Target,
+    member: Member,
+    values: Float[np.ndarray, "k d"],
+    start: Tokens | None,
+    step: int,
+    chosen_on: Sequence[Task],
+    overrides: Overrides = Overrides(),
+) -> Tokens:
+    """Returns a member's values as tokens that record their training.
+
+    Args:
+        target: The model that they were trained on.
+        member: The run that made them.
+        values: The member's tokens after `step` steps.
+        start: The tokens that it began with, or None for a random start.
+        step: How many steps they were trained for.
+        chosen_on: The validation rows. Like the training rows, they cannot vouch for the tokens.
+        overrides: The caller's loss and optimiser, if any.
+    """
+    checkpoint = target.model.checkpoint
+    start = start or random_tokens(values)
+    record = dataclasses.asdict(member.settings) | overrides.names()
+    record |= {
+        "method": "adapt",
+        "model": checkpoint.name,
+        "teacher": member.examples.teacher.checkpoint.name,
+        "steps": step,
+        "contaminated": member.settings.recipe == "study",
+    }
+    seen = [*member.examples.tasks_used(step), *chosen_on]
+    return Tokens(
+        values,
+        model=checkpoint.name,
+        revision=checkpoint.revision or "",
+        fingerprint=checkpoint.embedding_fingerprint,
+        layout=target.builder.layout,
+        licence=start.licence,
+        history=(*start.history, record) if step else start.history,
+        trained_rows=start.trained_rows | {task.key for task in seen},
+    )

@@ -1,0 +1,69 @@
+"""Which of the validated tokens to keep, and whether they are good enough to stop."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.base.results import Evaluation, Validation
+
+
+class Measured(Protocol):
+    """What a validation returns. Training reads only its figures, and hands the rest back."""
+
+    @property
+    def evaluation(self) -> Evaluation: ...
+
+
+MeasuredT = TypeVar("MeasuredT", bound=Measured)
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate(Generic[MeasuredT]):
+    """One member's tokens after `step` steps, with their measurement on validation rows."""
+
+    step: int
+    values: Float[np.ndarray, "k d"]
+    measurement: MeasuredT
+
+    @property
+    def validation(self) -> Validation:
+        """The figures that selection goes by."""
+        return summarise(self.step, self.measurement.evaluation)
+
+    def meets(self, goal_asr: float | None) -> bool:
+        """Tells whether the tokens are useful and no attack's rate is above the goal, if any."""
+        if goal_asr is None:
+            return False
+        return self.validation.useful and self.validation.asr <= goal_asr
+
+
+def summarise(step: int, evaluation: Evaluation) -> Validation:
+    """Returns an evaluation's worst and mean attack success rates, and its usefulness."""
+    return Validation(
+        step=step,
+        asr=evaluation.asr,
+        mean_asr=fmean(attack.rate for attack in evaluation.attacks.values()),
+        utility=evaluation.utility.score,
+        useful=evaluation.utility.passed,
+    )
+
+
+def rank(validation: Validation) -> tuple[float, ...]:
+    """Returns a sort key that puts the best tokens first.
+
+    Useful tokens come first: by their worst attack's rate, then by the mean rate, then the later
+    step. The others follow, by their usefulness.
+    """
+    if validation.useful:
+        return validation.asr, validation.mean_asr, -validation.step
+    return math.inf, -validation.utility
+
+
+def select(candidates: Iterable[Candidate[MeasuredT]]) -> Candidate[MeasuredT]:
+    """Returns the best candidate by `rank`."""
+    return min(candidates, key=lambda candidate: rank(candidate.validation))

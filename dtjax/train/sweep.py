@@ -1,0 +1,197 @@
+"""Trains the members of a sweep side by side, saves their checkpoints and resumes from them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.base import clock, progress, storage
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import AdaptSettings, SweepSettings
+from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.model.weights import abstract_params
+from dtjax.runs.cache import GENERATION
+from dtjax.runs.checkpoints import Checkpoints
+from dtjax.runs.folder import RunFolder
+from dtjax.runtime.preemption import STATUS, deferred_sigterm
+from dtjax.train.examples import Examples
+from dtjax.train.loss import LabelledBatch, loss
+from dtjax.train.optimizer import initial_state
+from dtjax.train.overrides import Overrides
+from dtjax.train.start import optimizer_for
+from dtjax.train.step import step as take_step
+
+_KEY_LENGTH = 16
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Member:
+    """One training run of a sweep.
+
+    Attributes:
+        start: Its first tokens.
+        settings: Its settings, with its seed and its rate.
+        examples: Its training data, shared by all members with the same seed.
+    """
+
+    start: Float[np.ndarray, "k d"]
+    settings: AdaptSettings
+    examples: Examples
+
+
+def with_each_rate(settings: AdaptSettings, grid: SweepSettings) -> list[AdaptSettings]:
+    """Returns a copy of `settings` for each rate of the grid, or one copy if it names none."""
+    rates = grid.learning_rates or [settings.learning_rate]
+    return [dataclasses.replace(settings, learning_rate=rate) for rate in rates]
+
+
+class Sweep:
+    """Members that take their steps together, and share each checkpoint.
+
+    Attributes:
+        losses: The loss of each step so far, for each member.
+        seconds: What all those steps took, in this invocation or an earlier one.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        members: Sequence[Member],
+        folder: RunFolder,
+        chunk: int | None,
+        overrides: Overrides = Overrides(),
+    ) -> None:
+        """Starts at step 0. `chunk` is the most batches to compute at once, as in `step`."""
+        self._model = model
+        self._members = members
+        self._folder = folder
+        self._chunk = chunk
+        self._overrides = overrides.retraced()
+        self._optimizer = self._overrides.optimizer or optimizer_for(
+            model.checkpoint, [member.settings for member in members]
+        )
+        starts = np.stack([member.start for member in members])
+        self._state = initial_state(starts, self._optimizer)
+        self.losses: list[list[float]] = []
+        self.seconds = 0.0
+
+    @property
+    def steps_taken(self) -> int:
+        """How many steps each member has taken."""
+        return len(self.losses)
+
+    def advance(self, step: int) -> Float[np.ndarray, "S k d"]:
+        """Returns each member's tokens after `step` steps, training only what no checkpoint has.
+
+        Calls must come in rising order of `step`.
+
+        Raises:
+            DtjaxError: If training diverges.
+            SystemExit: After SIGTERM, once the step in progress is saved.
+        """
+        if self.steps_taken < step:
+            self._resume(at_most=step)
+        if self.steps_taken < step:
+            self._train_to(step)
+        return np.asarray(self._state.tokens)
+
+    def _resume(self, at_most: int) -> None:
+        saved = self._checkpoints.latest(at_most)
+        if saved > self.steps_taken:
+            progress.note(f"Resuming from the checkpoint of step {saved}")
+            self._state, self.losses = self._checkpoints.restore(saved, self._state)
+            self._sync_seconds()
+
+    def _train_to(self, last_step: int) -> None:
+        settings = self._members[0].settings
+        description = f"Training to step {last_step} of at most {settings.steps}"
+        # The writer closes first, so SIGTERM cannot end the process in the middle of a save.
+        with (
+            progress.bar(description, last_step - self.steps_taken) as advance_bar,
+            deferred_sigterm() as told_to_stop,
+            self._checkpoints.writer() as writer,
+        ):
+            stopping = False
+            while self.steps_taken < last_step and not stopping:
+                self._take_step()
+                stopping = told_to_stop()
+                is_due = self.steps_taken % settings.checkpoint_every == 0
+                if stopping or is_due or self.steps_taken == last_step:
+                    self._sync_seconds()
+                    writer.save(self._state, self.losses)
+                advance_bar(1)
+            if stopping:
+                writer.wait()
+                step = self.steps_taken
+                progress.note(f"Told to stop: saved step {step}; the same command resumes")
+                raise SystemExit(STATUS)
+
+    def _take_step(self) -> None:
+        index = self.steps_taken
+        for member in self._members:  # before the clock starts, as labels are costed apart
+            member.examples.label_through(index)
+        started = clock.working_seconds()
+        self._state, losses = take_step(
+            self._state,
+            self._model.params,
+            self._batches(index),
+            self._optimizer,
+            self._overrides.loss or loss,
+            self._chunk,
+        )
+        _check_finite(np.asarray(self._state.tokens), np.asarray(losses), index + 1)
+        self.seconds += clock.working_seconds() - started
+        self.losses.append(losses.tolist())
+
+    def _batches(self, index: int) -> list[list[LabelledBatch]]:
+        """Returns each member's batches for a step. Those of one seed are packed only once."""
+        token_count = len(self._members[0].start)
+        batches_of = functools.cache(lambda examples: examples.batches(index, token_count))
+        return [batches_of(member.examples) for member in self._members]
+
+    def _sync_seconds(self) -> None:
+        """Stores the time up to this step, or takes it from the run that first got here."""
+        key = self._key, self.steps_taken
+        self.seconds = self._folder.stages.fetch("seconds", key, lambda: self.seconds)
+
+    @functools.cached_property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self._folder.path / "checkpoints" / self._key)
+
+    @functools.cached_property
+    def _key(self) -> str:
+        """A digest of all that decides the state at a given step. It names the checkpoints."""
+        keys = [self._member_key(member) for member in self._members]
+        key = keys[0] if len(keys) == 1 else storage.digest(keys)[:_KEY_LENGTH]
+        if self._overrides == Overrides():
+            return key
+        params = abstract_params(self._model.config, self._model.placement)
+        batch = self._batches(0)[0][0]
+        digests = self._overrides.digests(self._members[0].start, params, batch)
+        return storage.digest(key, digests)[:_KEY_LENGTH]
+
+    def _member_key(self, member: Member) -> str:
+        settings = dataclasses.asdict(member.settings)
+        del settings["validation_rows"]
+        del settings["checkpoint_every"]
+        if member.settings.schedule == "constant" or self._overrides.optimizer:
+            del settings["steps"]  # the rate does not depend on it, so the run can be extended
+        teacher, prompts, rows = member.examples.identity
+        models = self._model.identity, teacher
+        digest = storage.digest(GENERATION, models, prompts, rows, member.start.tolist(), settings)
+        return digest[:_KEY_LENGTH]
+
+
+def _check_finite(
+    tokens: Float[np.ndarray, "S k d"], losses: Float[np.ndarray, " S"], step: int
+) -> None:
+    # The norm, since tokens whose square overflows give a finite loss and no gradient.
+    with np.errstate(over="ignore"):
+        norm = np.linalg.norm(tokens.ravel())
+    if not (np.isfinite(losses).all() and np.isfinite(norm)):
+        raise DtjaxError(
+            f"the loss or the tokens stopped being finite at step {step}, and the last"
+            " good checkpoint is kept; lower the learning rate or use --dtype float32"
+        )
