@@ -2,6 +2,7 @@
 
 import optax
 
+from dtjax.align.maps import AlignFn
 from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import load_attacks
@@ -47,6 +48,7 @@ def run_defend(
     tasks: Path | None = None,
     attacks: Path | None = None,
     out: Path | None = None,
+    align: AlignFn | None = None,
     loss: Loss | None = None,
     optimizer: optax.GradientTransformation | None = None,
     running: ModelSettings = ModelSettings(),
@@ -70,6 +72,7 @@ def run_defend(
         tasks: The rows to train, validate and test on. By default, the built-in ones.
         attacks: Further attacks for the test.
         out: The run folder. The same call again resumes from what it holds.
+        align: A function like `dtjax.procrustes`, to fit the map in its place.
         loss: A function like `dtjax.loss`, to use in its place.
         optimizer: An optax transformation, to use in place of the built-in AdamW.
         running: How the model is run.
@@ -91,7 +94,9 @@ def run_defend(
     checkpoint = open_model(model)
     native = load_matching_tokens(native_tokens, checkpoint)
     given = given or _default_tokens(checkpoint, source, native)
-    move = Transfer(given, source, checkpoint, transfer, native, devices) if given else None
+    if align and not given:
+        raise DtjaxError("align= gives a map but there are no tokens to move; add tokens=")
+    move = Transfer(given, source, checkpoint, transfer, native, devices, align) if given else None
     layout = move.layout if move else ""
     target = open_target(checkpoint, running, layout, _token_count(given, training), devices)
     overrides = Overrides(loss, optimizer)
@@ -134,6 +139,7 @@ def run_defend(
                 **overrides.names(),
                 running=target.settings,
                 transfer=transfer,
+                method=move.method if move else transfer.method,
                 training=training,
                 evaluation=evaluation,
                 columns=columns,
