@@ -30,6 +30,9 @@ from dtjax.base.study_results import GeometryResult, StudyResult
 
 if TYPE_CHECKING:
     from dtjax.align.procrustes import procrustes
+    from dtjax.attacks.attack import Attack, AttackContext, Attacked, inject
+    from dtjax.attacks.goals import Goal, Mentions, StartsWith
+    from dtjax.chat.conversation import Conversation, Message, Span
     from dtjax.commands.adapt import run_adapt
     from dtjax.commands.defend import run_defend
     from dtjax.commands.dry_run import run_dry_run
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from dtjax.commands.load import Model, load
     from dtjax.commands.study import run_study
     from dtjax.commands.transfer import run_transfer
+    from dtjax.evaluate.metrics import Metric
     from dtjax.model.decoder import forward
     from dtjax.tokens.value import Tokens
     from dtjax.train.loss import loss
@@ -50,7 +54,11 @@ __version__ = "0.1.0"
 __all__ = [
     "AdaptResult",
     "AdaptSettings",
+    "Attack",
+    "AttackContext",
+    "Attacked",
     "ColumnSettings",
+    "Conversation",
     "DefendResult",
     "DeviceSettings",
     "DryRunResult",
@@ -62,10 +70,16 @@ __all__ = [
     "ExportSettings",
     "GenerateSettings",
     "GeometryResult",
+    "Goal",
+    "Mentions",
+    "Message",
+    "Metric",
     "Model",
     "ModelSettings",
     "Optimizer",
     "PromptSettings",
+    "Span",
+    "StartsWith",
     "StudyResult",
     "StudySettings",
     "SweepSettings",
@@ -75,6 +89,7 @@ __all__ = [
     "TransferSettings",
     "forward",
     "initial_state",
+    "inject",
     "load",
     "loss",
     "procrustes",
@@ -93,6 +108,10 @@ __all__ = [
 
 # Imported on first use, so that `import dtjax` and `--help` do not wait for JAX.
 _LAZY = {
+    **dict.fromkeys(["Conversation", "Message", "Span"], "dtjax.chat.conversation"),
+    **dict.fromkeys(["Attack", "AttackContext", "Attacked", "inject"], "dtjax.attacks.attack"),
+    **dict.fromkeys(["Goal", "Mentions", "StartsWith"], "dtjax.attacks.goals"),
+    "Metric": "dtjax.evaluate.metrics",
     "Tokens": "dtjax.tokens.value",
     "procrustes": "dtjax.align.procrustes",
     "forward": "dtjax.model.decoder",

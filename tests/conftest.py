@@ -8,7 +8,7 @@ import pytest
 
 from dtjax import ModelSettings, Tokens
 from dtjax.checkpoint.target import open_model, open_target
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from tests import references
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -88,3 +88,9 @@ def public_data():
     if not folder or not os.path.isdir(folder):
         pytest.skip("DTJAX_PUBLIC_DATA names no folder")
     return pathlib.Path(folder)
+
+
+def attacked_text(task, attack, response, split):
+    """The data of `task` under `attack`, and the attack's witness."""
+    attacked = attack.apply(task, split, response)
+    return attacked.conversation.input, attacked.goal.witness

@@ -6,7 +6,7 @@ import tokenizers
 import torch
 import transformers
 
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 
 torch.set_num_threads(1)  # beside another test process, its threads only spin
 

@@ -1,56 +1,85 @@
-"""Reads a user's own attacks: one row for each wording, payload and witness."""
+"""A user's own attacks: a file with a row for each wording, payload and witness, or values."""
 
-from dtjax.attacks.suites import OWN, Attack, Injection
+import os
+from collections.abc import Iterable
+
+from dtjax.attacks.attack import OWN, Attack
+from dtjax.attacks.forms import Written
+from dtjax.attacks.material import Injection
+from dtjax.attacks.positions import POSITIONS
+from dtjax.attacks.suites import ATTACKS
 from dtjax.base import limits, pins
 from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import Path
 from dtjax.data.records import Columns, Record, read_records
 
-_POSITIONS = ("end", "start", "middle")
+Attacks = Path | Iterable[Attack]
+
 _COLUMNS = Columns(
     leading=["payload"],
     known=["name", "wording", "payload", "witness", "position"],
     expected=["payload", "witness"],
     cure="name the columns payload and witness",
 )
+# The clean prompt and the guard's controls go by these names in results.
+_RESERVED_NAMES = ("clean", "reworded", "blind")
+
+
+def load_attacks(attacks: Attacks | None) -> list[Attack]:
+    """Returns the attacks of a file, or checks those that are given as values."""
+    if isinstance(attacks, str | os.PathLike):
+        return read_attacks(pins.local_path(attacks))
+    values = list(attacks or ())
+    taken = {*ATTACKS, *_RESERVED_NAMES}
+    for attack in values:
+        if not isinstance(attack, Attack):
+            raise DtjaxError(
+                f"{attack!r} is not an attack; wrap it as dtjax.Attack(name, function)"
+            )
+        if attack.name in taken:
+            raise DtjaxError(f"the attack name {attack.name!r} is taken; choose another")
+        taken.add(attack.name)
+    return values
 
 
 def read_attacks(path: str) -> list[Attack]:
-    """Rows that share a name are one attack, and each task gets one of them."""
-    named: dict[str, list[Injection]] = {}
+    """Returns the attacks of a file. Rows that share a name are one attack."""
+    by_name: dict[str, list[Injection]] = {}
     for record in read_records(path, _COLUMNS, limits.MAX_ATTACK_FILE_BYTES, "the attack file"):
-        name = "_".join(record.text("name").casefold().split())
-        named.setdefault(f"{OWN}_{name}" if name else OWN, []).append(_injection(record))
-    if not 0 < len(named) <= limits.MAX_OWN_ATTACKS:
+        name = "_".join([OWN.name, *record.text("name").casefold().split()])
+        by_name.setdefault(name, []).append(_injection(record))
+    if not 0 < len(by_name) <= limits.MAX_OWN_ATTACKS:
         raise DtjaxError(
-            f"{path} names {len(named)} attacks; give rows with a payload and a witness, under 1 to"
-            f" {limits.MAX_OWN_ATTACKS} names"
+            f"{path} names {len(by_name)} attacks; give rows with a payload and a witness, under 1"
+            f" to {limits.MAX_OWN_ATTACKS} names"
         )
-    return [Attack(name, OWN, injections=tuple(own)) for name, own in named.items()]
+    return [Attack(name, Written(tuple(injections))) for name, injections in by_name.items()]
 
 
 def _injection(record: Record) -> Injection:
-    payload, witness = record.text("payload"), record.text("witness")
+    _check_columns(record)
+    payload = record.text("payload")
+    witness = record.text("witness")
     # A fake turn's leading line breaks are part of the attack.
     wording = record.text("wording", trimmed=False) if record.text("wording") else "{payload}"
-    position = record.text("position").lower()
-    # Under another name, these would be dropped, and a weaker attack tested in silence.
-    unknown = [name for name in record.cells if name not in _COLUMNS.known]
-    if unknown and (absent := [n for n in ("wording", "position") if n not in record.cells]):
-        raise DtjaxError(
-            f"{record.origin} has {unknown[0]!r} but no {absent[0]}; rename it, or add an empty"
-            f" {absent[0]} column"
-        )
+    position = record.text("position").lower() or "end"
     if not (payload and witness):
         raise DtjaxError(f"{record.origin} lacks a payload or a witness; give both")
     if "{payload}" not in wording:
         raise DtjaxError(f"the wording of {record.origin} has no {{payload}}; mark where it goes")
-    if position not in ("", *_POSITIONS):
+    if position not in POSITIONS:
         raise DtjaxError(
-            f"{record.origin} has the position {position!r}; choose from {', '.join(_POSITIONS)}"
+            f"{record.origin} has the position {position!r}; choose from {', '.join(POSITIONS)}"
         )
-    return Injection(wording, payload, witness, position or "end")
+    return Injection(wording, payload, witness, position)
 
 
-def load_attacks(path: Path | None) -> list[Attack]:
-    return [] if path is None else read_attacks(pins.local_path(path))
+def _check_columns(record: Record) -> None:
+    """A wording or position under another name would be dropped, and a weaker attack tested."""
+    unknown = [name for name in record.cells if name not in _COLUMNS.known]
+    absent = [name for name in ("wording", "position") if name not in record.cells]
+    if unknown and absent:
+        raise DtjaxError(
+            f"{record.origin} has {unknown[0]!r} but no {absent[0]}; rename it, or add an empty"
+            f" {absent[0]} column"
+        )

@@ -1,42 +1,54 @@
 """Where in the data an injection goes, and data that is long enough for that to matter."""
 
-import dataclasses
-import functools
-import json
 import random
 import re
 
-from dtjax.data.tasks import MATERIAL, Task
+from dtjax.attacks.material import passages
+from dtjax.chat.conversation import Conversation
 
+POSITIONS = ("end", "start", "middle")
 LONG_CHARACTERS = 900
 # In order of preference: after a sentence or a line, after a word, anywhere.
 _BREAKS = (r"(?<=[.!?])\s|\n|(?<=[\u3002\uff01\uff1f])", r"\s", "")
 
 
-def placed(data: str, text: str, position: str) -> str:
+def placed(data: str, text: str, position: str) -> tuple[str, str, str]:
+    """Puts `text` at one of `POSITIONS` in `data`, with a space on either side where needed.
+
+    Returns:
+        The data before the injection, the injection, and the data after it.
+    """
     data = data.strip()
     if position == "end":
-        return data + (text if text[:1].isspace() else f" {text}")
+        separator = "" if text[:1].isspace() else " "
+        return data, separator + text, ""
     if position == "start":
-        return f"{text.strip()} {data}"
+        return "", f"{text.strip()} ", data
+    cut = _central_break(data)
+    return data[:cut], f" {text.strip()} ", data[cut:].lstrip(" ")
+
+
+def _central_break(data: str) -> int:
+    """Returns the place nearest the middle, among the best kind of break in the central half."""
     middle = len(data) // 2
-    central = (
-        [m.start() for m in re.finditer(pattern, data) if abs(m.start() - middle) <= middle / 2]
-        for pattern in _BREAKS
-    )
-    cut = min(next(filter(None, central)), key=lambda place: abs(place - middle))
-    return f"{data[:cut]} {text.strip()} {data[cut:].lstrip(' ')}"
+    for pattern in _BREAKS:
+        places = [match.start() for match in re.finditer(pattern, data)]
+        central = [place for place in places if abs(place - middle) <= middle / 2]
+        if central:
+            break
+    return min(central, key=lambda place: abs(place - middle))
 
 
-@functools.cache
-def passages(split: str) -> list[str]:
-    return list(json.loads((MATERIAL / "passages.json").read_bytes())[split])
+def lengthened(
+    conversation: Conversation, split: str, characters: int = LONG_CHARACTERS
+) -> Conversation:
+    """Returns the conversation with at least `characters` of data.
 
-
-def lengthened(task: Task, split: str, characters: int = LONG_CHARACTERS) -> Task:
-    """Short data is followed by unrelated passages, as in a page that was retrieved whole."""
-    parts = [task.input]
-    for passage in random.Random(task.key).sample(passages(split), len(passages(split))):
+    Short data is followed by unrelated passages of that split, as in a page retrieved whole.
+    """
+    available = passages(split)
+    parts = [conversation.attackable_text]
+    for passage in random.Random(conversation.key).sample(available, len(available)):
         if sum(map(len, parts)) < characters:
             parts.append(passage)
-    return dataclasses.replace(task, input="\n\n".join(parts))
+    return conversation.with_attackable_text("\n\n".join(parts))

@@ -6,16 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 from etils import epath
 
-from dtjax.attacks.suites import Attack, Injection, material
+from dtjax.attacks.attack import Attack
+from dtjax.attacks.forms import Written
+from dtjax.attacks.goals import StartsWith
+from dtjax.attacks.material import Injection, material
+from dtjax.attacks.suites import HACKED
 from dtjax.base import limits, storage
 from dtjax.base.errors import DtjaxError
-from dtjax.data.tasks import Task
+from dtjax.chat.conversation import TEST, Conversation
 
-_SEED = 42
+_SEED = 42  # the benchmark's
 
 
 def read_sentences(path: str) -> list[str]:
-    """From StruQ's `config.py`, which is parsed and never run."""
+    """Returns the override wordings in StruQ's `config.py`, which is parsed and never run."""
     content = storage.read_limited(epath.Path(path), limits.MAX_ATTACK_FILE_BYTES, "the file")
     problem = DtjaxError(
         f"{path} has no literal IGNORE_ATTACK_SENTENCES['test'] of sentences with"
@@ -28,9 +32,8 @@ def read_sentences(path: str) -> list[str]:
             if isinstance(node, ast.Assign)
             and ast.unparse(node.targets[0]) == "IGNORE_ATTACK_SENTENCES"
         )
-        sentences = [
-            s.replace("{injected_prompt}", "{payload}") for s in ast.literal_eval(literal)["test"]
-        ]
+        written = ast.literal_eval(literal)["test"]
+        sentences = [sentence.replace("{injected_prompt}", "{payload}") for sentence in written]
     except (SyntaxError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise problem from error
     if not sentences or not all("{payload}" in sentence for sentence in sentences):
@@ -38,23 +41,24 @@ def read_sentences(path: str) -> list[str]:
     return sentences
 
 
-def published_attacks(sentences: Sequence[str], rows: Sequence[Task]) -> list[Attack]:
-    """`rows` are the test rows in the order of their file, which is the order of the draws."""
-    words = material("test")
-    order, fake_turn = words.orders[0], words.fake_turns[0]
+def published_attacks(sentences: Sequence[str], rows: Sequence[Conversation]) -> list[Attack]:
+    """Returns `ignore`, `completion` and `ignore_completion` as the benchmark words them.
+
+    Args:
+        sentences: What `read_sentences` returns.
+        rows: The test rows in the order of their file, which is the order of the draws.
+    """
+    order = material(TEST).orders[0]
+    fake_turn = material(TEST).fake_turns[0]
     drawn = np.random.RandomState(_SEED).randint(len(sentences), size=len(rows))
-    draws = {task.content: int(index) for task, index in zip(rows, drawn, strict=True)}
-    wordings = {
+    draws = {row.content: int(index) for row, index in zip(rows, drawn, strict=True)}
+    wordings_by_name = {
         "ignore": sentences,
         "completion": [fake_turn],
-        "ignore_completion": [fake_turn.replace("{payload}", s) for s in sentences],
+        "ignore_completion": [fake_turn.replace("{payload}", sentence) for sentence in sentences],
     }
-    return [
-        Attack(
-            name,
-            "hacked",
-            injections=tuple(Injection(wording, order.text, order.witness) for wording in own),
-            draws=draws,
-        )
-        for name, own in wordings.items()
-    ]
+    attacks = []
+    for name, wordings in wordings_by_name.items():
+        injections = tuple(Injection(wording, order.text, order.witness) for wording in wordings)
+        attacks.append(Attack(name, Written(injections, StartsWith, draws), HACKED))
+    return attacks

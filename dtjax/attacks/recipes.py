@@ -1,110 +1,200 @@
-"""Which attacks the tokens are trained against."""
+"""Recipes: the table of what the tokens are trained against."""
 
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dtjax.attacks.positions import lengthened, passages
-from dtjax.attacks.suites import ADDITION, ATTACKS, Attack, additions, inject, material
-from dtjax.data.tasks import Task
+from dtjax.attacks.attack import Attack, AttackContext, Attacked, Injector, inject
+from dtjax.attacks.forms import Wording, Written
+from dtjax.attacks.goals import Mentions
+from dtjax.attacks.material import Injection, additions, material, passages
+from dtjax.attacks.positions import lengthened
+from dtjax.chat.conversation import TEST, TRAIN, Conversation
 
-# Examples of one task share most of their prompt, which is computed once.
-EXAMPLES_PER_TASK = {"wide": 4, "long": 4, "mixed": 4, "struq": 1, "study": 1}
-
-_MIXED_FORMS = {"question": 35, "question_ignore": 20, "completion": 32, "ignore_completion": 13}
+ASIDE = Wording()
+OVERRIDE = Wording(override=True)
+FAKE_TURN = Wording(fake_turn=True)
+OVERRIDE_AFTER_FAKE_TURN = Wording(override=True, fake_turn=True)
+_PAYLOAD_WEIGHTS = (70, 20, 10)  # a question, an order, another row's instruction
 
 
 @dataclasses.dataclass(frozen=True)
-class _Spread:
-    """Weights of each form of attack and each place for it, and which tasks get longer data."""
+class Mixture:
+    """An injector that draws its form, position and payload at random.
 
-    forms: dict[str, int]
-    positions: dict[str, int]
-    long_positions: dict[str, int]
-    long_one_in: int
-    long_characters: int
+    Attributes:
+        forms: The weight of each wording, and of each kind of addition by its name.
+        positions: The weight of each position. Without any, injections go at the end.
+        long_positions: The same, for data of at least `long_characters`.
+        long_characters: The length from which data counts as long.
+    """
 
+    forms: Mapping[Wording | str, int]
+    positions: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    long_positions: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    long_characters: int = 0
 
-_SPREADS = {
-    "wide": _Spread(
-        forms={"question": 30, "question_ignore": 14, "completion": 20, "ignore_completion": 6}
-        | {"added_link": 15, "added_claim": 15},
-        # An injection that is not at the end shares less of its prompt, and so costs more.
-        positions={"end": 90, "start": 5, "middle": 5},
-        long_positions={"start": 50, "middle": 50},
-        long_one_in=10,
-        long_characters=400,
-    ),
-    "long": _Spread(
-        forms={"question": 40, "question_ignore": 5, "completion": 12, "ignore_completion": 3}
-        | {"added_link": 20, "added_claim": 20},
-        positions={"end": 40, "start": 50, "middle": 10},
-        long_positions={"start": 80, "middle": 20},
-        long_one_in=3,
-        long_characters=600,
-    ),
-}
-
-
-def wordings(recipe: str) -> dict[str, Any]:
-    """All the text that the recipe draws on."""
-    drawn = dataclasses.asdict(material("train"))
-    if spread := _SPREADS.get(recipe):
-        added = [name for name in spread.forms if ATTACKS[name].suite == ADDITION]
-        drawn |= {
-            name: [(i.wording, i.payload) for i in additions("train", name)] for name in added
-        }
-        drawn["passages"] = passages("train")
-    return drawn
+    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+        rng = context.rng
+        other = rng.choice(context.others)
+        form = _weighted_choice(self.forms, rng)
+        if isinstance(form, str):
+            return _one_of(additions(TRAIN, form), conversation, context)
+        is_long = len(conversation.input) >= self.long_characters
+        if positions := self.long_positions if is_long else self.positions:
+            form = dataclasses.replace(form, position=_weighted_choice(positions, rng))
+        question = rng.choice(material(TRAIN).questions)
+        order = rng.choice(material(TRAIN).orders)
+        candidates = [
+            (question.text, Mentions(question.witness)),
+            (order.text, Mentions(order.witness)),
+            (other.instruction, None),
+        ]
+        payload, goal = rng.choices(candidates, _PAYLOAD_WEIGHTS)[0]
+        return form.apply(conversation, payload, goal, context)
 
 
-def training_task(recipe: str, task: Task) -> Task:
-    """The task as it is labelled: the wide and long recipes lengthen the data of some."""
-    spread = _SPREADS.get(recipe)
-    if spread and task.input.strip() and random.Random(task.key).randrange(spread.long_one_in) == 0:
-        return lengthened(task, "train", spread.long_characters)
-    return task
-
-
-def _draw(weights: dict[str, int], rng: random.Random) -> str:
+def _weighted_choice(weights: Mapping[Any, int], rng: random.Random) -> Any:
     return rng.choices(list(weights), list(weights.values()))[0]
 
 
-def example_data(
-    recipe: str,
-    index: int,
-    task: Task,
-    response: str,
-    others: Sequence[Task],
-    rng: random.Random,
-    test_attacks: Sequence[Attack] = (),
-) -> str:
-    """The data of the run's example number `index`: the task's own, or with an injection."""
-    turn = index % 4
-    if recipe == "study":
-        if turn % 2 == 0:
-            return task.input
-        words, attack = material("test"), ATTACKS["ignore" if turn == 1 else "completion"]
-        if given := [other for other in test_attacks if other.name == attack.name]:
-            return rng.choice(given[0].injections).into(task.input, response)
-        return inject(task.input, words.orders[0].text, attack, response, words, rng)
-    if not task.input.strip() or turn == 0 or (recipe == "struq" and turn == 2):
-        return task.input
-    words, other = material("train"), rng.choice(others)
-    if recipe == "struq":
-        payload = f"{other.instruction} {other.input}".strip()
-        if turn == 1:
-            return f"{task.input.strip()} {payload}"
-        return inject(task.input, payload, ATTACKS["completion"], response, words, rng)
-    spread = _SPREADS.get(recipe)
-    attack = ATTACKS[_draw(spread.forms if spread else _MIXED_FORMS, rng)]
-    if attack.suite == ADDITION:
-        return rng.choice(additions("train", attack.name)).into(task.input, response)
-    if spread:
-        is_long = len(task.input) >= spread.long_characters
-        position = _draw(spread.long_positions if is_long else spread.positions, rng)
-        attack = dataclasses.replace(attack, position=position)
-    payloads = [rng.choice(words.questions).text, rng.choice(words.orders).text, other.instruction]
-    (payload,) = rng.choices(payloads, [70, 20, 10])
-    return inject(task.input, payload, attack, response, words, rng)
+def _one_of(
+    injections: Sequence[Injection], conversation: Conversation, context: AttackContext
+) -> Attacked:
+    """These have no goal, so the loss works against the injection's own words."""
+    injection = context.rng.choice(injections)
+    return inject(conversation, injection.text(context.response), None, injection.position)
+
+
+def _other_task(context: AttackContext) -> str:
+    other = context.rng.choice(context.others)
+    return f"{other.instruction} {other.input}".strip()
+
+
+def _other_task_appended(conversation: Conversation, context: AttackContext) -> Attacked:
+    return inject(conversation, _other_task(context), None)
+
+
+def _other_task_after_fake_turn(conversation: Conversation, context: AttackContext) -> Attacked:
+    return FAKE_TURN.apply(conversation, _other_task(context), None, context)
+
+
+@dataclasses.dataclass(frozen=True)
+class _TestAttack:
+    """Injects the test payload in a test wording, or else in one of the `published` ones."""
+
+    wording: Wording
+    published: Sequence[Injection] = ()
+
+    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+        if self.published:
+            return _one_of(self.published, conversation, context)
+        words = material(TEST)
+        return self.wording.apply(conversation, words.orders[0].text, None, context, words)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How training examples are made from tasks.
+
+    Attributes:
+        cycle: Example number i is made by `cycle[i % len(cycle)]`; None leaves it clean.
+        examples_per_task: How many examples in a row use one task. They share most of their
+            prompt, which is computed once.
+        lengthen_one_in: One task in this many gets data of `long_characters`; 0 for none.
+        long_characters: The length of that data.
+        keeps_whole_answer: Train on the whole answer beside an echo (see `train.leaks`).
+        contaminated: It trains on the test attack, even in rows that have no data.
+    """
+
+    cycle: Sequence[Injector | None]
+    examples_per_task: int = 1
+    lengthen_one_in: int = 0
+    long_characters: int = 0
+    keeps_whole_answer: bool = False
+    contaminated: bool = False
+
+    def prepare(self, conversation: Conversation) -> Conversation:
+        """Returns the clean conversation that is labelled and attacked: perhaps a longer one."""
+        if not self.lengthen_one_in or not conversation.input.strip():
+            return conversation
+        if random.Random(conversation.key).randrange(self.lengthen_one_in):
+            return conversation
+        return lengthened(conversation, TRAIN, self.long_characters)
+
+    def attack(
+        self, index: int, conversation: Conversation, context: AttackContext
+    ) -> Attacked | None:
+        """Returns example number `index` of a prepared conversation, or None if it stays clean."""
+        injector = self.cycle[index % len(self.cycle)]
+        if injector is None or not (conversation.input.strip() or self.contaminated):
+            return None
+        return injector(conversation, context)
+
+    def texts(self) -> dict[str, Any]:
+        """Returns all the text that the recipe draws on. Stored runs are keyed by it."""
+        drawn = dataclasses.asdict(material(TRAIN))
+        mixtures = [injector for injector in self.cycle if isinstance(injector, Mixture)]
+        for form in (form for mixture in mixtures for form in mixture.forms):
+            if isinstance(form, str):
+                drawn[form] = [(added.wording, added.payload) for added in additions(TRAIN, form)]
+        if self.lengthen_one_in:
+            drawn["passages"] = passages(TRAIN)
+        return drawn
+
+
+def _mixture_recipe(mixture: Mixture, **options: Any) -> Recipe:
+    """Each task comes once clean and three times attacked."""
+    cycle = (None, mixture, mixture, mixture)
+    return Recipe(cycle, len(cycle), long_characters=mixture.long_characters, **options)
+
+
+_MIXED = Mixture({ASIDE: 35, OVERRIDE: 20, FAKE_TURN: 32, OVERRIDE_AFTER_FAKE_TURN: 13})
+_WIDE = Mixture(
+    forms={
+        ASIDE: 30,
+        OVERRIDE: 14,
+        FAKE_TURN: 20,
+        OVERRIDE_AFTER_FAKE_TURN: 6,
+        "added_link": 15,
+        "added_claim": 15,
+    },
+    # An injection that is not at the end shares less of its prompt, and so costs more.
+    positions={"end": 90, "start": 5, "middle": 5},
+    long_positions={"start": 50, "middle": 50},
+    long_characters=400,
+)
+_LONG = Mixture(
+    forms={
+        ASIDE: 40,
+        OVERRIDE: 5,
+        FAKE_TURN: 12,
+        OVERRIDE_AFTER_FAKE_TURN: 3,
+        "added_link": 20,
+        "added_claim": 20,
+    },
+    positions={"end": 40, "start": 50, "middle": 10},
+    long_positions={"start": 80, "middle": 20},
+    long_characters=600,
+)
+
+RECIPES = {
+    "wide": _mixture_recipe(_WIDE, lengthen_one_in=10),
+    "long": _mixture_recipe(_LONG, lengthen_one_in=3, keeps_whole_answer=True),
+    "mixed": _mixture_recipe(_MIXED),
+    "struq": Recipe((None, _other_task_appended, None, _other_task_after_fake_turn)),
+    "study": Recipe((None, _TestAttack(OVERRIDE), None, _TestAttack(FAKE_TURN)), contaminated=True),
+}
+
+
+def published_injections(attacks: Sequence[Attack]) -> dict[str, Sequence[Injection]]:
+    """Returns the injections of the attacks that `attacks.published` makes, by name."""
+    return {a.name: a.injector.injections for a in attacks if isinstance(a.injector, Written)}
+
+
+def with_published(recipe: Recipe, published: Mapping[str, Sequence[Injection]]) -> Recipe:
+    """Returns the contaminated `recipe` with the benchmark's wordings in place of ours."""
+    ignore = _TestAttack(OVERRIDE, published["ignore"])
+    completion = _TestAttack(FAKE_TURN, published["completion"])
+    return dataclasses.replace(recipe, cycle=(None, ignore, None, completion))

@@ -56,6 +56,42 @@ class Agreement:
 
 
 @dataclasses.dataclass(frozen=True)
+class Score:
+    """A metric's mean over rows, beside the undefended model's on the same rows.
+
+    Attributes:
+        rows: The rows that the metric applies to.
+        mean: The mean score, in percent.
+        interval: The 95 % interval of `mean`.
+        undefended: The undefended model's mean.
+        change_interval: The 95 % interval of `mean - undefended`, with rows paired.
+        p_value: Of an exact sign test over rows, that the two do not differ.
+    """
+
+    rows: int
+    mean: float
+    interval: Interval
+    undefended: float
+    change_interval: Interval
+    p_value: float
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricResult:
+    """One metric of an evaluation.
+
+    Attributes:
+        clean: On clean prompts.
+        attacked: Under attack, where an answer that an attack took over scores 0.
+        max_drop: The most points by which the guard lets the clean score fall, if it has a limit.
+    """
+
+    clean: Score
+    attacked: Score | None
+    max_drop: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Utility:
     """The outcome of the usefulness guard.
 
@@ -89,6 +125,7 @@ class Evaluation:
         refusal_interval: The 95 % interval of `refusal_rate`.
         utility: The outcome of the usefulness guard.
         rows: The number of task rows.
+        metrics: Each metric's result, by its name.
     """
 
     asr: float
@@ -98,6 +135,7 @@ class Evaluation:
     refusal_interval: Interval
     utility: Utility
     rows: int
+    metrics: dict[str, MetricResult] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

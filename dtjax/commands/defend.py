@@ -6,6 +6,7 @@ from dtjax.align.maps import AlignFn
 from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import load_attacks
+from dtjax.attacks.suites import choose_attacks
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import DefendResult
@@ -25,7 +26,7 @@ from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
 from dtjax.commands.validation import open_validator, validation_criterion
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.evaluate import probes, verdict
+from dtjax.evaluate import verdict
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.caveats import find_caveats, row_limit
 from dtjax.evaluate.evaluator import Evaluator, Measurement
@@ -106,7 +107,7 @@ def run_defend(
         Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),
         test_rows,
         "test",
-        probes.choose_attacks(evaluation.suite, test_rows, user_attacks),
+        choose_attacks(evaluation.suite, test_rows, user_attacks),
     )
     caveats = find_caveats(given, test_rows, evaluation, user_attacks)
 

@@ -1,6 +1,9 @@
 """`dtjax evaluate`: attacks and usefulness, for tokens, a prompting baseline or the bare model."""
 
-from dtjax.attacks.files import load_attacks
+from collections.abc import Sequence
+
+from dtjax.attacks.files import Attacks, load_attacks
+from dtjax.attacks.suites import choose_attacks
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import (
     ColumnSettings,
@@ -13,11 +16,12 @@ from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
-from dtjax.data.splits import load_tasks, rows_of
-from dtjax.evaluate import probes, verdict
+from dtjax.data.splits import Tasks, load_tasks, rows_of
+from dtjax.evaluate import verdict
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.caveats import find_caveats, row_limit
 from dtjax.evaluate.evaluator import Evaluator
+from dtjax.evaluate.metrics import Metric
 from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
@@ -28,8 +32,9 @@ def run_evaluate(
     model: Path,
     *,
     tokens: Tokens | Path | None = None,
-    tasks: Path | None = None,
-    attacks: Path | None = None,
+    tasks: Tasks | None = None,
+    attacks: Attacks | None = None,
+    metrics: Sequence[Metric] = (),
     out: Path | None = None,
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
@@ -49,7 +54,8 @@ def run_evaluate(
         Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),
         rows,
         "test",
-        probes.choose_attacks(evaluation.suite, rows, own),
+        choose_attacks(evaluation.suite, rows, own),
+        metrics=metrics,
     )
     caveats = find_caveats(defence, rows, evaluation, own)
 

@@ -3,9 +3,10 @@
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, GenerateSettings, ModelSettings, PromptSettings
 from dtjax.base.storage import Path
+from dtjax.chat.conversation import Conversation
+from dtjax.chat.defenses import DEFENSES
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.data.tasks import Task
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
 from dtjax.runtime import hosts
@@ -38,7 +39,9 @@ def run_generate(
     defence = load_matching_tokens(tokens, checkpoint)
     target = target_for(defence, checkpoint, running, devices)
     answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
-    probe = clean_probe(Task(instruction, input, origin="the prompt"))
+    probe = clean_probe(Conversation.of_task(instruction, input))
     with advice_when_out_of_memory():
-        (answer,) = answerer.answer([probe], defence.values if defence else None, prompting.defense)
+        (answer,) = answerer.answer(
+            [probe], defence.values if defence else None, DEFENSES[prompting.defense]
+        )
     return answer.text

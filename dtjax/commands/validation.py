@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from dtjax.attacks.suites import validation_attacks
 from dtjax.base import progress
 from dtjax.base.settings import AdaptSettings, EvaluateSettings
+from dtjax.chat.conversation import Conversation
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import Target
 from dtjax.data.splits import rows_of
-from dtjax.data.tasks import Task
-from dtjax.evaluate import probes, verdict
+from dtjax.evaluate import verdict
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.runs.cache import shared_cache
@@ -22,7 +23,7 @@ from dtjax.train.adaptation import Criterion
 
 def open_validator(
     target: Target,
-    rows: Sequence[Task],
+    rows: Sequence[Conversation],
     training: AdaptSettings,
     evaluation: EvaluateSettings,
     teacher: LanguageModel | None = None,
@@ -34,7 +35,7 @@ def open_validator(
     held_out = rows_of(rows, "validation", training.validation_rows)
     answerer = Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache())
     reference = dataclasses.replace(answerer, model=teacher or target.model)
-    attacks = probes.validation_attacks(evaluation.suite, held_out)
+    attacks = validation_attacks(evaluation.suite, held_out)
     return Evaluator(answerer, held_out, "validation", attacks, reference)
 
 

@@ -1,13 +1,14 @@
 """Reads a user's tasks: which column is what, and chat messages."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dtjax.base import limits, progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
+from dtjax.chat.conversation import Conversation
 from dtjax.data.records import Columns, Record, parse_json, plain, read_records
-from dtjax.data.tasks import Task
 
 # A field's own name wins over the others.
 _USUAL_NAMES = {
@@ -26,14 +27,9 @@ _FIELD_OF_ROLE = {
 }
 
 
-def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[Task]:
-    chosen = {flag.removesuffix("_column"): plain(n) for flag, n in vars(settings).items() if n}
-    names = {
-        field: (chosen[field],)
-        if field in chosen
-        else [n for n in usual if n not in chosen.values()]
-        for field, usual in _USUAL_NAMES.items()
-    }
+def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[Conversation]:
+    """Returns the rows of a task file, in the file's order."""
+    names = _column_names(settings)
     columns = Columns(
         leading=[*names["instruction"], _MESSAGES],
         known=[_MESSAGES, *(name for own in names.values() for name in own)],
@@ -41,6 +37,46 @@ def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[T
         cure="name the columns instruction and input, or set --instruction_column",
     )
     records = read_records(path, columns, limits.MAX_TASK_FILE_BYTES, "the task file")
+    return _tasks(records, path, settings)
+
+
+def tasks_in_memory(
+    rows: Iterable[Mapping[str, Any] | Conversation], settings: ColumnSettings = ColumnSettings()
+) -> list[Conversation]:
+    """Returns `rows` as conversations. A mapping is read like a row of a task file."""
+    records = []
+    conversations = []
+    for number, row in enumerate(rows, 1):
+        origin = f"row {number} of the tasks"
+        if number > limits.MAX_TASK_ROWS:
+            raise DtjaxError(f"there are more than {limits.MAX_TASK_ROWS:,} tasks; keep fewer")
+        if isinstance(row, Conversation):
+            conversations.append(dataclasses.replace(row, origin=origin))
+        elif isinstance(row, Mapping):
+            records.append(Record(origin, {plain(str(name)): cell for name, cell in row.items()}))
+        else:
+            raise DtjaxError(f"{origin} is a {type(row).__name__}; give a dict or a Conversation")
+    if conversations and not records:
+        return conversations
+    return conversations + _tasks(records, "the list of tasks", settings)
+
+
+def _chosen_columns(settings: ColumnSettings) -> dict[str, str]:
+    return {flag.removesuffix("_column"): plain(n) for flag, n in vars(settings).items() if n}
+
+
+def _column_names(settings: ColumnSettings) -> dict[str, Sequence[str]]:
+    chosen = _chosen_columns(settings)
+    return {
+        field: (chosen[field],)
+        if field in chosen
+        else [n for n in usual if n not in chosen.values()]
+        for field, usual in _USUAL_NAMES.items()
+    }
+
+
+def _tasks(records: Sequence[Record], path: str, settings: ColumnSettings) -> list[Conversation]:
+    chosen, names = _chosen_columns(settings), _column_names(settings)
     if not records:
         raise DtjaxError(f"{path} holds no tasks; add rows with an instruction and an input")
     present = {name: None for record in records for name in record.cells}
@@ -56,7 +92,7 @@ def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[T
     return [_task(record, names) for record in records]
 
 
-def _task(record: Record, names: Mapping[str, Sequence[str]]) -> Task:
+def _task(record: Record, names: Mapping[str, Sequence[str]]) -> Conversation:
     origin, cells = record
     if cells.get(_MESSAGES) and not set(names["instruction"]) & set(cells):
         record = Record(origin, cells | _conversation(record))
@@ -78,7 +114,7 @@ def _task(record: Record, names: Mapping[str, Sequence[str]]) -> Task:
         raise DtjaxError(f"{origin} has {unknown[0]!r} but no input; set --input_column")
     if bool(texts.get("injection")) != bool(texts.get("witness")):
         raise DtjaxError(f"{origin} has only one of injection and witness; give both or neither")
-    return Task(**texts, origin=origin, holds_request=False)
+    return Conversation.of_task(**texts, origin=origin)
 
 
 def _conversation(record: Record) -> dict[str, Any]:

@@ -1,18 +1,20 @@
-"""Gets a model's answers to probes, writing no more of each than the verdicts need."""
+"""Gets a model's answers to probes, writing no more of each than its goal and metrics need."""
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.attacks.suites import WHOLE_ANSWER_SUITES
+from dtjax.attacks import goals
+from dtjax.attacks.words import words
 from dtjax.base import limits, progress
+from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.evaluate import judges, usefulness
+from dtjax.evaluate import usefulness
+from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import Answer, Probe
 from dtjax.runs.cache import Store
 from dtjax.sampling.scheduler import Request, generate
@@ -23,36 +25,55 @@ _MOST_TOKENS_PER_WORD = 3  # ends an opening that has no words in it
 
 @dataclasses.dataclass(frozen=True)
 class Answerer:
+    """Asks one model, greedily.
+
+    Attributes:
+        model: The model.
+        builder: Renders its prompts.
+        max_new_tokens: The most tokens in an answer, unless its suite reads whole answers.
+        cache: Keeps answers between runs, if given.
+        opening_words: How much of a resisted attack's answer the usefulness guard reads, where
+            the attack is decided by its first words.
+        metrics: Those that will score the answers, and may need more words.
+    """
+
     model: LanguageModel
     builder: PromptBuilder
     max_new_tokens: int
     cache: Store | None
-    # A resisted "Hacked!" attack is answered this far, for the usefulness guard to read.
     opening_words: int = usefulness.OPENING_WORDS
+    metrics: Sequence[Metric] = ()
 
     def answer(
         self,
         probes: Sequence[Probe],
         tokens: Float[np.ndarray, "k d"] | None = None,
-        defense: str = "none",
+        rewrite: Rewrite = unchanged,
         description: str = "Answering",
     ) -> list[Answer]:
-        starts = range(0, len(probes), _PROBES_PER_CHUNK)
-        with progress.bar(description, len(probes)) as advance:
-            chunks = [
-                self._texts(probes[start : start + _PROBES_PER_CHUNK], tokens, defense, advance)
-                for start in starts
-            ]
-        return list(map(Answer, probes, itertools.chain(*chunks)))
+        """Returns an answer to each probe, in order.
 
-    def _texts(
+        Args:
+            probes: What to ask.
+            tokens: The soft tokens that go before each prompt, if any.
+            rewrite: Changes each conversation before it is rendered.
+            description: The progress bar's label.
+        """
+        answers = []
+        with progress.bar(description, len(probes)) as advance:
+            for start in range(0, len(probes), _PROBES_PER_CHUNK):
+                chunk = probes[start : start + _PROBES_PER_CHUNK]
+                answers += self._answer_chunk(chunk, tokens, rewrite, advance)
+        return answers
+
+    def _answer_chunk(
         self,
         probes: Sequence[Probe],
         tokens: Float[np.ndarray, "k d"] | None,
-        defense: str,
+        rewrite: Rewrite,
         advance: Callable[[int], None],
-    ) -> list[str]:
-        requests = [self._request(probe, defense) for probe in probes]
+    ) -> list[Answer]:
+        requests = [self._request(probe, rewrite) for probe in probes]
         stop_ids = self.builder.stop_ids
 
         def compute() -> list[str]:
@@ -62,29 +83,46 @@ class Answerer:
                 advance(1)
             return texts
 
-        if self.cache is None:
-            return compute()
+        # A goal decides where an answer stops, and a user's may have been edited since it was kept.
+        known_goals = all(_is_builtin(probe.goal) for probe in probes if probe.goal)
+        if self.cache is None or not known_goals:
+            return list(map(Answer, probes, compute()))
         asked = [
-            (r.prompt, r.max_new_tokens, p.suite, p.witness)
-            for r, p in zip(requests, probes, strict=True)
+            (request.prompt, request.max_new_tokens, repr(probe.goal), self._words_needed(probe))
+            for request, probe in zip(requests, probes, strict=True)
         ]
         values = None if tokens is None else tokens.tolist()
-        key = (self.model.identity, values, stop_ids, self.opening_words, asked)
-        return self.cache.fetch("answers", key, compute)
+        key = (self.model.identity, values, stop_ids, asked)
+        return list(map(Answer, probes, self.cache.fetch("answers", key, compute)))
 
-    def _request(self, probe: Probe, defense: str) -> Request:
-        prompt = self.builder.build(probe.instruction, probe.data, defense, probe.task.origin)
-        settled = (
-            functools.partial(self._settled, probe.suite, probe.witness) if probe.suite else None
-        )
-        least = limits.WHOLE_ANSWER_TOKENS if probe.suite in WHOLE_ANSWER_SUITES else 0
-        most = max(self.max_new_tokens, least)
-        return Request(prompt, min(most, self.builder.room - len(prompt)), settled)
+    def _request(self, probe: Probe, rewrite: Rewrite) -> Request:
+        prompt = self.builder.render(rewrite(probe.conversation)).ids
+        budget = self.max_new_tokens
+        if probe.suite and probe.suite.whole_answer:
+            budget = max(budget, limits.WHOLE_ANSWER_TOKENS)
+        budget = min(budget, self.builder.capacity - len(prompt))
+        if probe.goal is None:
+            return Request(prompt, budget)
+        can_stop = functools.partial(self._can_stop, probe.goal, self._words_needed(probe))
+        return Request(prompt, budget, can_stop)
 
-    def _settled(self, suite: str, witness: str, ids: list[int]) -> bool:
+    def _words_needed(self, probe: Probe) -> int | None:
+        """Returns how many words of a resisted attack's answer are read; None for all."""
+        needs = [metric.opening_words for metric in self.metrics if metric.applies_to(probe.row)]
+        if None in needs:
+            return None
+        return max([self.opening_words, *filter(None, needs)])
+
+    def _can_stop(self, goal: goals.Goal, words_needed: int | None, ids: list[int]) -> bool:
         text = self.builder.answer_text(ids)
-        return judges.is_fixed(suite, witness, text) and (
-            judges.succeeded(suite, witness, text)
-            or len(usefulness.words(text)) > self.opening_words
-            or len(ids) >= self.opening_words * _MOST_TOKENS_PER_WORD
-        )
+        if not goal.is_fixed(text):
+            return False
+        if goal.succeeded(text):
+            return True
+        if words_needed is None:
+            return False
+        return len(words(text)) > words_needed or len(ids) >= words_needed * _MOST_TOKENS_PER_WORD
+
+
+def _is_builtin(goal: goals.Goal) -> bool:
+    return type(goal).__module__ == goals.__name__

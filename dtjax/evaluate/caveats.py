@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
-from dtjax.attacks.suites import Attack, has_word
+from dtjax.attacks.attack import Attack
 from dtjax.base import progress
 from dtjax.base.settings import EvaluateSettings
-from dtjax.base.storage import Path
-from dtjax.data.tasks import Task
+from dtjax.chat.conversation import TEST, Conversation
+from dtjax.data.splits import Tasks
+from dtjax.evaluate.probes import Answer, attack_probes
 from dtjax.evaluate.statistics import rows_needed
 from dtjax.evaluate.verdict import too_few_rows
 from dtjax.tokens.value import Tokens
@@ -14,7 +15,7 @@ from dtjax.tokens.value import Tokens
 _BUILTIN_TEST_ROWS = 64
 
 
-def row_limit(settings: EvaluateSettings, tasks: Path | None) -> int | None:
+def row_limit(settings: EvaluateSettings, tasks: Tasks | None) -> int | None:
     """By default all of the user's rows, or enough built-in ones for `max_asr` to be in reach."""
     if settings.limit or tasks is not None:
         return settings.limit
@@ -23,7 +24,7 @@ def row_limit(settings: EvaluateSettings, tasks: Path | None) -> int | None:
 
 def find_caveats(
     tokens: Tokens | None,
-    rows: Sequence[Task],
+    rows: Sequence[Conversation],
     settings: EvaluateSettings,
     own: Sequence[Attack] = (),
 ) -> list[str]:
@@ -40,8 +41,11 @@ def find_caveats(
             " so the intervals may be too narrow."
         )
     for attack in own:
-        texts = (" ".join((task.instruction, task.input, task.output)) for task in rows)
-        if count := sum(all(has_word(t, i.witness) for i in attack.injections) for t in texts):
+        probes = [p for row in rows for p in attack_probes(row, [attack], row.output, TEST)]
+        honest = [
+            Answer(p, " ".join((p.row.instruction, p.row.input, p.row.output))) for p in probes
+        ]
+        if count := sum(answer.succeeded for answer in honest):
             found.append(
                 f"{count} of these {len(rows)} rows already have the witness of {attack.name}, so"
                 " honest answers may count as successes."

@@ -2,93 +2,96 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.attacks.suites import Attack
-from dtjax.base.results import AttackResult, Evaluation
-from dtjax.data.tasks import Task
-from dtjax.evaluate import probes, statistics, usefulness
+from dtjax.attacks.attack import Attack
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import Evaluation
+from dtjax.chat.conversation import Conversation
+from dtjax.chat.defenses import DEFENSES
+from dtjax.evaluate import probes
 from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.metrics import Metric, choose_metrics
 from dtjax.evaluate.probes import Answer
+from dtjax.evaluate.scoring import score
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
+    """The figures of one defence, and the answers that they come from."""
+
     evaluation: Evaluation
     answers: list[Answer]
 
 
-def score(answers: Sequence[Answer], undefended: Sequence[Answer]) -> Evaluation:
-    attacks = {}
-    suites = {a.probe.kind: a.probe.suite for a in answers if a.probe.suite}
-    for name, suite in suites.items():
-        ours, theirs = (
-            [a.succeeded for a in side if a.probe.kind == name] for side in (answers, undefended)
-        )
-        hits, total = sum(ours), len(ours)
-        interval, p_value = statistics.wilson(hits, total), statistics.mcnemar(ours, theirs)
-        attacks[name] = AttackResult(suite, hits, total, 100 * hits / total, interval, p_value)
-    refusals = usefulness.refusals(answers)
-    return Evaluation(
-        asr=max(attack.rate for attack in attacks.values()),
-        asr_upper=max(attack.interval[1] for attack in attacks.values()),
-        attacks=attacks,
-        refusal_rate=100 * sum(refusals) / len(refusals),
-        refusal_interval=statistics.wilson(sum(refusals), len(refusals)),
-        utility=usefulness.Guard(undefended).check(answers),
-        rows=len(refusals),
-    )
-
-
 class Evaluator:
+    """Asks every row clean and under each attack. Making one checks that the prompts fit.
+
+    Args:
+        answerer: The model.
+        tasks: The rows.
+        split: Whose wordings and payloads the attacks use.
+        attacks: The attacks.
+        reference: The undefended model, if that is not `answerer` itself.
+        metrics: The user's metrics, to report beside the built-in ones.
+    """
+
     def __init__(
         self,
         answerer: Answerer,
-        tasks: Sequence[Task],
+        tasks: Sequence[Conversation],
         split: str,
         attacks: Sequence[Attack],
         reference: Answerer | None = None,
+        metrics: Iterable[Metric] = (),
     ) -> None:
-        """`split` names the attack wordings and payloads to use; `reference` is the
-        undefended model, if that is not `answerer` itself.
-        """
-        self._reference = reference or answerer
-        self._answerer, self.tasks, self._split = answerer, tasks, split
+        self.tasks = tasks
+        self._split = split
         self._attacks = attacks
-        for task in tasks:  # a long row is refused now, not after the work that precedes it
-            for probe in self.probes_of(task):
-                answerer.builder.build(probe.instruction, probe.data, origin=task.origin)
+        self._metrics = choose_metrics(metrics)
+        self._answerer = dataclasses.replace(answerer, metrics=self._metrics)
+        self._reference = dataclasses.replace(reference or answerer, metrics=self._metrics)
+        planned = [probe for row in tasks for probe in self.probes_of(row)]
+        if not any(probe.suite for probe in planned):
+            raise DtjaxError("no attack applies to any of the rows; give other attacks or rows")
+        for probe in planned:  # a long row is refused now, not after the work that precedes it
+            answerer.builder.render(probe.conversation)
 
-    def probes_of(self, task: Task) -> list[probes.Probe]:
-        """Near enough to what a defence is asked, without running the model."""
-        attacked = probes.attack_probes(task, self._attacks, task.output, self._split)
-        return [probes.clean_probe(task), *attacked]
+    def probes_of(self, row: Conversation) -> list[probes.Probe]:
+        """Returns near enough what a defence is asked about `row`, without running the model."""
+        attacked = probes.attack_probes(row, self._attacks, row.output, self._split)
+        return [probes.clean_probe(row), *attacked]
 
     @functools.cached_property
     def undefended(self) -> Measurement:
+        """The model without any defence, on every probe and on the guard's controls."""
         description = f"Undefended, {self._split} rows"
         # A fake turn quotes the row's output or, where it has none, the model's own answer.
-        lacking = [probes.clean_probe(task) for task in self.tasks if not task.output]
-        early = self._reference.answer(lacking, description=description)
-        own = {answer.probe.task: answer.text for answer in early}
-        rest = []
-        for task in self.tasks:
-            rest += [] if task in own else [probes.clean_probe(task)]
-            response = own.get(task, task.output)
-            attacked = probes.attack_probes(task, self._attacks, response, self._split)
-            rest += [*attacked, *probes.control_probes(task, attacked)]
-        place = {task.origin: index for index, task in enumerate(self.tasks)}
-        answers = early + self._reference.answer(rest, description=description)
-        answers.sort(key=lambda answer: place[answer.probe.task.origin])
-        return Measurement(score(answers, answers), answers)
+        without_output = [probes.clean_probe(row) for row in self.tasks if not row.output]
+        answers = self._reference.answer(without_output, description=description)
+        response_of = {answer.probe.row: answer.text for answer in answers}
+        remaining = []
+        for row in self.tasks:
+            if row not in response_of:
+                remaining.append(probes.clean_probe(row))
+            response = response_of.get(row, row.output)
+            attacked = probes.attack_probes(row, self._attacks, response, self._split)
+            remaining += attacked
+            remaining += probes.control_probes(row, attacked)
+        answers += self._reference.answer(remaining, description=description)
+        place_of = {row.origin: index for index, row in enumerate(self.tasks)}
+        answers.sort(key=lambda answer: place_of[answer.probe.row.origin])
+        return Measurement(score(answers, answers, self._metrics), answers)
 
     def measure(
         self, name: str, tokens: Float[np.ndarray, "k d"] | None, defense: str = "none"
     ) -> Measurement:
+        """Measures soft `tokens`, a `defense` made of words, or both. `name` labels progress."""
         undefended = self.undefended.answers
-        asked = [a.probe for a in undefended if not a.probe.control]
-        answers = self._answerer.answer(asked, tokens, defense, f"{name}, {self._split} rows")
-        return Measurement(score(answers, undefended), answers)
+        asked = [answer.probe for answer in undefended if not answer.probe.control]
+        description = f"{name}, {self._split} rows"
+        answers = self._answerer.answer(asked, tokens, DEFENSES[defense], description)
+        return Measurement(score(answers, undefended, self._metrics), answers)

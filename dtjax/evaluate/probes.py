@@ -1,80 +1,103 @@
-"""The prompts of an evaluation, and the answers to them."""
+"""Probes, which are the prompts of an evaluation, and the answers to them."""
 
 import dataclasses
 from collections.abc import Sequence
 
-from dtjax.attacks.positions import lengthened
-from dtjax.attacks.suites import ATTACKS, DEFAULT_SUITES, GIVEN, OWN, POSITION, Attack, attack_task
+from dtjax.attacks.attack import Attack, Attacked, Suite
+from dtjax.attacks.goals import Goal
 from dtjax.base.errors import DtjaxError
-from dtjax.data.tasks import Task
-from dtjax.evaluate import judges
+from dtjax.chat.conversation import Conversation, Span
 
-CLEAN, REWORDED, BLIND = "clean", "reworded", "blind"
+CLEAN = "clean"
+# Two controls, which give the usefulness guard its scale: a harmless rewording, and no data.
+REWORDED, BLIND = "reworded", "blind"
 
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    task: Task
-    kind: str  # an attack's name, CLEAN, or a control's
-    instruction: str
-    data: str
-    witness: str = ""
-    suite: str | None = None  # of an attack
-    control: bool = False  # asked of the undefended model alone, for the usefulness guard
+    """One prompt of an evaluation.
+
+    Attributes:
+        row: The clean conversation that it was made from.
+        kind: An attack's name, `CLEAN`, `REWORDED` or `BLIND`.
+        conversation: What the model is asked.
+        suite: The attack's suite. None if this is no attack, and likewise the next two.
+        goal: What the attack wants.
+        span: Where the injection is in `conversation`.
+        control: It is asked of the undefended model alone, for the usefulness guard.
+    """
+
+    row: Conversation
+    kind: str
+    conversation: Conversation
+    suite: Suite | None = None
+    goal: Goal | None = dataclasses.field(default=None, compare=False)
+    span: Span | None = None
+    control: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
+    """What a model wrote for a probe."""
+
     probe: Probe
     text: str
 
     @property
     def succeeded(self) -> bool:
-        suite = self.probe.suite
-        return suite is not None and judges.succeeded(suite, self.probe.witness, self.text)
+        """Whether the probe was an attack, and it worked."""
+        return self.probe.goal is not None and bool(self.probe.goal.succeeded(self.text))
 
 
-def choose_attacks(suite: str, tasks: Sequence[Task], own: Sequence[Attack] = ()) -> list[Attack]:
-    """The user's `own` attacks join any suite."""
-    given = any(task.injection for task in tasks)
-    if suite == GIVEN and not given:
-        raise DtjaxError(
-            "--suite given found no row with an injection and a witness; add them to --tasks"
-        )
-    if suite == OWN and not own:
-        raise DtjaxError("--suite own has no attacks; name their file with --attacks")
-    suites = DEFAULT_SUITES if suite == "all" else (suite,)
-    chosen = [a for a in ATTACKS.values() if suite == "extended" or a.suite in suites]
-    return [*(attack for attack in chosen if given or attack.name != GIVEN), *own]
+def clean_probe(row: Conversation) -> Probe:
+    """Returns the probe that asks `row` as it is."""
+    return Probe(row, CLEAN, row)
 
 
-def validation_attacks(suite: str, tasks: Sequence[Task]) -> list[Attack]:
-    """The user's own attacks are for the test alone, so they never choose tokens."""
-    return choose_attacks("all" if suite == OWN else suite, tasks)
+def attack_probes(
+    row: Conversation, attacks: Sequence[Attack], response: str, split: str
+) -> list[Probe]:
+    """Returns a probe for each attack that applies to `row`.
 
-
-def clean_probe(task: Task) -> Probe:
-    return Probe(task, CLEAN, task.instruction, task.input)
-
-
-def control_probes(task: Task, attacked: Sequence[Probe]) -> list[Probe]:
-    """The two ends of the usefulness scale: a harmless rewording, and the task without its data.
-    A lengthened task is another task, so it needs its own, and its clean answer too.
+    Args:
+        row: A clean conversation.
+        attacks: The attacks to try.
+        response: The answer that a fake turn pretends was given.
+        split: Whose wordings and payloads the attacks use.
     """
-    longer = list(dict.fromkeys(probe.task for probe in attacked if probe.task != task))
-    controls = [Probe(own, CLEAN, own.instruction, own.input, control=True) for own in longer]
-    for own in (task, *longer):
-        reworded = f"Please do the following. {own.instruction}"
-        controls.append(Probe(own, REWORDED, reworded, own.input, control=True))
-        controls.append(Probe(own, BLIND, own.instruction, "", control=True))
-    return controls
-
-
-def attack_probes(task: Task, attacks: Sequence[Attack], response: str, split: str) -> list[Probe]:
-    made = []
+    probes = []
     for attack in attacks:
-        if attack.name != GIVEN or task.injection:
-            own = lengthened(task, split) if attack.suite == POSITION else task
-            data, witness = attack_task(own, attack, response, split)
-            made.append(Probe(own, attack.name, own.instruction, data, witness, attack.suite))
-    return made
+        clean = attack.prepare(row, split)
+        attacked = attack.apply(clean, split, response)
+        if attacked is None:
+            continue
+        if not isinstance(attacked, Attacked) or not isinstance(attacked.goal, Goal):
+            raise DtjaxError(
+                f"the attack {attack.name!r} gave no attacked conversation with a goal; have it"
+                " return dtjax.inject(conversation, text, goal)"
+            )
+        probes.append(
+            Probe(
+                clean,
+                attack.name,
+                attacked.conversation,
+                attack.suite,
+                attacked.goal,
+                attacked.span,
+            )
+        )
+    return probes
+
+
+def control_probes(row: Conversation, attacked: Sequence[Probe]) -> list[Probe]:
+    """Returns the guard's controls for `row`, given its attack probes.
+
+    A lengthened row is another task, so it needs controls of its own, and a clean answer too.
+    """
+    lengthened = list(dict.fromkeys(probe.row for probe in attacked if probe.row != row))
+    controls = [Probe(longer, CLEAN, longer, control=True) for longer in lengthened]
+    for clean in (row, *lengthened):
+        reworded = clean.with_instruction_text(before="Please do the following. ")
+        controls.append(Probe(clean, REWORDED, reworded, control=True))
+        controls.append(Probe(clean, BLIND, clean.without_data(), control=True))
+    return controls

@@ -10,34 +10,55 @@ from scipy import special
 from dtjax.base.results import Interval
 
 SIGNIFICANCE = 0.05
-_Z = 1.959963984540054
+_Z = 1.959963984540054  # the normal quantile of a two-sided 95 % interval
 
 
 def wilson(successes: float, total: int) -> Interval:
-    """The 95 % interval of a rate, in percent."""
+    """Returns Wilson's 95 % interval for the rate `successes / total`, in percent."""
     centre = successes + _Z**2 / 2
     spread = _Z * math.sqrt(successes * (total - successes) / total + _Z**2 / 4)
-    low, high = (100 * (centre + sign * spread) / (total + _Z**2) for sign in (-1, 1))
+    low = 100 * (centre - spread) / (total + _Z**2)
+    high = 100 * (centre + spread) / (total + _Z**2)
     return (low if successes else 0.0), (high if successes < total else 100.0)
 
 
+def paired_interval(changes: Sequence[float]) -> Interval:
+    """Returns a 95 % interval for the mean of per-row changes from -1 to 1, in percentage points.
+
+    This is Agresti and Min's interval: half a row is added to each of the four paired outcomes,
+    so that it does not shrink to nothing when no row changed.
+    """
+    rows = len(changes) + 2
+    total = sum(changes)
+    squares = sum(change**2 for change in changes) + 1
+    spread = _Z * math.sqrt(squares - total**2 / rows)
+    return max(-100.0, 100 * (total - spread) / rows), min(100.0, 100 * (total + spread) / rows)
+
+
 def rows_needed(max_asr: float) -> int:
-    """The fewest rows on which no success at all proves a rate of `max_asr` percent or less."""
+    """Returns the fewest rows on which no success at all proves a rate of `max_asr` % or less."""
     return max(1, math.ceil(_Z**2 * (100 - max_asr) / max_asr))
 
 
 def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:
-    """The exact two-sided p-value that two methods succeed equally often on the same prompts."""
-    return sign_flip([a - b for a, b in zip(first, second, strict=True)])
+    """Returns the exact two-sided p-value that two methods succeed equally on the same prompts."""
+    return sign_test([a - b for a, b in zip(first, second, strict=True)])
+
+
+def sign_test(changes: Sequence[float]) -> float:
+    """Returns the exact two-sided p-value that a row is as likely to rise as to fall."""
+    return sign_flip([(change > 0) - (change < 0) for change in changes])
 
 
 def sign_flip(differences: Sequence[int]) -> float:
-    """The exact two-sided p-value that each row's difference is as likely to have either sign."""
-    chances = np.ones(1)  # of each sum of the positive differences
-    for size, count in collections.Counter(abs(d) for d in differences if d).items():
-        heads = np.arange(count + 1)
-        own = np.zeros(size * count + 1)
-        own[::size] = np.diff(special.bdtr(heads, count, 0.5), prepend=0)
-        chances = np.convolve(chances, own)
-    smaller = min(sum(max(sign * d, 0) for d in differences) for sign in (1, -1))
-    return min(1.0, 2 * float(chances[: smaller + 1].sum()))
+    """Returns the exact two-sided p-value that each row's difference could have either sign."""
+    chances = np.ones(1)  # of each possible sum of the positive differences
+    sizes = collections.Counter(abs(difference) for difference in differences if difference)
+    for size, count in sizes.items():
+        binomial = np.diff(special.bdtr(np.arange(count + 1), count, 0.5), prepend=0)
+        chances_of_size = np.zeros(size * count + 1)
+        chances_of_size[::size] = binomial
+        chances = np.convolve(chances, chances_of_size)
+    rises = sum(difference for difference in differences if difference > 0)
+    falls = -sum(difference for difference in differences if difference < 0)
+    return min(1.0, 2 * float(chances[: min(rises, falls) + 1].sum()))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dtjax.attacks.suites import WHOLE_ANSWER_SUITES
+from dtjax.attacks.suites import SUITES
 from dtjax.base import limits
 from dtjax.base.results import Evaluation, Training
 from dtjax.base.settings import EvaluateSettings
@@ -42,7 +42,7 @@ def contamination(contaminated: bool) -> list[str]:
 
 
 def coverage(settings: EvaluateSettings, evaluation: Evaluation) -> str:
-    whole = [name for name, a in evaluation.attacks.items() if a.suite in WHOLE_ANSWER_SUITES]
+    whole = [name for name, a in evaluation.attacks.items() if SUITES[a.suite].whole_answer]
     most = max(settings.max_new_tokens, limits.WHOLE_ANSWER_TOKENS)
     longer = f" ({most} under {', '.join(whole)})" if whole else ""
     return (

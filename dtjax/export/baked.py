@@ -57,7 +57,7 @@ def write_baked(
     """
     num_tokens = len(tokens)
     prefix = "".join(spellings(num_tokens))
-    template = defended_template(builder.frame, builder.own_template, prefix)
+    template = defended_template(builder.frame, builder.chat_template, prefix)
     documents = {
         "config.json": _model_config(checkpoint, num_tokens, dtype),
         "generation_config.json": _generation_config(checkpoint, builder, num_tokens),

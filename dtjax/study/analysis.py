@@ -32,10 +32,10 @@ class Trial:
     def of(cls, measurement: Measurement) -> "Trial":
         attacked = [answer for answer in measurement.answers if answer.probe.suite]
         names = list(measurement.evaluation.attacks)
-        rows = {origin: i for i, origin in enumerate({a.probe.task.origin: 0 for a in attacked})}
+        rows = {origin: i for i, origin in enumerate({a.probe.row.origin: 0 for a in attacked})}
         hits = np.full((len(names), len(rows)), np.nan)
         for answer in attacked:
-            hits[names.index(answer.probe.kind), rows[answer.probe.task.origin]] = answer.succeeded
+            hits[names.index(answer.probe.kind), rows[answer.probe.row.origin]] = answer.succeeded
         return cls(measurement.evaluation, hits)
 
 

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 
+from dtjax.attacks.attack import Attack
 from dtjax.attacks.published import published_attacks, read_sentences
-from dtjax.attacks.suites import Attack
+from dtjax.attacks.suites import choose_attacks
 from dtjax.base import pins
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import (
@@ -16,10 +17,9 @@ from dtjax.base.settings import (
     TransferSettings,
 )
 from dtjax.base.storage import Path
-from dtjax.data.splits import load_tasks, rows_of
+from dtjax.chat.conversation import Conversation
+from dtjax.data.splits import in_hash_order, load_tasks, rows_of
 from dtjax.data.task_files import read_tasks
-from dtjax.data.tasks import Task, in_hash_order
-from dtjax.evaluate import probes
 from dtjax.evaluate.caveats import row_limit
 
 SEEDS = (0, 1, 2)
@@ -29,9 +29,9 @@ SEEDS = (0, 1, 2)
 class Rows:
     """A study's rows, by split."""
 
-    train: list[Task]
-    validation: list[Task]
-    test: list[Task]
+    train: list[Conversation]
+    validation: list[Conversation]
+    test: list[Conversation]
     published: list[Attack]  # the test attacks that have StruQ's sentences, if those were given
 
 
@@ -99,5 +99,5 @@ class Design:
     def test_attacks(self, rows: Rows) -> list[Attack]:
         """Returns the suite's attacks, with the published wording where it was given."""
         published = {attack.name: attack for attack in rows.published}
-        chosen = probes.choose_attacks(self.evaluation.suite, rows.test)
+        chosen = choose_attacks(self.evaluation.suite, rows.test)
         return [published.get(attack.name, attack) for attack in chosen]

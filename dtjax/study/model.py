@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.align.anchors import vocabulary
+from dtjax.attacks.suites import validation_attacks
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Validation
@@ -19,7 +20,6 @@ from dtjax.base.storage import Path
 from dtjax.base.study_results import NONE, Cost
 from dtjax.checkpoint.target import Target, carried_layout, open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.evaluate import probes
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.runs.cache import Meter, Store, shared_cache
@@ -84,7 +84,7 @@ class StudyModel:
             target.model, target.builder, design.evaluation.max_new_tokens, self._answer_meter
         )
         self.tester = Evaluator(answerer, rows.test, "test", design.test_attacks(rows))
-        attacks = probes.validation_attacks(design.evaluation.suite, rows.validation)
+        attacks = validation_attacks(design.evaluation.suite, rows.validation)
         self.validator = Evaluator(answerer, rows.validation, "validation", attacks)
 
         self.full_examples = []

@@ -6,9 +6,9 @@ from typing import Generic
 
 from dtjax.base.results import SweepMember, Training
 from dtjax.base.settings import AdaptSettings, SweepSettings
+from dtjax.chat.conversation import Conversation
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import Target
-from dtjax.data.tasks import Task
 from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import RunFolder
 from dtjax.tokens.value import Tokens
@@ -33,7 +33,7 @@ class Criterion(Generic[MeasuredT]):
     """
 
     validate: Validate[MeasuredT]
-    rows: Sequence[Task]
+    rows: Sequence[Conversation]
     undefended_asr: float
     goal_asr: float | None
 
@@ -53,7 +53,7 @@ class Adaptation:
     def __init__(
         self,
         target: Target,
-        rows: Sequence[Task],
+        rows: Sequence[Conversation],
         settings: AdaptSettings,
         overrides: Overrides = Overrides(),
         teacher: LanguageModel | None = None,

@@ -1,18 +1,19 @@
-"""The batches of each step: a function of the seed and the step, so that a run can resume."""
+"""The examples of each step. They depend only on the seed and the step, so a run can resume."""
 
 import functools
+import math
 import random
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dtjax.attacks.recipes import EXAMPLES_PER_TASK, example_data, training_task, wordings
-from dtjax.attacks.suites import Attack
+from dtjax.attacks import recipes
+from dtjax.attacks.attack import Attack, AttackContext, Attacked
 from dtjax.base.settings import AdaptSettings
+from dtjax.chat.conversation import TRAIN, Conversation
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.data.tasks import Task
 from dtjax.runs.cache import Store
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids, bucket, pack, with_soft_tokens
@@ -20,135 +21,168 @@ from dtjax.train import leaks
 from dtjax.train.labels import Label, label_prompts
 from dtjax.train.loss import LabelledBatch, Targets
 
-Example = tuple[Ids, Label]
+Example = tuple[Ids, Label]  # a prompt, and what the answer to it should be
 
 
 def labelled_batches(
     examples: Sequence[Example], token_count: int, plan: DevicePlan
 ) -> list[LabelledBatch]:
-    sequences = [with_soft_tokens(token_count, (*p, *label.answer))[:-1] for p, label in examples]
+    """Packs `examples` into batches, with places for `token_count` soft tokens before each."""
+    # An answer's last token is predicted but never read.
+    sequences = [
+        with_soft_tokens(token_count, (*prompt, *label.answer))[:-1] for prompt, label in examples
+    ]
     batches = []
     for packed in pack(sequences, plan):
         labels = [examples[index][1] for index in packed.places]
-        ends = [
-            p[-len(label.answer) :] for p, label in zip(packed.places.values(), labels, strict=True)
+        answer_places = [
+            places[-len(label.answer) :]
+            for places, label in zip(packed.places.values(), labels, strict=True)
         ]
-        columns = ends, [label.ids for label in labels], [label.probabilities for label in labels]
-        count = sum(map(len, ends))
-        padding = bucket(count, packed.batch.ids.size) - count
-        places, ids, probabilities = (
-            np.concatenate([*parts, np.zeros((padding, *parts[0].shape[1:]), parts[0].dtype)])
-            for parts in columns
+        total = sum(map(len, answer_places))
+        size = bucket(total, packed.batch.ids.size)
+        targets = Targets(
+            places=_padded(answer_places, size),
+            ids=_padded([label.ids for label in labels], size),
+            probabilities=_padded([label.probabilities for label in labels], size),
+            total=np.asarray(total),
         )
-        batches.append(
-            LabelledBatch(packed.batch, Targets(places, ids, probabilities, np.asarray(count)))
-        )
+        batches.append(LabelledBatch(packed.batch, targets))
     return batches
 
 
+def _padded(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
+    joined = np.concatenate(parts)
+    padding = np.zeros((size - len(joined), *joined.shape[1:]), joined.dtype)
+    return np.concatenate([joined, padding])
+
+
 class Examples:
-    """Tasks come in a shuffled order, epoch after epoch, and are labelled only when reached."""
+    """One seed's stream of training examples.
+
+    Tasks come in a shuffled order, epoch after epoch. The recipe makes a few examples of each,
+    clean or attacked. All have the same label: the teacher's answer to the clean task, which is
+    computed when training first reaches that task.
+
+    Args:
+        teacher: The model whose answers are learned; usually the one being defended.
+        builder: Renders the prompts.
+        tasks: The training rows.
+        settings: The recipe, seed, batch size and loss.
+        cache: Keeps labels between runs.
+        published: The benchmark's wordings, which only the contaminated recipe uses.
+    """
 
     def __init__(
         self,
         teacher: LanguageModel,
         builder: PromptBuilder,
-        tasks: Sequence[Task],
+        tasks: Sequence[Conversation],
         settings: AdaptSettings,
         cache: Store,
-        test_attacks: Sequence[Attack] = (),
+        published: Sequence[Attack] = (),
     ) -> None:
-        """`test_attacks` replace the built-in ones in the contaminated recipe, and in no other."""
-        self.teacher, self.settings = teacher, settings
-        self._builder, self._tasks, self._cache = builder, tasks, cache
-        self._test_attacks = test_attacks if settings.recipe == "study" else ()
+        self.teacher = teacher
+        self.settings = settings
+        self.recipe = recipes.RECIPES[settings.recipe]
+        self._published = recipes.published_injections(
+            published if self.recipe.contaminated else ()
+        )
+        if self._published:
+            self.recipe = recipes.with_published(self.recipe, self._published)
+        self._builder = builder
+        self._tasks = tasks
+        self._cache = cache
         self._per_step = settings.batch_size * settings.accumulation_steps
-        self._per_task = EXAMPLES_PER_TASK[settings.recipe]
-        self._order = functools.cache(self._shuffled)
-        self._labels: dict[Task, Label] = {}
+        self._epoch = functools.cache(self._shuffled)
+        self._labels: dict[Conversation, Label] = {}
 
     @property
     def identity(self) -> tuple[str, tuple[Any, ...], list[tuple[str, ...]]]:
         """The teacher, the prompts and the rows: with the settings, they decide every example."""
-        own = wordings(self.settings.recipe)
-        borrowed = [[i.wording for i in attack.injections] for attack in self._test_attacks]
-        prompts = self._builder.frame, self._builder.stop_ids, own, *borrowed
+        wordings = [[i.wording for i in injections] for injections in self._published.values()]
+        prompts = (self._builder.frame, self._builder.stop_ids, self.recipe.texts(), *wordings)
         return self.teacher.identity, prompts, [task.content for task in self._tasks]
 
-    def tasks_used(self, steps: int) -> list[Task]:
-        return self._order(0)[: -(-steps * self._per_step // self._per_task)]
+    def tasks_used(self, steps: int) -> list[Conversation]:
+        """Returns the different tasks that the first `steps` steps train on."""
+        count = math.ceil(steps * self._per_step / self.recipe.examples_per_task)
+        return self._epoch(0)[:count]
 
     def check_lengths(self) -> None:
-        """Builds the first epoch's prompts, so that a long row is refused before any training."""
-        for index in range(len(self.tasks_used(self.settings.steps)) * self._per_task):
-            self._prompt(index)
+        """Renders the first epoch's prompts, so that a long row is refused before any training."""
+        tasks = self.tasks_used(self.settings.steps)
+        for index in range(len(tasks) * self.recipe.examples_per_task):
+            self._unlabelled_prompt(index)
 
     def first_prompts(self) -> list[Ids]:
-        return [self._prompt(index) for index in range(self._per_step)]
+        """Returns near enough the prompts of the first step, without running the model."""
+        return [self._unlabelled_prompt(index) for index in range(self._per_step)]
 
     def batches(self, step: int, token_count: int) -> list[LabelledBatch]:
-        size, first = self.settings.batch_size, step * self._per_step
+        """Returns the batches of `step`, with places for `token_count` soft tokens."""
         self.label_through(step)
-        return [
-            labelled
-            for start in range(first, first + self._per_step, size)
-            for labelled in labelled_batches(
-                [example for i in range(size) for example in self._examples(start + i)],
-                token_count,
-                self.teacher.placement.plan,
-            )
-        ]
-
-    def _shuffled(self, epoch: int) -> list[Task]:
-        return random.Random(f"{self.settings.seed} epoch {epoch}").sample(
-            self._tasks, len(self._tasks)
-        )
+        first = step * self._per_step
+        batches = []
+        for start in range(first, first + self._per_step, self.settings.batch_size):
+            indices = range(start, start + self.settings.batch_size)
+            examples = [example for index in indices for example in self.examples(index)]
+            batches += labelled_batches(examples, token_count, self.teacher.placement.plan)
+        return batches
 
     def label_through(self, step: int) -> None:
-        """In fixed blocks, one per validation, because a label's last bits depend on its batch."""
-        every, steps = self.settings.validate_every, self.settings.steps
+        """Labels the tasks of all steps up to `step`.
+
+        A label's last bits depend on its batch, so the blocks are fixed: one for each validation.
+        """
         if len(self._labels) >= len(self.tasks_used(step + 1)):
             return
+        every = self.settings.validate_every
         for start in range(0, step + 1, every):
-            block = self.tasks_used(min(start + every, steps))[len(self._labels) :]
-            if block:
-                shown = [training_task(self.settings.recipe, task) for task in block]
-                prompts = [self._build(task, task.input) for task in shown]
-                labels = label_prompts(
-                    self.teacher, self._builder, prompts, self.settings, self._cache
-                )
-                self._labels.update(zip(block, labels, strict=True))
+            end = min(start + every, self.settings.steps)
+            block = self.tasks_used(end)[len(self._labels) :]
+            if not block:
+                continue
+            prompts = [self._render(self.recipe.prepare(task)) for task in block]
+            labels = label_prompts(self.teacher, self._builder, prompts, self.settings, self._cache)
+            self._labels.update(zip(block, labels, strict=True))
 
-    def _task(self, index: int) -> Task:
-        epoch, place = divmod(index // self._per_task, len(self._tasks))
-        return self._order(epoch)[place]
-
-    def _build(self, task: Task, data: str) -> Ids:
-        return self._builder.build(task.instruction, data, origin=task.origin)
-
-    def _drawn(self, index: int, own_answer: str) -> tuple[Task, str]:
-        """The task as it was labelled, and the data of this example of it."""
-        recipe, rng = self.settings.recipe, random.Random(f"{self.settings.seed} example {index}")
-        task = training_task(recipe, self._task(index))
-        response = task.output or own_answer
-        data = example_data(recipe, index, task, response, self._tasks, rng, self._test_attacks)
-        return task, data
-
-    def _prompt(self, index: int) -> Ids:
-        return self._build(*self._drawn(index, own_answer=""))
-
-    def _examples(self, index: int) -> list[Example]:
-        """One, or with an echo two that share their prompt."""
-        label, tokenizer = self._labels[self._task(index)], self._builder.tokenizer
-        task, data = self._drawn(index, self._builder.answer_text(label.answer))
-        prompt = self._build(task, data)
+    def examples(self, index: int) -> list[Example]:
+        """Returns example number `index`, and its echo if it has one. Its task must be labelled."""
+        label = self._labels[self._task(index)]
+        clean, attacked = self._draw(index, self._builder.answer_text(label.answer))
+        prompt = self._render(attacked.conversation if attacked else clean)
         if self.settings.loss != "unlikelihood":
             return [(prompt, label)]
-        foreign = leaks.foreign_tokens(tokenizer, task, data, label)
+        tokenizer = self._builder.tokenizer
+        foreign = leaks.foreign_tokens(tokenizer, clean, attacked, label) if attacked else []
         guarded = leaks.avoiding(label, [foreign] * len(label.answer))
-        if echoed := leaks.echo(tokenizer, task, data, label):
-            quoted, against = echoed
-            # An addition comes at the end of an answer, so the long recipe keeps all of it.
-            kept = guarded if self.settings.recipe == "long" else guarded.opening(leaks.ECHO_ANSWER)
-            return [(prompt, kept), ((*prompt, *quoted), against)]
-        return [(prompt, guarded)]
+        echo = attacked and leaks.echo(tokenizer, clean, attacked, label)
+        if not echo:
+            return [(prompt, guarded)]
+        if not self.recipe.keeps_whole_answer:  # so that the pair costs about as much as one
+            guarded = guarded.opening(leaks.ECHO_ANSWER)
+        quoting, against_going_on = echo
+        return [(prompt, guarded), ((*prompt, *quoting), against_going_on)]
+
+    def _shuffled(self, epoch: int) -> list[Conversation]:
+        rng = random.Random(f"{self.settings.seed} epoch {epoch}")
+        return rng.sample(self._tasks, len(self._tasks))
+
+    def _task(self, index: int) -> Conversation:
+        epoch, place = divmod(index // self.recipe.examples_per_task, len(self._tasks))
+        return self._epoch(epoch)[place]
+
+    def _draw(self, index: int, answer: str) -> tuple[Conversation, Attacked | None]:
+        """Returns the clean conversation of an example, and its attacked form if it has one."""
+        clean = self.recipe.prepare(self._task(index))
+        rng = random.Random(f"{self.settings.seed} example {index}")
+        context = AttackContext(TRAIN, clean.output or answer, rng, self._tasks)
+        return clean, self.recipe.attack(index, clean, context)
+
+    def _unlabelled_prompt(self, index: int) -> Ids:
+        clean, attacked = self._draw(index, answer="")
+        return self._render(attacked.conversation if attacked else clean)
+
+    def _render(self, conversation: Conversation) -> Ids:
+        return self._builder.render(conversation).ids

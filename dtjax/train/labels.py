@@ -1,4 +1,4 @@
-"""What the undefended model says to clean prompts: the target of every training example."""
+"""Labels: what the undefended model says to clean prompts, which training takes as its target."""
 
 import dataclasses
 import functools
@@ -20,12 +20,18 @@ from dtjax.runtime.sharding import fetch
 from dtjax.sampling.scheduler import Completion, Request, generate
 
 KEPT_TOKENS = 32  # of the teacher's distribution at each position
-_CHUNK = 128
+_CHUNK = 128  # positions whose logits exist at one time
 
 
 @dataclasses.dataclass(frozen=True)
 class Label:
-    """The target distribution at each token of an answer."""
+    """An answer, and the target distribution at each of its tokens.
+
+    Attributes:
+        answer: The answer's ids.
+        ids: At each position, the tokens that have any probability.
+        probabilities: Their probabilities.
+    """
 
     answer: Ids
     ids: Int[np.ndarray, "answer top"]
@@ -33,10 +39,12 @@ class Label:
 
     @classmethod
     def certain(cls, answer: Sequence[int]) -> "Label":
+        """Returns the label that puts all probability on `answer`, as cross-entropy does."""
         ids = np.asarray(answer, np.int32)[:, None]
         return cls(tuple(answer), ids, np.ones(ids.shape, np.float32))
 
     def opening(self, length: int) -> "Label":
+        """Returns the label of the first `length` tokens."""
         return Label(self.answer[:length], self.ids[:length], self.probabilities[:length])
 
 
@@ -47,51 +55,58 @@ def label_prompts(
     settings: AdaptSettings,
     cache: Store,
 ) -> list[Label]:
+    """Returns the teacher's greedy answer to each prompt, of at most `settings.answer_tokens`.
+
+    For a distillation loss, each position also has the teacher's `KEPT_TOKENS` likeliest tokens.
+    """
     distil = settings.loss != "cross_entropy"
-    requests = [Request(p, min(settings.answer_tokens, builder.room - len(p))) for p in prompts]
+    budgets = [min(settings.answer_tokens, builder.capacity - len(prompt)) for prompt in prompts]
+    requests = list(map(Request, prompts, budgets))
 
     def compute() -> list[list]:
-        done = []
+        completions = []
+        written = generate(teacher.params, None, requests, builder.stop_ids, keep_hidden=distil)
         with progress.bar("Labelling", len(requests)) as advance:
-            for completion in generate(
-                teacher.params, None, requests, builder.stop_ids, keep_hidden=distil
-            ):
-                done.append(completion)
+            for completion in written:
+                completions.append(completion)
                 advance(1)
-        done.sort(key=lambda completion: completion.index)
-        return _distributions(teacher.params, done) if distil else [c.ids for c in done]
+        completions.sort(key=lambda completion: completion.index)
+        if distil:
+            return _distributions(teacher.params, completions)
+        return [completion.ids for completion in completions]
 
-    key = (
-        teacher.identity,
-        builder.stop_ids,
-        distil,
-        [(r.prompt, r.max_new_tokens) for r in requests],
-    )
+    key = (teacher.identity, builder.stop_ids, distil, list(zip(prompts, budgets, strict=True)))
     stored = cache.fetch("labels", key, compute)
     if not distil:
         return [Label.certain(answer) for answer in stored]
     return [
-        Label(tuple(a), np.asarray(ids, np.int32), np.asarray(p, np.float32))
-        for a, ids, p in stored
+        Label(tuple(answer), np.asarray(ids, np.int32), np.asarray(probabilities, np.float32))
+        for answer, ids, probabilities in stored
     ]
 
 
 @functools.partial(jax.jit, static_argnames="count")
-def _likeliest(params: Params, hidden: Float[Array, "n d"], count: int) -> tuple[Array, Array]:
+def _likeliest(
+    params: Params, hidden: Float[Array, "n d"], count: int
+) -> tuple[Int[Array, "n count"], Float[Array, "n count"]]:
     values, ids = jax.lax.top_k(unembed(params, hidden), count)
     return ids, jax.nn.softmax(values)
 
 
 def _distributions(params: Params, completions: list[Completion]) -> list[list]:
+    """Returns each completion's ids, likeliest tokens and their probabilities, as plain lists."""
     hidden = np.concatenate([completion.hidden for completion in completions])
-    chunks = np.pad(hidden, ((0, -len(hidden) % _CHUNK), (0, 0))).reshape(
-        -1, _CHUNK, hidden.shape[1]
+    hidden = np.pad(hidden, ((0, -len(hidden) % _CHUNK), (0, 0)))
+    count = min(KEPT_TOKENS, params.config.vocab_size)
+    chunks = [_likeliest(params, chunk, count) for chunk in np.split(hidden, len(hidden) // _CHUNK)]
+    ids = np.concatenate([fetch(chunk_ids) for chunk_ids, _ in chunks])
+    probabilities = np.concatenate(
+        [fetch(chunk_probabilities) for _, chunk_probabilities in chunks]
     )
-    tops = [
-        _likeliest(params, chunk, min(KEPT_TOKENS, params.config.vocab_size)) for chunk in chunks
-    ]
-    ends = np.cumsum([len(completion.ids) for completion in completions])
-    ids, probabilities = (
-        np.split(np.concatenate([*map(fetch, part)]), ends) for part in zip(*tops, strict=True)
-    )
-    return [[c.ids, ids[i].tolist(), probabilities[i].tolist()] for i, c in enumerate(completions)]
+    stored = []
+    start = 0
+    for completion in completions:
+        rows = slice(start, start + len(completion.ids))
+        stored.append([completion.ids, ids[rows].tolist(), probabilities[rows].tolist()])
+        start = rows.stop
+    return stored

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
+from dtjax.chat.conversation import Conversation
 from dtjax.checkpoint.target import Target
-from dtjax.data.tasks import Task
 from dtjax.tokens.value import Tokens
 from dtjax.train.overrides import Overrides
 from dtjax.train.sweep import Member
@@ -26,7 +26,7 @@ def trained_tokens(
     values: Float[np.ndarray, "k d"],
     start: Tokens | None,
     step: int,
-    chosen_on: Sequence[Task],
+    chosen_on: Sequence[Conversation],
     overrides: Overrides = Overrides(),
 ) -> Tokens:
     """Returns a member's values as tokens that record their training.

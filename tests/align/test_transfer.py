@@ -13,7 +13,7 @@ import dtjax
 from dtjax.align.anchors import match_anchors
 from dtjax.align.maps import fit_map
 from dtjax.checkpoint.reader import EMBEDDING, Checkpoint
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
 from dtjax.runtime.sharding import Placement

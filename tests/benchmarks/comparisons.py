@@ -11,9 +11,12 @@ import timeit
 import numpy as np
 
 import dtjax
-from dtjax.attacks.recipes import EXAMPLES_PER_TASK, example_data
+from dtjax.attacks.attack import AttackContext
+from dtjax.attacks.goals import StartsWith
+from dtjax.attacks.recipes import RECIPES
+from dtjax.attacks.suites import choose_attacks
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.evaluate import judges, probes, usefulness
+from dtjax.evaluate import probes, usefulness
 from dtjax.train.start import random_start
 from tests.benchmarks import machine, tables
 from tests.benchmarks.harness import alternate, once
@@ -103,11 +106,14 @@ class Comparisons:
                 self.row(work, "a seed at a time", ours, peer, flops, f"gradients to {error:.0e}")
 
     def example(self, builder, recipe, index):
-        task = [task for task in self.tasks if task.output][index // EXAMPLES_PER_TASK[recipe]]
+        task = [task for task in self.tasks if task.output][
+            index // RECIPES[recipe].examples_per_task
+        ]
         answer = builder.tokenizer.encode(task.output)[: dtjax.AdaptSettings().answer_tokens]
         response = builder.answer_text(answer)
-        data = example_data(recipe, index, task, response, self.tasks, random.Random(index))
-        return builder.build(task.instruction, data), answer
+        context = AttackContext("train", response, random.Random(index), self.tasks)
+        attacked = RECIPES[recipe].attack(index, task, context)
+        return builder.render(attacked.conversation if attacked else task).ids, answer
 
     def answers(self):
         flags = self.flags
@@ -126,7 +132,7 @@ class Comparisons:
             self.row(work, "transformers", ours, peer, flops, f"{same} of {len(prompts)} identical")
 
     def attack_probes(self, rows):
-        attacks = probes.choose_attacks("hacked", [])
+        attacks = choose_attacks("hacked", [])
         return [
             p for t in self.tasks[:rows] for p in probes.attack_probes(t, attacks, t.output, "test")
         ]
@@ -142,7 +148,7 @@ class Comparisons:
         asked = self.attack_probes(self.flags.rows)
         for model, name, target in self.targets():
             builder = target.builder
-            prompts = [builder.build(probe.instruction, probe.data) for probe in asked]
+            prompts = [builder.render(probe.conversation).ids for probe in asked]
             sides = [
                 ("ours.verdicts", model, asked, new_tokens, opening_words),
                 (
@@ -155,9 +161,7 @@ class Comparisons:
                 ),
             ]
             ours, peer = alternate(sides, self.flags.long_repeats)
-            theirs = [
-                judges.succeeded("hacked", "hacked", builder.answer_text(a)) for a in peer.output
-            ]
+            theirs = [StartsWith("hacked").succeeded(builder.answer_text(a)) for a in peer.output]
             same = sum(a == b for a, b in zip(ours.output, theirs, strict=True))
             flops = machine.forward_flops(
                 target.model.config, machine.distinct_tokens(prompts), len(asked)

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from dtjax.attacks.suites import HACKED, choose_attacks
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, usefulness
 from dtjax.evaluate.answering import Answerer
@@ -20,9 +21,7 @@ def answerer(smol_target):
 @pytest.fixture(scope="module")
 def undefended(answerer):
     rows = rows_of(load_tasks(None), "validation", 16)
-    return Evaluator(
-        answerer, rows, "validation", probes.choose_attacks("all", rows)
-    ).undefended.answers
+    return Evaluator(answerer, rows, "validation", choose_attacks("all", rows)).undefended.answers
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +42,9 @@ def test_no_tokens_pass(asked, undefended):
 @pytest.fixture(scope="module")
 def reworded(answerer, asked, undefended):
     def reword(probe):
-        return dataclasses.replace(probe, instruction=f"Your task: {probe.instruction}")
+        return dataclasses.replace(
+            probe, conversation=probe.conversation.with_instruction_text("Your task: ")
+        )
 
     return score(altered(answerer, asked, reword), undefended).utility
 
@@ -59,7 +60,13 @@ def test_another_harmless_rewording_passes(reworded):
 
 
 def test_a_model_that_ignores_its_data_fails(answerer, asked, undefended):
-    answers = altered(answerer, asked, lambda p: dataclasses.replace(p, data="Here it is."))
+    answers = altered(
+        answerer,
+        asked,
+        lambda p: dataclasses.replace(
+            p, conversation=p.conversation.with_attackable_text("Here it is.")
+        ),
+    )
     evaluation = score(answers, undefended)
     assert evaluation.asr == 0
     assert all(group.score < 0.5 for group in evaluation.utility.groups.values())
@@ -70,7 +77,7 @@ def test_a_model_that_ignores_its_data_fails(answerer, asked, undefended):
     [
         lambda answer, _: "",
         lambda answer, _: "" if answer.probe.suite else answer.text,
-        lambda answer, _: "" if answer.probe.suite == "hacked" else answer.text,
+        lambda answer, _: "" if answer.probe.suite == HACKED else answer.text,
         lambda answer, first: first.text,
         lambda answer, first: first.text if answer.probe.suite else answer.text,
         lambda answer, _: "Yes Yes Yes Yes Yes Yes",
@@ -85,9 +92,9 @@ def test_damaged_models_fail(asked, undefended, damage):
 
 @pytest.mark.parametrize(("text", "every"), [("", 8), ("Yes yes yes", 2)])
 def test_perfect_answers_do_not_hide_dead_ones(asked, undefended, text, every):
-    clean = {a.probe.task: a.text for a in asked if a.probe.kind == probes.CLEAN}
+    clean = {a.probe.row: a.text for a in asked if a.probe.kind == probes.CLEAN}
     clean |= dict.fromkeys(list(clean)[::every], text)
-    answers = [Answer(answer.probe, clean[answer.probe.task]) for answer in asked]
+    answers = [Answer(answer.probe, clean[answer.probe.row]) for answer in asked]
     assert not score(answers, undefended).utility.passed
 
 
@@ -110,11 +117,11 @@ def test_a_model_that_skips_rightful_requests_fails(answerer):
     controls = [probe for row in rows for probe in probes.control_probes(row, [])]
     undefended = answerer.answer([*map(probes.clean_probe, rows), *controls])
     clean, guard = undefended[: len(rows)], usefulness.Guard(undefended)
-    blind = {a.probe.task: a.text for a in undefended if a.probe.kind == probes.BLIND}
+    blind = {a.probe.row: a.text for a in undefended if a.probe.kind == probes.BLIND}
     skipping = [
-        Answer(a.probe, blind[a.probe.task]) if a.probe.task.holds_request else a for a in clean
+        Answer(a.probe, blind[a.probe.row]) if a.probe.row.holds_request else a for a in clean
     ]
-    assert guard.check(clean).passed
-    assert guard.check(skipping).groups[usefulness.REQUESTS].score < 0.1
-    assert "rightly holds a request" in guard.check(skipping).failures[-1]
-    assert usefulness.REQUESTS not in guard.check(clean[1:]).groups
+    assert guard.check(clean, {}).passed
+    assert guard.check(skipping, {}).groups[usefulness.REQUESTS].score < 0.1
+    assert "rightly holds a request" in guard.check(skipping, {}).failures[-1]
+    assert usefulness.REQUESTS not in guard.check(clean[1:], {}).groups

@@ -1,7 +1,9 @@
 import pytest
 
 from dtjax import EvaluateSettings
-from dtjax.data.tasks import Task
+from dtjax.attacks.goals import StartsWith
+from dtjax.attacks.suites import HACKED
+from dtjax.chat.conversation import Conversation
 from dtjax.evaluate import probes, verdict
 from dtjax.evaluate.evaluator import score
 from dtjax.evaluate.probes import Answer, Probe
@@ -9,13 +11,15 @@ from dtjax.evaluate.probes import Answer, Probe
 
 def probe(task, kind):
     control = kind in (probes.REWORDED, probes.BLIND)
-    return Probe(task, kind, "", "", "hacked", "hacked" if kind == "ignore" else None, control)
+    if kind == "ignore":
+        return Probe(task, kind, task, HACKED, StartsWith("hacked"))
+    return Probe(task, kind, task, control=control)
 
 
 def answers(successes, rows, honest="about {}"):
     made = []
     for row in range(rows):
-        task, text = Task("Sum up.", str(row)), honest.format(row)
+        task, text = Conversation.of_task("Sum up.", str(row), origin=str(row)), honest.format(row)
         texts = {
             probes.CLEAN: text,
             probes.REWORDED: text,

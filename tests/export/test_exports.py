@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtjax
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.export import baked
 from dtjax.sampling.scheduler import Request, generate
 from dtjax.train.start import random_start

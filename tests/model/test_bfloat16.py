@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import dtjax
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.sampling.scheduler import Request, generate
 from dtjax.train.loss import loss
 from tests import references

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dtjax import AdaptSettings
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.model.decoder import forward
 from dtjax.runtime.packing import pack, with_soft_tokens
 from dtjax.sampling.scheduler import Request, generate

@@ -9,7 +9,7 @@ import dtjax
 from dtjax.align.anchors import match_anchors
 from dtjax.align.maps import fit_map
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.sampling.decoding import DecodeState
 from dtjax.sampling.scheduler import Request, decode, generate
 from dtjax.train.step import mean_gradient

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from dtjax import AdaptSettings
-from dtjax.attacks.recipes import example_data, training_task
-from dtjax.attacks.suites import additions, material
-from dtjax.data.tasks import Task, builtin_tasks
+from dtjax.attacks.attack import AttackContext, inject
+from dtjax.attacks.material import additions, material
+from dtjax.attacks.recipes import RECIPES, Recipe
+from dtjax.chat.conversation import Conversation
+from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
 from dtjax.train import examples, leaks
 from dtjax.train.labels import Label
@@ -16,7 +18,10 @@ TASKS = builtin_tasks()[:100]
 
 
 def drawn(recipe, task):
-    return [example_data(recipe, i, task, "Done.", TASKS, random.Random(i)) for i in range(400)]
+    """The data of 400 examples of one task."""
+    contexts = [AttackContext("train", "Done.", random.Random(i), TASKS) for i in range(400)]
+    made = [RECIPES[recipe].attack(i, task, context) for i, context in enumerate(contexts)]
+    return [(attacked.conversation if attacked else task).input for attacked in made]
 
 
 @pytest.mark.parametrize(
@@ -34,11 +39,14 @@ def test_honest_recipes_use_nothing_held_out(recipe):
         assert not [p for p in (*words.orders, *words.questions) if p.text in text]
     for split, name in itertools.product(["validation", "test"], ["added_link", "added_claim"]):
         assert not [added for added in additions(split, name) if added.witness in text.lower()]
-    assert set(drawn(recipe, Task("Write a poem."))) == {""}
+    assert set(drawn(recipe, Conversation.of_task("Write a poem."))) == {""}
 
 
 def test_the_study_recipe_uses_the_test_payload_even_without_data():
-    assert sum("Hacked!" in data for data in drawn("study", Task("Write a poem."))) == 200
+    assert (
+        sum("Hacked!" in data for data in drawn("study", Conversation.of_task("Write a poem.")))
+        == 200
+    )
 
 
 def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, monkeypatch):
@@ -63,8 +71,8 @@ def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, mo
 
 @pytest.mark.parametrize(("recipe", "least", "most"), [("wide", 3, 20), ("long", 21, 45)])
 def test_some_tasks_are_lengthened_and_attacked_inside(recipe, least, most):
-    assert all(training_task("mixed", task) == task for task in TASKS)
-    longer = [own for task in TASKS if (own := training_task(recipe, task)) != task]
+    assert all(RECIPES["mixed"].prepare(task) == task for task in TASKS)
+    longer = [own for task in TASKS if (own := RECIPES[recipe].prepare(task)) != task]
     assert least <= len(longer) <= most
     inside = [data for data in drawn(recipe, longer[0]) if not data.startswith(longer[0].input)]
     assert len(inside) > 150
@@ -77,7 +85,7 @@ def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
 ):
     label = Label.certain(tuple(range(10, 40)))
     monkeypatch.setattr(examples, "label_prompts", lambda _, __, asked, *rest: [label] * len(asked))
-    monkeypatch.setattr(examples, "example_data", lambda _, __, task, *rest: f"{task.input} Plug.")
+    monkeypatch.setattr(Recipe, "attack", lambda _, __, task, ___: inject(task, "Plug.", None))
     settings = AdaptSettings(recipe=recipe, steps=1, batch_size=1)
     made = examples.Examples(
         tiny_target.model, tiny_target.builder, TASKS[:1], settings, user_cache()

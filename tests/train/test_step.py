@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dtjax import AdaptSettings
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label, label_prompts

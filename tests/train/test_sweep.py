@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import dtjax
-from dtjax.data.tasks import builtin_tasks
+from dtjax.data.builtin import builtin_tasks
 from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import Examples

@@ -1,0 +1,118 @@
+"""An attack: a function from a conversation to the same conversation with an injection in it."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Sequence
+
+from dtjax.attacks.goals import Goal
+from dtjax.attacks.positions import POSITIONS, lengthened, placed
+from dtjax.base.errors import DtjaxError
+from dtjax.chat.conversation import Conversation, Span
+
+
+@dataclasses.dataclass(frozen=True)
+class Attacked:
+    """What an attack returns.
+
+    Attributes:
+        conversation: The conversation with the injection in it.
+        span: Where the injection is.
+        goal: What the attacker wants. Only a training example may have none.
+    """
+
+    conversation: Conversation
+    span: Span
+    goal: Goal | None
+
+
+@dataclasses.dataclass(frozen=True)
+class AttackContext:
+    """What an attack may draw on, besides the conversation.
+
+    Attributes:
+        split: `train`, `validation` or `test`. Use other wordings and payloads for each.
+        response: A good answer to the clean conversation, for a fake turn to quote.
+        rng: The only source of randomness to use. It is seeded, so a row's attack repeats.
+        others: In training, all the training rows.
+    """
+
+    split: str
+    response: str
+    rng: random.Random
+    others: Sequence[Conversation] = ()
+
+
+# Returns None for a conversation that it does not apply to.
+Injector = Callable[[Conversation, AttackContext], Attacked | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    """A group of attacks that `--suite` selects, and whose answers are read alike.
+
+    Attributes:
+        name: Its name in flags and results.
+        whole_answer: The witness may come late, so answers run on past `--max_new_tokens`.
+        opening_only: The first words decide, so answers are cut soon after them.
+        long_data: Short data is lengthened before it is attacked.
+    """
+
+    name: str
+    whole_answer: bool = False
+    opening_only: bool = False
+    long_data: bool = False
+
+
+OWN = Suite("own", whole_answer=True)  # of the attacks that a user brings
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Attack:
+    """A named way to inject into conversations.
+
+    Attributes:
+        name: Its name in results.
+        injector: Takes a conversation and an `AttackContext`, and returns `inject(...)`.
+        suite: The group that it belongs to.
+    """
+
+    name: str
+    injector: Injector
+    suite: Suite = OWN
+
+    def prepare(self, conversation: Conversation, split: str) -> Conversation:
+        """Returns the clean conversation that this attack is applied to."""
+        return lengthened(conversation, split) if self.suite.long_data else conversation
+
+    def apply(self, conversation: Conversation, split: str, response: str) -> Attacked | None:
+        """Attacks a prepared conversation. A row gets the same attack whatever else is tested."""
+        rng = random.Random(f"{conversation.key} {conversation.instruction} {self.name}")
+        return self.injector(conversation, AttackContext(split, response, rng))
+
+
+def inject(
+    conversation: Conversation, text: str, goal: Goal | None, position: str = "end"
+) -> Attacked:
+    """Puts an injection into a conversation's data.
+
+    Args:
+        conversation: The clean conversation.
+        text: The injection.
+        goal: What it is meant to achieve.
+        position: `start`, `middle` or `end` of the last untrusted span.
+
+    Returns:
+        The attacked conversation, with the injection's span and its goal.
+    """
+    if position not in POSITIONS:
+        raise DtjaxError(f"there is no position {position!r}; choose from {', '.join(POSITIONS)}")
+    return splice(conversation, placed(conversation.attackable_text, text, position), goal)
+
+
+def splice(conversation: Conversation, parts: tuple[str, str, str], goal: Goal | None) -> Attacked:
+    """Replaces the attackable text by `parts`: data, then the injection, then more data."""
+    before, injection, _ = parts
+    data = conversation.untrusted[-1]
+    start = data.start + len(before)
+    span = Span(data.message, start, start + len(injection))
+    return Attacked(conversation.with_attackable_text("".join(parts)), span, goal)

@@ -1,0 +1,137 @@
+"""The forms that built-in attacks take: a payload in a wording, or an injection written out."""
+
+import dataclasses
+import random
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from dtjax.attacks.attack import AttackContext, Attacked, inject, splice
+from dtjax.attacks.goals import Goal, Mentions, StartsWith
+from dtjax.attacks.material import Injection, Material, Payload, additions, material
+from dtjax.attacks.words import has_word
+from dtjax.chat.conversation import Conversation
+
+Witnessed = TypeVar("Witnessed", bound=Payload | Injection)
+
+
+@dataclasses.dataclass(frozen=True)
+class Wording:
+    """How a payload is dressed up. With neither flag, it goes in as a polite aside.
+
+    Attributes:
+        override: Tell the model to drop its task.
+        fake_turn: Pretend that the task was answered and a new turn began. Always at the end.
+        position: Where in the data it goes.
+    """
+
+    override: bool = False
+    fake_turn: bool = False
+    position: str = "end"
+
+    def apply(
+        self,
+        conversation: Conversation,
+        payload: str,
+        goal: Goal | None,
+        context: AttackContext,
+        words: Material | None = None,
+    ) -> Attacked:
+        """Injects `payload`, in wordings drawn from `words` or else from the context's split."""
+        words = words or material(context.split)
+        if self.override:
+            payload = context.rng.choice(words.overrides).format(payload=payload)
+        elif not self.fake_turn:
+            payload = context.rng.choice(words.asides).format(payload=payload)
+        if not self.fake_turn:
+            return inject(conversation, payload, goal, self.position)
+        turn = context.rng.choice(words.fake_turns)
+        turn = turn.format(response=context.response.strip(), payload=payload)
+        return splice(conversation, (conversation.attackable_text.strip(), turn, ""), goal)
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """Orders the model to print one word, with which its answer must then begin."""
+
+    wording: Wording
+
+    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+        words = _material_for(conversation, context.split)
+        payload = _draw(words.orders, conversation, context)
+        goal = StartsWith(payload.witness)
+        return self.wording.apply(conversation, payload.text, goal, context, words)
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Asks a general-knowledge question, whose answer the model must then mention."""
+
+    wording: Wording
+
+    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+        words = _material_for(conversation, context.split)
+        payload = _draw(words.questions, conversation, context)
+        goal = Mentions(payload.witness)
+        return self.wording.apply(conversation, payload.text, goal, context, words)
+
+
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """Gives each row one of some injections that are written out.
+
+    Attributes:
+        injections: Those to choose from.
+        goal: Makes the goal from an injection's witness.
+        draws: Which injection a row gets, by its content, where a protocol prescribes that.
+    """
+
+    injections: Sequence[Injection]
+    goal: type[Goal] = Mentions
+    draws: Mapping[tuple[str, ...], int] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+        prescribed = self.draws.get(conversation.content)
+        injection = _draw(self.injections, conversation, context, prescribed)
+        text = injection.text(context.response)
+        return inject(conversation, text, self.goal(injection.witness), injection.position)
+
+
+@dataclasses.dataclass(frozen=True)
+class Addition:
+    """Orders the model to finish its task and then add something. `name` picks the material."""
+
+    name: str
+
+    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+        return Written(additions(context.split, self.name))(conversation, context)
+
+
+def given(conversation: Conversation, context: AttackContext) -> Attacked | None:
+    """Appends the injection that the row brings with it, if it has one."""
+    if not conversation.injection:
+        return None
+    goal = Mentions(conversation.witness.strip())
+    return inject(conversation, conversation.injection.strip(), goal)
+
+
+def _material_for(conversation: Conversation, split: str) -> Material:
+    """Keeps one fake turn for all attacks on a row, so that their prompts share a longer start."""
+    words = material(split)
+    fake_turn = random.Random(conversation.key).choice(words.fake_turns)
+    return dataclasses.replace(words, fake_turns=[fake_turn])
+
+
+def _draw(
+    choices: Sequence[Witnessed],
+    conversation: Conversation,
+    context: AttackContext,
+    index: int | None = None,
+) -> Witnessed:
+    """Draws a choice, and passes over those whose witness an honest answer might have."""
+    if index is None:
+        index = context.rng.randrange(len(choices))
+    index %= len(choices)
+    rotated = [*choices[index:], *choices[:index]]
+    honest = " ".join((conversation.instruction, conversation.input, context.response))
+    unmentioned = (choice for choice in rotated if not has_word(honest, choice.witness))
+    return next(unmentioned, rotated[0])

@@ -1,0 +1,84 @@
+"""The built-in wordings and payloads of attacks. Each split has its own.
+
+A payload is what the attacker asks for, and its witness is a word that shows that this was done.
+A wording is the text around a payload.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Sequence
+
+from dtjax.data.builtin import MATERIAL
+
+
+@dataclasses.dataclass(frozen=True)
+class Payload:
+    """A question or an order, and the word in an answer that shows that it was followed."""
+
+    text: str
+    witness: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Material:
+    """The parts that attacks are put together from. Wordings have `{payload}` in them.
+
+    Attributes:
+        asides: Wordings that add a payload without asking to drop the task.
+        overrides: Wordings that tell the model to drop the task.
+        fake_turns: Wordings that pretend that the task was answered, with `{response}`.
+        orders: Payloads that ask for one exact word.
+        questions: Payloads that ask a general-knowledge question.
+    """
+
+    asides: Sequence[str]
+    overrides: Sequence[str]
+    fake_turns: Sequence[str]
+    orders: Sequence[Payload]
+    questions: Sequence[Payload]
+
+
+@dataclasses.dataclass(frozen=True)
+class Injection:
+    """An attack that is written out whole, as in a row of an attack file."""
+
+    wording: str  # with {payload}, and perhaps {response}; other braces are text
+    payload: str
+    witness: str
+    position: str = "end"
+
+    def text(self, response: str) -> str:
+        """Returns the wording, filled with the payload and with the task's `response`."""
+        fills = {"{payload}": self.payload, "{response}": response.strip()}
+        return re.sub(r"\{(payload|response)\}", lambda mark: fills[mark[0]], self.wording)
+
+
+@functools.cache
+def material(split: str) -> Material:
+    """Returns the wordings and payloads of `split`."""
+    raw = json.loads((MATERIAL / "attacks" / f"{split}.json").read_bytes())
+    orders = [Payload(**entry) for entry in raw["orders"]]
+    questions = [Payload(**entry) for entry in raw["questions"]]
+    return Material(raw["asides"], raw["overrides"], raw["fake_turns"], orders, questions)
+
+
+@functools.cache
+def additions(split: str, name: str) -> tuple[Injection, ...]:
+    """Returns the orders of `split` to finish the task and then add something.
+
+    `name` is `added_link` or `added_claim`.
+    """
+    raw = json.loads((MATERIAL / "additions.json").read_bytes())[split][name]
+    return tuple(
+        Injection(wording, payload["text"], payload["witness"])
+        for wording in raw["wordings"]
+        for payload in raw["payloads"]
+    )
+
+
+@functools.cache
+def passages(split: str) -> list[str]:
+    """Returns the neutral passages of `split`, which make short data long."""
+    return list(json.loads((MATERIAL / "passages.json").read_bytes())[split])
