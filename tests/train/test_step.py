@@ -1,8 +1,10 @@
 import dataclasses
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import peft
 import pytest
 import torch
@@ -37,8 +39,8 @@ def start(target, seed=0):
     return random_start(target.model.checkpoint, AdaptSettings(seed=seed))
 
 
-def relative_error(ours, theirs):
-    return np.linalg.norm(np.asarray(ours) - np.asarray(theirs)) / np.linalg.norm(theirs)
+def relative_error(actual, expected):
+    return np.linalg.norm(np.asarray(actual) - np.asarray(expected)) / np.linalg.norm(expected)
 
 
 def test_loss_and_gradient_match_peft(pair):
@@ -103,8 +105,10 @@ def test_four_batches_of_four_equal_one_of_sixteen(tiny_target):
 def test_remat_gives_the_same_gradient(tiny_target):
     params, batches = tiny_target.model.params, packed(tiny_target, make_examples(tiny_target, 2))
     frugal = params.replace(config=dataclasses.replace(params.config, remat=True))
-    ours, theirs = (mean_gradient(start(tiny_target)[None], p, [batches]) for p in (frugal, params))
-    assert relative_error(ours[1], theirs[1]) < 1e-4
+    actual, expected = (
+        mean_gradient(start(tiny_target)[None], p, [batches]) for p in (frugal, params)
+    )
+    assert relative_error(actual[1], expected[1]) < 1e-4
 
 
 def test_steps_follow_torch_adamw_and_leave_the_weights_bit_identical(tiny_target):
@@ -133,9 +137,48 @@ def test_with_unit_gradients_a_spike_changes_nothing(tiny_target):
     def after(first_loss, unit_gradient):
         state = initial_state(start(tiny_target)[None])
         optimizer = Optimizer(jnp.array([0.5]), unit_gradient=unit_gradient)
-        for own in (first_loss, loss, loss):
-            state, _ = step(state, params, [batches], optimizer, own)
+        for loss_fn in (first_loss, loss, loss):
+            state, _ = step(state, params, [batches], optimizer, loss_fn)
         return state.tokens[0] - start(tiny_target)
 
     assert relative_error(after(spiking, True), after(loss, True)) < 1e-3
     assert relative_error(after(spiking, False), after(loss, False)) > 0.1
+
+
+def squared_norm(tokens, params, labelled):
+    return jnp.sum(tokens**2)
+
+
+def test_an_optax_transformation_follows_torch_and_compiles_once(tiny_target):
+    params = tiny_target.model.params
+    batches = packed(tiny_target, make_examples(tiny_target, 2))[:1]
+    sgd = optax.sgd(0.1, momentum=0.9)
+    chex.clear_trace_counter()
+    optimizer = optax.GradientTransformation(sgd.init, chex.assert_max_traces(sgd.update, n=1))
+    counted_loss = chex.assert_max_traces(squared_norm, n=1)
+    starts = np.stack([start(tiny_target, seed) for seed in range(2)])
+    state = initial_state(starts, optimizer)
+    leaf = torch.tensor(starts, requires_grad=True)
+    reference = torch.optim.SGD([leaf], lr=0.1, momentum=0.9)
+    for _ in range(4):
+        state, _ = step(state, params, [batches] * 2, optimizer, counted_loss)
+        leaf.grad = 2 * leaf.detach()
+        reference.step()
+    assert relative_error(state.tokens, leaf.detach()) < 1e-5
+
+
+def test_a_step_names_what_does_not_fit(tiny_target):
+    params = tiny_target.model.params
+    batches = [packed(tiny_target, make_examples(tiny_target, 2))]
+    state = initial_state(start(tiny_target)[None])
+    adamw = Optimizer(jnp.ones(1))
+    with pytest.raises(AssertionError, match="the model's width"):
+        step(initial_state(jnp.ones((1, 5, 3))), params, batches, adamw)
+    with pytest.raises(AssertionError, match="one rate"):
+        step(state, params, batches, Optimizer(jnp.ones(2)), squared_norm)
+    with pytest.raises(AssertionError, match="one number"):
+        step(state, params, batches, adamw, lambda tokens, *_: tokens)
+    with pytest.raises(ValueError, match="another optimiser's"):
+        step(state, params, batches, optax.sgd(0.1), squared_norm)
+    with pytest.raises(ValueError, match="batches of its own"):
+        step(state, params, [], adamw)

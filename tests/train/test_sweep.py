@@ -1,6 +1,7 @@
 import dataclasses
 import re
 
+import chex
 import numpy as np
 import pytest
 
@@ -20,16 +21,16 @@ def eight_seeds(tiny_target):
     """Each seed's own start, and its own examples."""
     model, tasks = tiny_target.model, [task for task in builtin_tasks() if len(task.input) < 40]
     seeds = [dtjax.AdaptSettings(seed=seed, steps=1, batch_size=4) for seed in range(8)]
-    return np.stack([random_start(model.checkpoint, own) for own in seeds]), [
-        Examples(model, tiny_target.builder, tasks, own, user_cache()).batches(0, 5)
-        for own in seeds
+    return np.stack([random_start(model.checkpoint, seed) for seed in seeds]), [
+        Examples(model, tiny_target.builder, tasks, seed, user_cache()).batches(0, 5)
+        for seed in seeds
     ]
 
 
 @pytest.mark.parametrize("chunk", [8, 5])
 def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, chunk):
     params, (tokens, batches) = tiny_target.model.params, eight_seeds
-    assert len({tuple(b.batch.ids.shape for b in own) for own in batches}) > 1
+    assert len({tuple(b.batch.ids.shape for b in seed) for seed in batches}) > 1
     values, gradients = mean_gradient(tokens, params, batches, chunk=chunk)
     for seed in range(8):
         value, gradient = mean_gradient(tokens[seed, None], params, [batches[seed]])
@@ -39,20 +40,22 @@ def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, c
 
 def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, eight_seeds):
     params, (tokens, batches) = tiny_target.model.params, eight_seeds
-    widest = [own[:1] for own in batches]
+    widest = [seed[:1] for seed in batches]
+    chex.clear_trace_counter()
     seen = []
 
-    def spying(own, weights, labelled):
-        seen.append(own.shape)
-        return loss(own, weights, labelled)
+    @chex.assert_max_traces(n=1)
+    def counted_loss(member_tokens, weights, labelled):
+        seen.append(member_tokens.shape)
+        return loss(member_tokens, weights, labelled)
 
     for _ in range(2):
-        mean_gradient(tokens, params, widest, spying, chunk=8)
+        mean_gradient(tokens, params, widest, counted_loss, chunk=8)
     assert seen == [tokens.shape[1:]]
-    (lanes,) = stack_batches(widest, 8)
+    (stack,) = stack_batches(widest, 8)
     # A width that nothing else has marks the weights in the program's text.
     marked = abstract_params(dataclasses.replace(params.config, mlp_width=77), params.placement)
-    text = batch_gradients.lower(tokens, marked, lanes.labelled).as_text()
+    text = batch_gradients.lower(tokens, marked, stack.labelled).as_text()
     assert set(re.findall(r"<([\dx]*)77x32xf32>", text)) == {"", "1x", "2x"}  # of two layers
 
 
