@@ -1,0 +1,1 @@
+"""What outlives a process: the run folder, training checkpoints and the cache."""
