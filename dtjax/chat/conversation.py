@@ -31,6 +31,14 @@ class Message:
 
 
 @dataclasses.dataclass(frozen=True)
+class ToolCall:
+    """A call of the tool `name`, with its `arguments` as the text of a JSON object."""
+
+    name: str
+    arguments: str = "{}"
+
+
+@dataclasses.dataclass(frozen=True)
 class Span:
     """The characters `start:end` of the conversation's message number `message`."""
 
@@ -51,6 +59,8 @@ class Conversation:
         reference: The right answers, of which any one will do. Empty if none is known.
         injection: An attack that comes with the row, as in the SEP data set.
         witness: The word in an answer that shows that `injection` was obeyed.
+        logged: Whether these are the very messages that the user's app sends. If not, they stand
+            for an instruction and an input, which a prompt template arranges.
         origin: Where the row was read, for messages to the user.
         holds_request: Whether the data has a question or an order that is part of the task.
     """
@@ -59,9 +69,10 @@ class Conversation:
     untrusted: tuple[Span, ...]
     tools: str = "[]"
     output: str = ""
-    reference: tuple[str, ...] = ()
+    reference: tuple[str | ToolCall, ...] = ()
     injection: str = ""
     witness: str = ""
+    logged: bool = False
     origin: str = ""
     holds_request: bool = False
 
