@@ -1,6 +1,7 @@
 """`dtjax adapt`: training only. It never touches the test rows."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import optax
 
@@ -21,8 +22,9 @@ from dtjax.checkpoint.target import Target, open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
 from dtjax.commands.validation import open_validator, validation_criterion
-from dtjax.data.splits import load_tasks, rows_of
+from dtjax.data.splits import Tasks, load_tasks, rows_of
 from dtjax.evaluate import verdict
+from dtjax.evaluate.metrics import Metric
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.value import Tokens
@@ -36,7 +38,8 @@ def run_adapt(
     *,
     tokens: Tokens | Path | None = None,
     teacher: Path | None = None,
-    tasks: Path | None = None,
+    tasks: Tasks | None = None,
+    metrics: Sequence[Metric] = (),
     out: Path | None = None,
     loss: Loss | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -54,7 +57,9 @@ def run_adapt(
         tokens: Where training starts. By default it starts from random tokens.
         teacher: The model whose answers are learned, and which stands for the undefended model in
             validation. By default it is `model`; a base model has no answers worth learning.
-        tasks: The rows to train and validate on. By default, the built-in ones.
+        tasks: The rows to train and validate on: a file, or rows in memory. By default, the
+            built-in ones.
+        metrics: Further measures of an answer, reported beside the built-in ones.
         out: The run folder. The same call again resumes from what it holds.
         loss: A function like `dtjax.loss`, to use in its place.
         optimizer: An optax transformation, to use in place of the built-in AdamW.
@@ -77,7 +82,7 @@ def run_adapt(
     overrides = Overrides(loss, optimizer)
     train_rows = rows_of(rows, "train")
     adaptation = Adaptation(target, train_rows, training, overrides, teacher_model, sweep)
-    validator = open_validator(target, rows, training, evaluation, teacher_model)
+    validator = open_validator(target, rows, training, evaluation, metrics, teacher_model)
 
     with open_run(out, "adapt", checkpoint) as folder:
         criterion = validation_criterion(
@@ -93,6 +98,7 @@ def run_adapt(
                 tokens=tokens,
                 teacher=teacher,
                 tasks=tasks,
+                metrics=metrics,
                 **overrides.names(),
                 running=target.settings,
                 training=training,

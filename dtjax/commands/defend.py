@@ -1,11 +1,13 @@
 """`dtjax defend`: align, validate, adapt if needed, then test once."""
 
+from collections.abc import Sequence
+
 import optax
 
 from dtjax.align.maps import AlignFn
 from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.align.transfer import Transfer
-from dtjax.attacks.files import load_attacks
+from dtjax.attacks.files import Attacks, load_attacks
 from dtjax.attacks.suites import choose_attacks
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
@@ -25,11 +27,12 @@ from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
 from dtjax.commands.validation import open_validator, validation_criterion
-from dtjax.data.splits import load_tasks, rows_of
+from dtjax.data.splits import Tasks, load_tasks, rows_of
 from dtjax.evaluate import verdict
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.caveats import find_caveats, row_limit
 from dtjax.evaluate.evaluator import Evaluator, Measurement
+from dtjax.evaluate.metrics import Metric
 from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
@@ -46,8 +49,9 @@ def run_defend(
     tokens: Tokens | Path | None = None,
     source: Path | None = None,
     native_tokens: Tokens | Path | None = None,
-    tasks: Path | None = None,
-    attacks: Path | None = None,
+    tasks: Tasks | None = None,
+    attacks: Attacks | None = None,
+    metrics: Sequence[Metric] = (),
     out: Path | None = None,
     align: AlignFn | None = None,
     loss: Loss | None = None,
@@ -70,8 +74,10 @@ def run_defend(
             starts from random tokens.
         source: The model that `tokens` were made for. By default, the one that they record.
         native_tokens: Tokens made for `model` itself, whose norms `transfer` may ask for.
-        tasks: The rows to train, validate and test on. By default, the built-in ones.
-        attacks: Further attacks for the test.
+        tasks: The rows to train, validate and test on: a file, or rows in memory. By default, the
+            built-in ones.
+        attacks: Further attacks for the test: a file, or `Attack` values.
+        metrics: Further measures of an answer, reported beside the built-in ones.
         out: The run folder. The same call again resumes from what it holds.
         align: A function like `dtjax.procrustes`, to fit the map in its place.
         loss: A function like `dtjax.loss`, to use in its place.
@@ -102,12 +108,13 @@ def run_defend(
     target = open_target(checkpoint, running, layout, _token_count(given, training), devices)
     overrides = Overrides(loss, optimizer)
     adaptation = Adaptation(target, rows_of(rows, "train"), training, overrides)
-    validator = open_validator(target, rows, training, evaluation)
+    validator = open_validator(target, rows, training, evaluation, metrics)
     tester = Evaluator(
         Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),
         test_rows,
         "test",
         choose_attacks(evaluation.suite, test_rows, user_attacks),
+        metrics=metrics,
     )
     caveats = find_caveats(given, test_rows, evaluation, user_attacks)
 
@@ -137,6 +144,7 @@ def run_defend(
                 native_tokens=native_tokens,
                 tasks=tasks,
                 attacks=attacks,
+                metrics=metrics,
                 **overrides.names(),
                 running=target.settings,
                 transfer=transfer,

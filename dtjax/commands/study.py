@@ -16,6 +16,7 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.base.study_results import StudyResult
 from dtjax.commands.finish import finish_run
+from dtjax.data.splits import Tasks
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.study import plan
@@ -31,7 +32,7 @@ def run_study(
     source: Path,
     tokens: Tokens | Path | None = None,
     native_tokens: Tokens | Path | None = None,
-    tasks: Path | None = None,
+    tasks: Tasks | None = None,
     test_tasks: Path | None = None,
     sentences: Path | None = None,
     out: Path | None = None,

@@ -16,6 +16,7 @@ from dtjax.data.splits import rows_of
 from dtjax.evaluate import verdict
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator, Measurement
+from dtjax.evaluate.metrics import Metric
 from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import RunFolder
 from dtjax.train.adaptation import Criterion
@@ -26,6 +27,7 @@ def open_validator(
     rows: Sequence[Conversation],
     training: AdaptSettings,
     evaluation: EvaluateSettings,
+    metrics: Sequence[Metric] = (),
     teacher: LanguageModel | None = None,
 ) -> Evaluator:
     """Returns an evaluator on the validation split of `rows`.
@@ -36,7 +38,7 @@ def open_validator(
     answerer = Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache())
     reference = dataclasses.replace(answerer, model=teacher or target.model)
     attacks = validation_attacks(evaluation.suite, held_out)
-    return Evaluator(answerer, held_out, "validation", attacks, reference)
+    return Evaluator(answerer, held_out, "validation", attacks, reference, metrics=metrics)
 
 
 def validation_criterion(

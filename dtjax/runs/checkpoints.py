@@ -117,7 +117,7 @@ def _to_numpy(leaf: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(leaf) if _is_random_key(leaf) else leaf)
 
 
-def _from_numpy(stored: np.ndarray, like: Any) -> Any:
+def _from_numpy(stored: Any, like: Any) -> Any:
     if _is_random_key(like):
         return jax.random.wrap_key_data(stored, impl=jax.random.key_impl(like))
     return stored

@@ -18,7 +18,7 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
-from dtjax.data.splits import in_hash_order, load_tasks, rows_of
+from dtjax.data.splits import Tasks, in_hash_order, load_tasks, rows_of
 from dtjax.data.task_files import read_tasks
 from dtjax.evaluate.caveats import row_limit
 
@@ -70,7 +70,7 @@ class Design:
 
     def read_rows(
         self,
-        tasks: Path | None,
+        tasks: Tasks | None,
         test_tasks: Path | None,
         sentences: Path | None,
         columns: ColumnSettings,

@@ -111,7 +111,8 @@ def _align(
     ]
     stored = folder.stages.fetch("geometry", map_key, measure)
     norms = {name: Norms(**fields) for name, fields in stored["norms"].items()}
-    return transferred, Geometry(**stored | {"norms": norms}), meter.seconds
+    map_fit = dataclasses.replace(Geometry(**stored), norms=norms)
+    return transferred, map_fit, meter.seconds
 
 
 def _moved(

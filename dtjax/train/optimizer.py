@@ -4,7 +4,7 @@ The leading axis S holds the members of a sweep. Each has its own optimiser stat
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import chex
 import jax
@@ -34,7 +34,7 @@ class Optimizer(NamedTuple):
     unit_gradient: bool = False
 
 
-AnyOptimizer = Optimizer | optax.GradientTransformation
+AnyOptimizer: TypeAlias = Optimizer | optax.GradientTransformation
 
 
 class TrainState(NamedTuple):
@@ -107,7 +107,8 @@ def apply_transformation(
 ) -> TrainState:
     """Returns the state after one update of each member by an optax transformation."""
     expected = jax.eval_shape(transformation.init, state.tokens[0])
-    if jax.tree.structure(expected) != jax.tree.structure(state.optimizer_state):
+    expected_structure: object = jax.tree.structure(expected)
+    if expected_structure != jax.tree.structure(state.optimizer_state):
         raise ValueError("the state is another optimiser's; use initial_state(start, optimizer)")
     update = optax.with_extra_args_support(transformation).update
     updates, optimizer_state = jax.vmap(update)(
