@@ -21,25 +21,28 @@ from launch.workers import Workers
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Runs one launcher command, and returns its exit status; for `run` and `logs`, the job's."""
     # However it is ended, the launcher must get to say what is still billing.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, signal.default_int_handler)
+    for signal_number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signal_number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(signal_number, signal.default_int_handler)
     tpu = None
     try:
-        command, given, dtjax_arguments = options.parse(arguments)
+        command, flags, dtjax_arguments = options.parse(arguments)
         if command == "help":
-            print(__doc__, given.get_help(include_special_flags=False), sep="")
+            print(__doc__, flags.get_help(include_special_flags=False), sep="")
             return 0
         if command == "run":
-            planned = job.plan(dtjax_arguments, given)
-            return Run(tpu := Tpu(given), planned).execute()
-        if command == "fetch" and not given.out:
+            planned = job.plan(dtjax_arguments, flags)
+            tpu = Tpu(flags)
+            return Run(tpu, planned).execute()
+        if command == "fetch" and not flags.out:
             raise UsageError("fetch needs --out; give the one that the job had")
         if command not in ("create", "logs", "stop", "fetch", "delete"):
             raise UsageError(f"there is no command {command!r}; see --help")
-        given["keep"].value = True
-        return _single_step(command, tpu := Tpu(given))
+        flags["keep"].value = True  # only `run` makes a TPU for one job
+        tpu = Tpu(flags)
+        return _single_step(command, tpu)
     except LaunchError as error:
         say(str(error))
         return 2 if isinstance(error, UsageError) else 1
@@ -55,6 +58,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _single_step(command: str, tpu: Tpu) -> int:
+    """Runs any command but `run`."""
     if command == "create":
         tpu.acquire()
     elif command == "delete":

@@ -12,6 +12,7 @@ _SOURCE = ("pyproject.toml", "README.md", "LICENSE", "dtjax")
 
 
 def write(job: Job, path: Path) -> None:
+    """Writes the archive for `job` to `path`, readable by its owner alone."""
     path.touch(mode=0o600)  # scp gives the copy the same mode
     with tarfile.open(path, "w", dereference=True) as archive:
         for name in _SOURCE:
@@ -20,7 +21,8 @@ def write(job: Job, path: Path) -> None:
             archive.add(local, f"work/{remote}")
         if token := _hub_token():
             entry = tarfile.TarInfo("token")
-            entry.size, entry.mode = len(token), 0o600
+            entry.size = len(token)
+            entry.mode = 0o600
             archive.addfile(entry, io.BytesIO(token))
 
 

@@ -4,7 +4,7 @@ import sys
 
 
 class LaunchError(Exception):
-    """One line: "cause; cure"."""
+    """A failure, whose message is one line: "cause; cure"."""
 
 
 class GcloudError(LaunchError):
@@ -20,4 +20,5 @@ class PreemptedError(LaunchError):
 
 
 def say(text: str) -> None:
+    """Prints one line on standard error."""
     print(f"launch: {text}", file=sys.stderr, flush=True)

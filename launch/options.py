@@ -12,8 +12,10 @@ Options = flags.FlagValues
 
 
 def define() -> Options:
+    """Returns the launcher's flags, not yet parsed."""
     options = Options()
-    text, switch = flags.DEFINE_string, flags.DEFINE_boolean
+    text = flags.DEFINE_string
+    switch = flags.DEFINE_boolean
     table: tuple[tuple[Any, str, Any, str], ...] = (
         (text, "name", "dtjax", "The TPU's name."),
         (text, "zone", None, "Its zone. Required."),
@@ -31,17 +33,17 @@ def define() -> Options:
         (switch, "print_only", False, "Print the gcloud commands and run none."),
         (switch, "help", False, "Show this text."),
     )
-    for definer, name, default, about in table:
-        definer(name, default, about, flag_values=options)
+    for definer, name, default, help_text in table:
+        definer(name, default, help_text, flag_values=options)
     return options
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, Options, list[str]]:
-    """The command, its flags, and the dtjax arguments that follow `--`."""
-    cut = arguments.index("--") if "--" in arguments else len(arguments)
+    """Returns the launcher's command, its flags, and the dtjax arguments that follow `--`."""
+    separator = arguments.index("--") if "--" in arguments else len(arguments)
     options = define()
     try:
-        _, *words = options(["launch", *arguments[:cut]])
+        _, *words = options(["launch", *arguments[:separator]])
     except flags.Error as error:
         raise UsageError(f"{error}; dtjax's flags go after --, and --help lists ours") from error
     if options.help or not words:
@@ -54,8 +56,8 @@ def parse(arguments: Sequence[str]) -> tuple[str, Options, list[str]]:
         raise UsageError(f"{options.name!r} cannot name a TPU; use a-z, then a-z, 0-9 or -")
     if min(options.max_resumes, options.poll_seconds) < 0:
         raise UsageError("--max_resumes or --poll_seconds is negative; give 0 or more")
-    if words[0] in ("run", "create") and not re.fullmatch(
-        r"v\w+-\d+", options.accelerator_type or ""
-    ):
-        raise UsageError(f"{words[0]} needs a TPU type; give one like --accelerator_type v6e-8")
-    return words[0], options, list(arguments[cut + 1 :])
+    command = words[0]
+    has_tpu_type = re.fullmatch(r"v\w+-\d+", options.accelerator_type or "")
+    if command in ("run", "create") and not has_tpu_type:
+        raise UsageError(f"{command} needs a TPU type; give one like --accelerator_type v6e-8")
+    return command, options, list(arguments[separator + 1 :])

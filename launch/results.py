@@ -10,6 +10,7 @@ from launch.workers import Workers
 
 
 def fetch(tpu: Tpu, out: str) -> None:
+    """Copies `out`, a bucket folder or a folder on worker 0, to the local `--results` folder."""
     options = tpu.options
     folder = Path(options.results or f"runs/{tpu.name}").absolute()
     if not options.print_only:
@@ -25,7 +26,8 @@ def fetch(tpu: Tpu, out: str) -> None:
             if not options.print_only:
                 with tarfile.open(f"{scratch}/results.tar") as archive:
                     if not archive.getmembers():
-                        return say(f"there is nothing in {out} to copy")
+                        say(f"there is nothing in {out} to copy")
+                        return
                     archive.extractall(folder, filter="data")
     if not options.print_only:
         say(f"copied {out} to {folder}")

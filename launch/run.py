@@ -13,11 +13,16 @@ from launch.workers import Workers
 
 
 class Run:
+    """The `run` command, for one job on one TPU."""
+
     def __init__(self, tpu: Tpu, job: Job) -> None:
-        self._tpu, self._job, self._options = tpu, job, tpu.options
+        self._tpu = tpu
+        self._job = job
+        self._options = tpu.options
         self._started = False
 
     def execute(self) -> int:
+        """Returns the job's exit status, or 1 if it succeeded but its TPU could not be deleted."""
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 archive = Path(scratch, "dtjax-launch.tar")
@@ -30,39 +35,43 @@ class Run:
             elif self._tpu.created and not self._options.keep:
                 self._release()
             raise
-        out, in_bucket = self._job.out, (self._job.out or "").startswith("gs://")
+        out = self._job.out or ""
+        in_bucket = out.startswith("gs://")
         if out and not in_bucket:  # if this fails the TPU stays, for it has the only copy
             results.fetch(self._tpu, out)
-        deleted = self._options.keep or self._release()
-        if out and in_bucket and status in (0, 3):
+        released = self._options.keep or self._release()
+        if in_bucket and status in (0, 3):
             results.fetch(self._tpu, out)
-        return status or int(not deleted)
+        return status or int(not released)
 
     def _resume_until_done(self, archive: Path) -> int:
-        most = self._options.max_resumes
-        for resume in range(most + 1):
+        max_resumes = self._options.max_resumes
+        for resume in range(max_resumes + 1):
             if resume:
                 # Deleting a TPU shuts its workers down too; that one must not come back.
                 with contextlib.suppress(PreemptedError):
                     self._tpu.require()
-                say(f"pre-empted; resuming ({resume} of {most})")
+                say(f"pre-empted; resuming ({resume} of {max_resumes})")
             try:
                 return self._attempt(archive)
             except PreemptedError:
                 self._started = False
         if not self._tpu.created and not self._options.keep:  # else execute() does it
             self._release()
-        raise LaunchError(f"pre-empted with --max_resumes {most} used up; the same command resumes")
+        raise LaunchError(
+            f"pre-empted with --max_resumes {max_resumes} used up; the same command resumes"
+        )
 
     def _attempt(self, archive: Path) -> int:
+        """Starts the job, unless it is already running, and follows it to its end."""
         hosts = self._tpu.acquire().hosts
         try:
             workers = Workers(self._tpu, hosts)
             reports = [workers.report(worker) for worker in range(hosts)]
-            running = {report.key for report in reports if report.state == "running"}
-            if running - {self._job.key}:
+            running_jobs = {report.key for report in reports if report.state == "running"}
+            if running_jobs - {self._job.key}:
                 raise UsageError(f"TPU {self._tpu.name} is running another job; wait, or `stop` it")
-            if running:
+            if running_jobs:
                 say("this command is already running; following it")
             else:
                 workers.install(archive)

@@ -25,6 +25,17 @@ _LABEL = "dtjax-launch"
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
+    """What Google reports about a TPU.
+
+    Attributes:
+        state: Such as "READY"; that of its queued request while that is not active.
+        accelerator_type: Such as "v5litepod-8".
+        queued: Whether it has a queued request.
+        spot: Whether it may be pre-empted.
+        temporary: Whether it was made for one job, and is deleted after it.
+        hosts: The number of its workers.
+    """
+
     state: str
     accelerator_type: str
     queued: bool
@@ -33,27 +44,49 @@ class Machine:
     hosts: int = 1
 
 
+def _combined_state(node: dict[str, Any], request: dict[str, Any]) -> str:
+    """One state from those of a TPU and its queued request, either of which may be absent."""
+    status = request.get("state", {})
+    request_state: str = status.get("state", "ACTIVE")
+    if request_state in _PREEMPTED and status.get("stateInitiator") == "USER":
+        return "DELETING"
+    if request_state != "ACTIVE":
+        return request_state
+    node_state: str = node.get("state", "PROVISIONING")
+    if request and node_state == "DELETING":  # the request will soon say who did it
+        return "UNKNOWN"
+    return node_state
+
+
 class Tpu:
+    """The TPU that `--name` and `--zone` identify, whether or not it exists.
+
+    Attributes:
+        options: The launcher's flags.
+        name: The TPU's name.
+        gcloud: Runs commands in its project and zone.
+        created: Whether this process has asked Google to create it.
+    """
+
     def __init__(self, options: Options) -> None:
-        self.options, self.name, self.gcloud = options, options.name, Gcloud(options)
+        self.options = options
+        self.name = options.name
+        self.gcloud = Gcloud(options)
         self.created = False
         self._temporary = not options.keep
 
     def look(self) -> Machine | None:
+        """Returns the state of the TPU, or None if neither it nor a request for it exists."""
         node = self._find("tpu-vm")
         request = self._find("queued-resources") if not node or "queuedResource" in node else {}
-        if (given := self.options).print_only:
-            return Machine("READY", given.accelerator_type, given.queued, given.spot, True)
+        options = self.options
+        if options.print_only:
+            return Machine(
+                "READY", options.accelerator_type, options.queued, options.spot, temporary=True
+            )
         if not node and not request:
             return None
-        status = request.get("state", {})
-        state = status.get("state", "ACTIVE")
-        if state == "ACTIVE":
-            state = node.get("state", "PROVISIONING")
-            if request and state == "DELETING":  # the request will soon say who did it
-                state = "UNKNOWN"
-        elif state in _PREEMPTED and status.get("stateInitiator") == "USER":
-            state = "DELETING"
+        state = _combined_state(node, request)
         node = node or request["tpu"]["nodeSpec"][0]["node"]
         scheduling = node.get("schedulingConfig", {})
         return Machine(
@@ -72,7 +105,12 @@ class Tpu:
         return next((each for each in listed if each["name"].split("/")[-1] == self.name), {})
 
     def require(self) -> Machine:
-        """The TPU, if it is ready or may become so."""
+        """Returns the state of the TPU, if it is ready or may become so.
+
+        Raises:
+            PreemptedError: It was pre-empted.
+            LaunchError: It is absent, stopped, failed or being deleted.
+        """
         return self._usable(self.look())
 
     def _usable(self, machine: Machine | None) -> Machine:
@@ -85,11 +123,14 @@ class Tpu:
 
     def acquire(self) -> Machine:
         """Reuses, replaces or creates the TPU, and waits until it is ready."""
-        if machine := None if self.options.print_only else self.look():
-            kind = machine.accelerator_type
+        machine = None if self.options.print_only else self.look()
+        if machine:
+            tpu_type = machine.accelerator_type
             # Without --spot, a spot TPU's replacement would cost the full price.
-            if kind != self.options.accelerator_type or (machine.spot and not self.options.spot):
-                described = f"--accelerator_type {kind}" + " --spot" * machine.spot
+            if tpu_type != self.options.accelerator_type or (
+                machine.spot and not self.options.spot
+            ):
+                described = f"--accelerator_type {tpu_type}" + (" --spot" if machine.spot else "")
                 raise UsageError(f"TPU {self.name} differs; give {described}, or another --name")
             self._temporary &= machine.temporary
             if machine.state in (*_PREEMPTED, "FAILED"):
@@ -97,7 +138,10 @@ class Tpu:
                 machine = None
         if machine is None:
             self._create()
-        state = "READY"
+        return self._wait_until_ready()
+
+    def _wait_until_ready(self) -> Machine:
+        announced_state = None
         while True:
             # One failed call must not cost a place in the queue.
             try:
@@ -105,22 +149,31 @@ class Tpu:
             except GcloudError:
                 self.pause()
                 machine = self.look()
-            if (machine := self._usable(machine)).state == "READY":
+            machine = self._usable(machine)
+            if machine.state == "READY":
                 return machine
-            if machine.state != state:
-                say(f"TPU {self.name} is {(state := machine.state)}")
+            if machine.state != announced_state:
+                say(f"TPU {self.name} is {machine.state}")
+                announced_state = machine.state
             self.pause()
 
     def _create(self) -> None:
-        options, kind = self.options, self.options.accelerator_type
-        if not (runtime := options.runtime or _RUNTIMES.get(kind.split("-")[0])):
-            raise UsageError(f"no software version is known for {kind}; give --runtime")
-        group, flags = "tpu-vm", [f"--version={runtime}"]
+        options = self.options
+        tpu_type = options.accelerator_type
+        runtime = options.runtime or _RUNTIMES.get(tpu_type.split("-")[0])
+        if not runtime:
+            raise UsageError(f"no software version is known for {tpu_type}; give --runtime")
         if options.queued:
             group = "queued-resources"
             flags = [f"--node-id={self.name}", f"--runtime-version={runtime}"]
-        flags += ["--spot"] * options.spot + [f"--labels={_LABEL}=temporary"] * self._temporary
-        flags += [f"--accelerator-type={kind}", *options.create_flag]
+        else:
+            group = "tpu-vm"
+            flags = [f"--version={runtime}"]
+        if options.spot:
+            flags.append("--spot")
+        if self._temporary:
+            flags.append(f"--labels={_LABEL}=temporary")
+        flags += [f"--accelerator-type={tpu_type}", *options.create_flag]
         # Said first, because a launcher that is killed can say nothing afterwards.
         if not options.print_only:
             say(f"creating TPU {self.name}, which bills until deleted: {self._delete_command()}")
@@ -132,17 +185,20 @@ class Tpu:
             raise
 
     def delete(self) -> None:
+        """Deletes the TPU and its queued request, if they exist."""
         # A request cannot be deleted in these states, but soon leaves them.
         while (machine := self.look()) and machine.state in ("PROVISIONING", "SUSPENDING"):
             say(f"TPU {self.name} is {machine.state}; waiting to delete it")
             self.pause()
-        if machine:
-            group, *force = ("queued-resources", "--force") if machine.queued else ("tpu-vm",)
-            self.gcloud.tpus(group, "delete", self.name, *force)
+        if machine and machine.queued:
+            self.gcloud.tpus("queued-resources", "delete", self.name, "--force")
+        elif machine:
+            self.gcloud.tpus("tpu-vm", "delete", self.name)
         if not self.options.print_only:
             say(f"deleted TPU {self.name}" if machine else f"there is no TPU {self.name} to delete")
 
     def warn_if_billing(self) -> None:
+        """Says how to delete the TPU, unless it is known to be gone."""
         if self.options.print_only:
             return
         fact = "may exist and be billing"
@@ -154,8 +210,11 @@ class Tpu:
         say(f"TPU {self.name} {fact}; delete it with: {self._delete_command()}")
 
     def pause(self) -> None:
+        """Waits for `--poll_seconds`."""
         time.sleep(self.options.poll_seconds)
 
     def _delete_command(self) -> str:
-        given = [f"--{key}={self.options[key].value}" for key in ("name", "zone", "project")]
-        return "python -m launch delete " + shlex.join(given[: 3 if self.options.project else 2])
+        flags = [f"--name={self.name}", f"--zone={self.options.zone}"]
+        if self.options.project:
+            flags.append(f"--project={self.options.project}")
+        return f"python -m launch delete {shlex.join(flags)}"
