@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from dtjax.align.anchors import Anchors
-from dtjax.align.maps import anchor_blocks, carry, fit_map
+from dtjax.align.maps import anchor_blocks, apply_map, fit_map
 from dtjax.align.procrustes import BLOCK_ROWS
 from dtjax.align.transfer import Transfer
 from dtjax.base.study_results import Geometry, Norms
@@ -34,7 +34,7 @@ def measure_transfer(transfer: Transfer) -> Geometry:
     rotation, _ = fit_map(source, target, transfer.anchors, transfer.placement)
     geometry = map_geometry(source, target, transfer.anchors, rotation, transfer.placement)
     values = transfer.tokens.values
-    transferred = carry(values, rotation).astype(values.dtype)
+    transferred = apply_map(values, rotation).astype(values.dtype)
     native = transfer.native.values if transfer.native else None
     return with_tokens(geometry, values, transferred, native)
 

@@ -170,7 +170,7 @@ def _zero_untrained_rows(
     return x * trained[:, None], y * trained[:, None], trained.sum()
 
 
-def carry(
+def apply_map(
     values: Float[np.ndarray, "... source"], matrix: Float[np.ndarray, "source target"]
 ) -> Float[np.ndarray, "... target"]:
     """Returns `values @ matrix`, computed in float64."""

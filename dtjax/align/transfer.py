@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.align.anchors import match_anchors, vocabulary
-from dtjax.align.maps import AlignFn, carry, fit_custom_map, fit_map, map_name, rescale
+from dtjax.align.maps import AlignFn, apply_map, fit_custom_map, fit_map, map_name, rescale
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment
@@ -88,7 +88,7 @@ class Transfer:
             # also be random, so every host takes the leader's.
             computed = self._compute()
             values, fields = hosts.on_leader(lambda: computed)
-        moved = carried(
+        moved = as_target_tokens(
             self.tokens,
             np.asarray(values),
             self.source,
@@ -162,10 +162,10 @@ class Transfer:
             matrix, num_anchors = fit_custom_map(
                 self._align, self.source, self.target, self.anchors
             )
-        return carry(self.tokens.values, matrix), num_anchors
+        return apply_map(self.tokens.values, matrix), num_anchors
 
 
-def carried(
+def as_target_tokens(
     tokens: Tokens,
     values: Float[np.ndarray, "k d"],
     source: Checkpoint,

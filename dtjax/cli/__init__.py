@@ -1,1 +1,1 @@
-"""absl flags in, one workflow called, exit status out."""
+"""absl flags in, one command called, exit status out."""

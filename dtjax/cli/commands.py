@@ -1,10 +1,11 @@
-"""The commands: which inputs and settings each takes. Workflow `run_NAME` has the same ones."""
+"""The commands: which inputs and settings each takes. `dtjax.run_NAME` takes the same ones."""
 
 import dataclasses
 from collections.abc import Mapping
 
 from dtjax.base import settings
 
+# The help text of each flag that is not a setting.
 INPUTS = {
     "model": "The model: a Hub id, id@revision, or a folder. It may be a LoRA adapter.",
     "tokens": "A tokens file, a run folder, or defensivetokens.json[#MODEL_ID].",
@@ -24,19 +25,30 @@ INPUTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Command:
+    """The flags of one command.
+
+    Attributes:
+        summary: Its line in `dtjax --help`.
+        required: The `INPUTS` that it must be given.
+        optional: The `INPUTS` that it may be given.
+        settings: Its settings classes, by the keyword under which `run_NAME` takes each. Every
+            field becomes a flag.
+        unused: Fields of those settings that mean nothing to this command, and get no flag.
+    """
+
     summary: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    settings: Mapping[str, type]  # by the workflow's keyword
-    unused: tuple[str, ...] = ()  # fields of those settings that mean nothing to this command
+    settings: Mapping[str, type]
+    unused: tuple[str, ...] = ()
 
 
 COMMANDS = {
     "defend": Command(
-        "Transfer tokens, adapt them if needed, and test them.",
-        (),
-        ("model", "tokens", "source", "native_tokens", "tasks", "attacks", "out"),
-        {
+        summary="Transfer tokens, adapt them if needed, and test them.",
+        required=(),
+        optional=("model", "tokens", "source", "native_tokens", "tasks", "attacks", "out"),
+        settings={
             "running": settings.ModelSettings,
             "transfer": settings.TransferSettings,
             "training": settings.AdaptSettings,
@@ -46,16 +58,16 @@ COMMANDS = {
         },
     ),
     "transfer": Command(
-        "Move tokens to another model.",
-        ("model", "tokens"),
-        ("source", "native_tokens", "out"),
-        {"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
+        summary="Move tokens to another model.",
+        required=("model", "tokens"),
+        optional=("source", "native_tokens", "out"),
+        settings={"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
     ),
     "adapt": Command(
-        "Train tokens, from given ones or from random.",
-        ("model",),
-        ("tokens", "teacher", "tasks", "out"),
-        {
+        summary="Train tokens, from given ones or from random.",
+        required=("model",),
+        optional=("tokens", "teacher", "tasks", "out"),
+        settings={
             "running": settings.ModelSettings,
             "training": settings.AdaptSettings,
             "sweep": settings.SweepSettings,
@@ -66,10 +78,10 @@ COMMANDS = {
         unused=("limit",),
     ),
     "evaluate": Command(
-        "Measure attacks and usefulness.",
-        ("model",),
-        ("tokens", "tasks", "attacks", "out"),
-        {
+        summary="Measure attacks and usefulness.",
+        required=("model",),
+        optional=("tokens", "tasks", "attacks", "out"),
+        settings={
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,
             "evaluation": settings.EvaluateSettings,
@@ -78,10 +90,10 @@ COMMANDS = {
         },
     ),
     "generate": Command(
-        "Print one answer.",
-        ("model", "instruction"),
-        ("input", "tokens"),
-        {
+        summary="Print one answer.",
+        required=("model", "instruction"),
+        optional=("input", "tokens"),
+        settings={
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,
             "generation": settings.GenerateSettings,
@@ -89,10 +101,10 @@ COMMANDS = {
         },
     ),
     "study": Command(
-        "Run every baseline and ablation on a pair of models, in both directions.",
-        ("model", "source"),
-        ("tokens", "native_tokens", "tasks", "test_tasks", "sentences", "out"),
-        {
+        summary="Run every baseline and ablation on a pair of models, in both directions.",
+        required=("model", "source"),
+        optional=("tokens", "native_tokens", "tasks", "test_tasks", "sentences", "out"),
+        settings={
             "running": settings.ModelSettings,
             "transfer": settings.TransferSettings,
             "training": settings.AdaptSettings,
@@ -105,17 +117,17 @@ COMMANDS = {
         unused=("method", "norm", "seed", "max_asr"),
     ),
     "geometry": Command(
-        "Measure norms, cosines and the fit of the map.",
-        ("model", "tokens"),
-        ("source", "native_tokens", "out"),
-        {"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
+        summary="Measure norms, cosines and the fit of the map.",
+        required=("model", "tokens"),
+        optional=("source", "native_tokens", "out"),
+        settings={"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
         unused=("method", "norm"),
     ),
     "export": Command(
-        "Write a folder for transformers, PEFT, vLLM or llama.cpp.",
-        ("model", "tokens"),
-        ("result", "out"),
-        {"running": settings.ModelSettings, "export": settings.ExportSettings},
+        summary="Write a folder for transformers, PEFT, vLLM or llama.cpp.",
+        required=("model", "tokens"),
+        optional=("result", "out"),
+        settings={"running": settings.ModelSettings, "export": settings.ExportSettings},
         unused=("remat",),
     ),
 }

@@ -1,4 +1,4 @@
-"""absl flags, made from the settings' fields, and turned back into a workflow's arguments."""
+"""absl flags, made from the settings' fields, and turned back into a command's arguments."""
 
 import dataclasses
 import difflib
@@ -9,7 +9,7 @@ from typing import Any
 from absl import flags
 
 from dtjax.base.errors import DtjaxError
-from dtjax.cli.commands import COMMANDS, INPUTS
+from dtjax.cli.commands import COMMANDS, INPUTS, Command
 
 _DEFINERS: dict[type, Any] = {
     bool: flags.DEFINE_boolean,
@@ -21,6 +21,8 @@ _DRY_RUN_KEYWORDS = ("model", "source", "running", "training", "sweep", "study",
 
 
 class _AnchorsParser(flags.ArgumentParser):
+    """Reads a whole number, or "all" as None."""
+
     def parse(self, argument: str) -> int | None:
         if argument.lower() == "all":
             return None
@@ -30,6 +32,8 @@ class _AnchorsParser(flags.ArgumentParser):
 
 
 class _ListParser(flags.ArgumentParser):
+    """Reads items that commas or spaces separate."""
+
     def __init__(self, item: type) -> None:
         super().__init__()
         self._item = item
@@ -37,96 +41,135 @@ class _ListParser(flags.ArgumentParser):
     def parse(self, argument: str | tuple[Any, ...]) -> tuple[Any, ...]:
         if isinstance(argument, tuple):
             return argument
-        return tuple(map(self._item, argument.lower().replace(",", " ").split()))
+        words = argument.lower().replace(",", " ").split()
+        return tuple(self._item(word) for word in words)
 
 
 def define_flags(name: str) -> flags.FlagValues:
-    command, values = COMMANDS[name], flags.FlagValues()
-    for given in (*command.required, *command.optional):
-        text = INPUTS[given] + (" Required." if given in command.required else "")
-        flags.DEFINE_string(given, None, text, flag_values=values)
-    for kind in command.settings.values():
-        for field in dataclasses.fields(kind):
+    """Returns the flags of the command `name`, not yet parsed."""
+    command = COMMANDS[name]
+    values = flags.FlagValues()
+    for input_name in command.required:
+        flags.DEFINE_string(input_name, None, f"{INPUTS[input_name]} Required.", flag_values=values)
+    for input_name in command.optional:
+        flags.DEFINE_string(input_name, None, INPUTS[input_name], flag_values=values)
+    for settings_class in command.settings.values():
+        for field in dataclasses.fields(settings_class):
             if field.name not in command.unused:
                 _define_setting(field, values)
     if "devices" in command.settings:
-        about = "Only compile, from the model's config, and say whether it fits in memory."
-        flags.DEFINE_boolean("dry_run", False, about, flag_values=values)
-        about = "With --dry_run: a TPU slice to compile for, such as v5litepod-8."
-        flags.DEFINE_string("topology", None, about, flag_values=values)
+        help_text = "Only compile, from the model's config, and say whether it fits in memory."
+        flags.DEFINE_boolean("dry_run", False, help_text, flag_values=values)
+        help_text = "With --dry_run: a TPU slice to compile for, such as v5litepod-8."
+        flags.DEFINE_string("topology", None, help_text, flag_values=values)
     flags.DEFINE_boolean("help", False, "Show this text.", flag_values=values, short_name="h")
     return values
 
 
 def _define_setting(field: dataclasses.Field[Any], values: flags.FlagValues) -> None:
-    about = (field.name, field.default, field.metadata["help"])
+    declaration = (field.name, field.default, field.metadata["help"])
     if field.name == "anchors":
-        flags.DEFINE(_AnchorsParser(), *about, flag_values=values)
-    elif item := field.metadata.get("item"):
-        flags.DEFINE(_ListParser(item), *about, flag_values=values)
+        flags.DEFINE(_AnchorsParser(), *declaration, flag_values=values)
+    elif item_type := field.metadata.get("item"):
+        flags.DEFINE(_ListParser(item_type), *declaration, flag_values=values)
     elif choices := field.metadata.get("choices"):
-        flags.DEFINE(flags.EnumParser(choices, case_sensitive=False), *about, flag_values=values)
+        parser = flags.EnumParser(choices, case_sensitive=False)
+        flags.DEFINE(parser, *declaration, flag_values=values)
     else:
-        kind, *_ = typing.get_args(field.type) or (field.type,)
-        _DEFINERS[kind](*about, flag_values=values)
+        value_type, *_ = typing.get_args(field.type) or (field.type,)  # int, for `int | None`
+        _DEFINERS[value_type](*declaration, flag_values=values)
 
 
 def flag_help(name: str) -> str:
-    values, lines = define_flags(name), []
-    for flag in (values[key] for key in values if len(key) > 1):
+    """Returns the list of flags that `dtjax NAME --help` prints."""
+    values = define_flags(name)
+    lines = []
+    for key in values:
+        flag = values[key]
+        if key == flag.short_name:
+            continue
         choices = "|".join(getattr(flag.parser, "enum_values", ()))
-        shown = (
-            ",".join(map(str, flag.default)) if isinstance(flag.default, tuple) else flag.default
-        )
-        default = "" if shown in (None, "") or flag.boolean else f" Default: {shown}."
-        lines += [
-            f"  --{flag.name} {choices}".rstrip(),
-            flags.text_wrap(flag.help + default, 100, " " * 6),
-        ]
-    return "\n".join([*lines, "  --flagfile", "      A file of more flags, one on each line."])
+        lines.append(f"  --{flag.name} {choices}".rstrip())
+        lines.append(flags.text_wrap(flag.help + _default_sentence(flag), 100, " " * 6))
+    lines += ["  --flagfile", "      A file of more flags, one on each line."]
+    return "\n".join(lines)
 
 
-def _joined(arguments: Sequence[str]) -> Iterator[str]:
-    """Binds text to its flag, or absl would read a value that starts with --flagfile as one."""
-    rest = iter(arguments)
-    for argument in rest:
-        text = next(rest, None) if argument in ("--instruction", "--input") else None
-        yield argument if text is None else f"{argument}={text}"
+def _default_sentence(flag: Any) -> str:
+    default = flag.default
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default))
+    return "" if default in (None, "") or flag.boolean else f" Default: {default}."
 
 
 def parse(name: str, arguments: Sequence[str]) -> dict[str, Any] | None:
-    """The workflow's keywords (with a `command` for a dry run), or None if help was asked for."""
-    command, values = COMMANDS[name], define_flags(name)
-    cure = f"see `dtjax {name} --help`"
-    try:
-        _, *stray = values(["dtjax", *_joined(arguments)])
-    except flags.UnrecognizedFlagError as error:
-        close = difflib.get_close_matches(error.flagname, list(values), 1)
-        cure = f"did you mean --{close[0]}?" if close else cure
-        raise DtjaxError(f"{name} has no flag --{error.flagname}; {cure}") from error
-    except (flags.Error, UnicodeError) as error:
-        raise DtjaxError(f"{error}; {cure}") from error
-    if values.help:
+    """Turns a command line into keyword arguments.
+
+    Args:
+        name: The command.
+        arguments: All that follows its name.
+
+    Returns:
+        The keywords of `run_NAME`; with `--dry_run`, those of `run_dry_run`, which include
+        `command`; or None if help was asked for.
+    """
+    command = COMMANDS[name]
+    given = _flag_values(name, arguments)
+    if given["help"]:
         return None
-    if stray:
-        raise DtjaxError(f"{stray[0]!r} belongs to no flag; quote text that has spaces, or {cure}")
-    given = values.flag_values_dict()
-    if missing := [f"--{flag}" for flag in command.required if given[flag] is None]:
-        raise DtjaxError(f"{name} needs {' and '.join(missing)}; {cure}")
-    named = {
-        key: given[key] for key in (*command.required, *command.optional) if given[key] is not None
-    }
-    if empty := [key for key, text in named.items() if not text and key != "input"]:
-        raise DtjaxError(f"--{empty[0]} is empty; give it a value")
+    keywords: dict[str, Any] = _inputs(name, given)
     if given.get("topology") and not given["dry_run"]:
         raise DtjaxError("--topology only names a slice to compile for; add --dry_run")
-    keywords = named | {
-        keyword: kind(
-            **{f.name: given[f.name] for f in dataclasses.fields(kind) if f.name in given}
-        )
-        for keyword, kind in command.settings.items()
-    }
+    keywords |= _settings(command, given)
     if not given.get("dry_run"):
         return keywords
     kept = {key: value for key, value in keywords.items() if key in _DRY_RUN_KEYWORDS}
     return kept | {"command": name, "topology": given["topology"]}
+
+
+def _flag_values(name: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """The value of every flag of the command, given or default."""
+    values = define_flags(name)
+    cure = f"see `dtjax {name} --help`"
+    try:
+        _, *stray = values(["dtjax", *_bind_free_text(arguments)])
+    except flags.UnrecognizedFlagError as error:
+        if similar := difflib.get_close_matches(error.flagname, list(values), 1):
+            cure = f"did you mean --{similar[0]}?"
+        raise DtjaxError(f"{name} has no flag --{error.flagname}; {cure}") from error
+    except (flags.Error, UnicodeError) as error:
+        raise DtjaxError(f"{error}; {cure}") from error
+    if stray and not values.help:
+        raise DtjaxError(f"{stray[0]!r} belongs to no flag; quote text that has spaces, or {cure}")
+    return values.flag_values_dict()
+
+
+def _bind_free_text(arguments: Sequence[str]) -> Iterator[str]:
+    """Binds text to its flag, or absl would read a value that starts with --flagfile as one."""
+    remaining = iter(arguments)
+    for argument in remaining:
+        text = next(remaining, None) if argument in ("--instruction", "--input") else None
+        yield argument if text is None else f"{argument}={text}"
+
+
+def _inputs(name: str, given: dict[str, Any]) -> dict[str, str]:
+    """The command's `INPUTS` that were given. None may be missing, and only --input empty."""
+    command = COMMANDS[name]
+    if missing := [f"--{key}" for key in command.required if given[key] is None]:
+        raise DtjaxError(f"{name} needs {' and '.join(missing)}; see `dtjax {name} --help`")
+    inputs = {}
+    for key in (*command.required, *command.optional):
+        if given[key] == "" and key != "input":
+            raise DtjaxError(f"--{key} is empty; give it a value")
+        if given[key] is not None:
+            inputs[key] = given[key]
+    return inputs
+
+
+def _settings(command: Command, given: dict[str, Any]) -> dict[str, Any]:
+    """One object of each of the command's settings classes, by its keyword."""
+    settings = {}
+    for keyword, settings_class in command.settings.items():
+        names = [field.name for field in dataclasses.fields(settings_class)]
+        settings[keyword] = settings_class(**{key: given[key] for key in names if key in given})
+    return settings

@@ -9,7 +9,11 @@ from dtjax.base.errors import DtjaxError
 from dtjax.cli import flags
 from dtjax.cli.commands import COMMANDS
 
-DONE, USER_ERROR, MISSED, INTERRUPTED = 0, 2, 3, 130
+# Exit statuses.
+DONE = 0
+USER_ERROR = 2
+MISSED = 3  # finished, but the verdict is not a pass
+INTERRUPTED = 130
 
 _USAGE = """\
 usage: dtjax COMMAND [flags]
@@ -23,6 +27,7 @@ Exit status: 0 done; 2 bad input; 3 finished, but missed its goal or the usefuln
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command line, by default that of the process, and returns its exit status."""
     # Only tokenizers come from transformers, so its notice that PyTorch is absent is noise.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides the allocator's dump of its pools
@@ -38,9 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(name: str = "--help", *arguments: str) -> int:
     if name in ("--help", "-h", "help"):
-        print(
-            _USAGE.format(commands="\n".join(f"  {n:<10}{c.summary}" for n, c in COMMANDS.items()))
-        )
+        summaries = [f"  {key:<10}{command.summary}" for key, command in COMMANDS.items()]
+        print(_USAGE.format(commands="\n".join(summaries)))
         return DONE
     if name == "--version":
         print(f"dtjax {dtjax.__version__}")
@@ -51,9 +55,13 @@ def _run(name: str = "--help", *arguments: str) -> int:
     if keywords is None:
         print(f"usage: dtjax {name} [flags]\n\n{COMMANDS[name].summary}\n\n{flags.flag_help(name)}")
         return DONE
-    result = getattr(dtjax, "run_dry_run" if "command" in keywords else f"run_{name}")(**keywords)
+    is_dry_run = "command" in keywords
+    run_command = getattr(dtjax, "run_dry_run" if is_dry_run else f"run_{name}")
+    result = run_command(**keywords)
+
+    # Imported late, because JAX and rich would slow --help.
     from dtjax.report import terminal
-    from dtjax.runtime import hosts  # JAX and rich would slow --help
+    from dtjax.runtime import hosts
 
     if hosts.is_leader():
         terminal.show(result)

@@ -4,87 +4,105 @@ import dataclasses
 from collections.abc import Sequence
 
 from dtjax.base import results
-from dtjax.base.study_results import Direction, GeometryResult, StudyResult
+from dtjax.base.study_results import Direction, GeometryResult, Method, StudyResult
 from dtjax.report import figures, study_tables, tables
 from dtjax.report.figures import Chart
 from dtjax.report.published_figures import published_tables
 from dtjax.report.tables import Table
 
+Part = Table | Chart
+
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    title: str  # empty for tables that are only written as files
-    parts: Sequence[Table | Chart]
+    """A titled run of tables and charts. One without a title is only written as files."""
+
+    title: str
+    parts: Sequence[Part]
 
 
 def sections(result: results.Result) -> list[Section]:
+    """Returns the sections of the report of `result`, in order."""
+    parts: list[Part] = []
     match result:
         case results.EvaluateResult():
-            return _tested(result)
+            return _test_sections(result)
         case results.DefendResult():
-            moved = [tables.norms_table(result.alignment)] if result.alignment else []
-            made = [*moved, *_trained([result.training])]
-            return [*_tested(result), Section("How the tokens were made", made)]
+            if result.alignment:
+                parts.append(tables.norms_table(result.alignment))
+            parts += _training_parts([result.training])
+            return [*_test_sections(result), Section("How the tokens were made", parts)]
         case results.AdaptResult():
-            sweep = [tables.members_table(result.members)] if len(result.members) > 1 else []
-            return [Section("Training", [*sweep, *_trained([m.training for m in result.members])])]
-        case GeometryResult(geometry=geometry):
-            heat = [figures.cosine_map(geometry.cosines)] if geometry.cosines else []
-            return [Section("Geometry", [*tables.geometry_tables(geometry), *heat])]
+            if len(result.members) > 1:
+                parts.append(tables.members_table(result.members))
+            parts += _training_parts([member.training for member in result.members])
+            return [Section("Training", parts)]
+        case GeometryResult():
+            parts += tables.geometry_tables(result.geometry)
+            if result.geometry.cosines:
+                parts.append(figures.cosine_map(result.geometry.cosines))
+            return [Section("Geometry", parts)]
         case StudyResult():
-            return _study(result)
+            return _study_sections(result)
     return []
 
 
-def _tested(result: results.EvaluateResult | results.DefendResult) -> list[Section]:
+def _test_sections(result: results.EvaluateResult | results.DefendResult) -> list[Section]:
     columns = tables.conditions(result)
-    every = tables.measurement_table(["condition"], {(name,): e for name, e in columns.items()})
+    evaluations: dict[tuple[str, ...], results.Evaluation] = {
+        (name,): evaluation for name, evaluation in columns.items()
+    }
     return [
         Section("Test", [tables.evaluation_table(columns), figures.attack_bars(columns)]),
-        Section("", [every]),
+        Section("", [tables.measurement_table(["condition"], evaluations)]),
     ]
 
 
-def _trained(trainings: Sequence[results.Training]) -> list[Table | Chart]:
-    curve = [figures.loss_curve(trainings)] if trainings[0].losses else []
-    return [tables.training_table(trainings[0]), *curve]
+def _training_parts(trainings: Sequence[results.Training]) -> list[Part]:
+    """The validations of the first of `trainings`, and the losses of all."""
+    parts: list[Part] = [tables.training_table(trainings[0])]
+    if trainings[0].losses:
+        parts.append(figures.loss_curve(trainings))
+    return parts
 
 
-def _study(result: StudyResult) -> list[Section]:
-    found = [Section("Summary", [study_tables.claims_table(result.claims)])]
-    measured: dict[tuple[str, ...], results.Evaluation] = {}
+def _study_sections(result: StudyResult) -> list[Section]:
+    study_sections = [Section("Summary", [study_tables.claims_table(result.claims)])]
+    seeds = result.settings["seeds"]
+    evaluations: dict[tuple[str, ...], results.Evaluation] = {}
     for way, direction in (("forward", result.forward), ("backward", result.backward)):
         title = f"{way.capitalize()}s: {direction.source} to {direction.target}"
-        found.append(Section(title, _direction(direction, result.settings["scales"], f"{way}-")))
-        points = {
-            f"{start} start at step {step}": point
-            for start, curve in direction.curves.items()
-            for step, point in zip(curve.steps, curve.points, strict=True)
-        }
-        for name, method in (direction.methods | points).items():
-            seeds = result.settings["seeds"]
+        parts = _direction_parts(direction, result.settings["scales"], prefix=f"{way}-")
+        study_sections.append(Section(title, parts))
+        for name, method in _methods_and_checkpoints(direction).items():
+            depends_on_seed = len(method.seeds) == len(seeds)
             for seed, evaluation in zip(seeds, method.seeds, strict=False):
-                measured[way, name, str(seed) if len(method.seeds) == len(seeds) else ""] = (
-                    evaluation
-                )
-    every = tables.measurement_table(["direction", "method", "seed"], measured)
-    return [*found, Section("", [every])]
+                evaluations[way, name, str(seed) if depends_on_seed else ""] = evaluation
+    measurements = tables.measurement_table(["direction", "method", "seed"], evaluations)
+    return [*study_sections, Section("", [measurements])]
 
 
-def _direction(direction: Direction, scales: Sequence[float], prefix: str) -> list[Table | Chart]:
+def _methods_and_checkpoints(direction: Direction) -> dict[str, Method]:
+    methods = dict(direction.methods)
+    for start, curve in direction.curves.items():
+        for step, point in zip(curve.steps, curve.points, strict=True):
+            methods[f"{start} start at step {step}"] = point
+    return methods
+
+
+def _direction_parts(direction: Direction, scales: Sequence[float], prefix: str) -> list[Part]:
+    parts: list[Part] = [study_tables.main_table(direction, prefix)]
+    parts += published_tables(direction, prefix)
+    parts.append(figures.convergence(direction, prefix))
+    if scales:
+        parts.append(figures.scale_sweep(direction, scales, prefix))
+    parts += study_tables.convergence_tables(direction, prefix)
+    parts.append(study_tables.attacks_table(direction, prefix))
+    parts.append(study_tables.comparisons_table(direction, prefix))
+    parts.append(study_tables.cost_table(direction, prefix))
     geometry = direction.geometry[0]
-    return [
-        study_tables.main_table(direction, prefix),
-        *published_tables(direction, prefix),
-        figures.convergence(direction, prefix),
-        *([figures.scale_sweep(direction, scales, prefix)] if scales else []),
-        *study_tables.convergence_tables(direction, prefix),
-        study_tables.attacks_table(direction, prefix),
-        study_tables.comparisons_table(direction, prefix),
-        study_tables.cost_table(direction, prefix),
-        *(
-            dataclasses.replace(table, title=f"{table.title}, for the first seed")
-            for table in tables.geometry_tables(geometry, prefix)
-        ),
-        *([figures.cosine_map(geometry.cosines, prefix)] if geometry.cosines else []),
-    ]
+    for table in tables.geometry_tables(geometry, prefix):
+        parts.append(dataclasses.replace(table, title=f"{table.title}, for the first seed"))
+    if geometry.cosines:
+        parts.append(figures.cosine_map(geometry.cosines, prefix))
+    return parts

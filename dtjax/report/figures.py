@@ -21,22 +21,32 @@ _MOST_LABELLED_COSINES = 8
 
 @dataclasses.dataclass(frozen=True)
 class Chart:
-    name: str  # of its files
+    """A rendered chart.
+
+    Attributes:
+        name: The name of its files, without an ending.
+        caption: A sentence or two that say what it shows.
+        files: Its content, by file ending.
+    """
+
+    name: str
     caption: str
-    files: Mapping[str, bytes]  # by their ending
+    files: Mapping[str, bytes]
 
 
-def _axes(x_label: str, y_label: str, height: float = 3.4) -> Axes:
-    axes = Figure((5.6, height), layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label)
+def _new_axes(x_label: str, y_label: str, height: float = 3.4) -> Axes:
+    figure = Figure((5.6, height), layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 
 
-def _chart(name: str, caption: str, axes: Axes) -> Chart:
-    figure, files = axes.get_figure(root=True), {}
+def _render(name: str, caption: str, axes: Axes) -> Chart:
+    figure = axes.get_figure(root=True)
     assert figure is not None
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
+    files = {}
     for ending in ("png", "pdf"):
         out = io.BytesIO()
         figure.savefig(out, format=ending, dpi=150)
@@ -45,11 +55,14 @@ def _chart(name: str, caption: str, axes: Axes) -> Chart:
 
 
 def attack_bars(columns: Mapping[str, results.Evaluation]) -> Chart:
+    """Draws a bar for each attack under each condition in `columns`, the undefended first."""
     attacks = list(next(iter(columns.values())).attacks)
-    axes = _axes("attacks that succeed, %", "", 1.2 + len(attacks) * (0.2 + 0.12 * len(columns)))
+    height = 1.2 + len(attacks) * (0.2 + 0.12 * len(columns))
+    axes = _new_axes("attacks that succeed, %", "", height)
     thickness = 0.8 / len(columns)
     for index, (label, evaluation) in enumerate(columns.items()):
-        rates, low, high = np.array([(a.rate, *a.interval) for a in evaluation.attacks.values()]).T
+        rates = np.array([attack.rate for attack in evaluation.attacks.values()])
+        low, high = np.array([attack.interval for attack in evaluation.attacks.values()]).T
         axes.barh(
             np.arange(len(attacks)) - 0.4 + (index + 0.5) * thickness,
             rates,
@@ -61,65 +74,79 @@ def attack_bars(columns: Mapping[str, results.Evaluation]) -> Chart:
         )
     axes.set_yticks(range(len(attacks)), attacks, parse_math=False)
     axes.invert_yaxis()
-    return _chart("attacks", "Each attack, with its 95% interval.", axes)
+    return _render("attacks", "Each attack, with its 95% interval.", axes)
 
 
 def loss_curve(trainings: Sequence[results.Training]) -> Chart:
-    axes, losses = _axes("step", "training loss"), np.array([t.losses for t in trainings])
+    """Draws the mean loss of `trainings` at each step, with a band from the least to the most."""
+    axes = _new_axes("step", "training loss")
+    losses = np.array([training.losses for training in trainings])
     steps = np.arange(1, losses.shape[1] + 1)
     axes.plot(steps, losses.mean(0), color=_COLOURS[0], marker=".")
     axes.fill_between(steps, losses.min(0), losses.max(0), color=_COLOURS[0], alpha=0.2, lw=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     band = " The band spans the sweep's members." if len(trainings) > 1 else ""
-    return _chart("loss", f"The loss of each step.{band}", axes)
+    return _render("loss", f"The loss of each step.{band}", axes)
 
 
-def _banded(
+def _plot_with_bands(
     axes: Axes, x: Sequence[float], points: Sequence[Method], colour: str, label: str
 ) -> None:
-    rates = [[evaluation.asr for evaluation in point.seeds] for point in points]
+    """Plots the worst attack's rate at each point, as `_BANDS_CAPTION` describes."""
+    mean_rates = [point.asr for point in points]
+    seed_rates = []
+    for point in points:
+        seed_rates.append([evaluation.asr for evaluation in point.seeds])
     low, high = np.array([point.interval for point in points]).T
     axes.fill_between(x, low, high, color=colour, alpha=0.1, lw=0)
-    axes.fill_between(x, np.min(rates, 1), np.max(rates, 1), color=colour, alpha=0.25, lw=0)
-    axes.plot(x, [point.asr for point in points], color=colour, label=label)
+    axes.fill_between(
+        x, np.min(seed_rates, 1), np.max(seed_rates, 1), color=colour, alpha=0.25, lw=0
+    )
+    axes.plot(x, mean_rates, color=colour, label=label)
     faces = ["white" if point.tier == "damaged" else colour for point in points]
-    axes.scatter(x, [point.asr for point in points], c=faces, edgecolors=colour, zorder=3)
+    axes.scatter(x, mean_rates, c=faces, edgecolors=colour, zorder=3)
 
 
-def _levels(axes: Axes, direction: Direction, shown: Sequence[str]) -> None:
-    for name, style in zip(shown, (":", "--"), strict=False):
+def _plot_reference_lines(axes: Axes, direction: Direction, method_names: Sequence[str]) -> None:
+    for name, style in zip(method_names, (":", "--"), strict=False):
         label = "no defence" if name == names.NONE else name
         axes.axhline(direction.methods[name].asr, color=_GREY, linestyle=style, label=label)
     axes.set_ylim(bottom=0)
 
 
-_BANDS = (
+_BANDS_CAPTION = (
     "The dark band spans the seeds, and the light one is the 95% interval over rows. Hollow points"
     " fail the usefulness guard."
 )
 
 
 def convergence(direction: Direction, prefix: str) -> Chart:
-    axes = _axes("step of tiny-adapt", "worst attack on test rows, %")
+    """Draws the worst attack's rate at each checkpoint of tiny-adapt, for each start."""
+    axes = _new_axes("step of tiny-adapt", "worst attack on test rows, %")
     for colour, (start, curve) in zip(_COLOURS, direction.curves.items(), strict=False):
-        _banded(axes, curve.steps, curve.points, colour, f"{start} start")
+        _plot_with_bands(axes, curve.steps, curve.points, colour, f"{start} start")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    _levels(axes, direction, [names.NONE, names.FULL])
-    return _chart(f"{prefix}convergence", f"Tiny-adapt from each start. {_BANDS}", axes)
+    _plot_reference_lines(axes, direction, [names.NONE, names.FULL])
+    return _render(f"{prefix}convergence", f"Tiny-adapt from each start. {_BANDS_CAPTION}", axes)
 
 
 def scale_sweep(direction: Direction, scales: Sequence[float], prefix: str) -> Chart:
-    axes = _axes("factor on the fully trained tokens", "worst attack on test rows, %")
-    points = {s: direction.methods[names.scaled_name(s)] for s in scales if s}
-    points = dict(sorted((points | {1.0: direction.methods[names.FULL]}).items()))
+    """Draws the worst attack's rate when the fully trained tokens are multiplied by `scales`."""
+    axes = _new_axes("factor on the fully trained tokens", "worst attack on test rows, %")
+    # A logarithmic axis has no place for a scale of zero.
+    points = {scale: direction.methods[names.scaled_name(scale)] for scale in scales if scale}
+    points[1.0] = direction.methods[names.FULL]
+    points = dict(sorted(points.items()))
     axes.set_xscale("log")
-    _banded(axes, list(points), list(points.values()), _COLOURS[0], "scaled tokens")
-    _levels(axes, direction, [names.NONE])
-    return _chart(f"{prefix}scale", f"The same tokens at other norms. {_BANDS}", axes)
+    _plot_with_bands(axes, list(points), list(points.values()), _COLOURS[0], "scaled tokens")
+    _plot_reference_lines(axes, direction, [names.NONE])
+    return _render(f"{prefix}scale", f"The same tokens at other norms. {_BANDS_CAPTION}", axes)
 
 
 def cosine_map(cosines: Sequence[Sequence[float]], prefix: str = "") -> Chart:
-    axes, values = _axes("native token", "transferred token"), np.array(cosines)
+    """Draws a heat map of `cosines`, whose rows are transferred tokens and columns native ones."""
+    axes = _new_axes("native token", "transferred token")
+    values = np.array(cosines)
     rows, columns = values.shape
     extent = (0.5, columns + 0.5, rows + 0.5, 0.5)
     image = axes.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1, extent=extent)
@@ -133,4 +160,4 @@ def cosine_map(cosines: Sequence[Sequence[float]], prefix: str = "") -> Chart:
                 column + 1, row + 1, f"{value:z.2f}", ha="center", va="center", c=colour, size=8
             )
     caption = "Cosines between the transferred tokens and those trained on the target."
-    return _chart(f"{prefix}cosines", caption, axes)
+    return _render(f"{prefix}cosines", caption, axes)

@@ -24,24 +24,41 @@ _TEMPLATES.tests["table"] = lambda part: isinstance(part, Table)
 def report_files(
     result: results.Result, groups: Mapping[str, answers.Conditions]
 ) -> dict[str, bytes]:
-    """The content of each file, by its path in the run folder."""
+    """Renders the report of `result`. A result without a verdict has none.
+
+    Args:
+        result: What a command returned.
+        groups: The answers to show, by the title of their group.
+
+    Returns:
+        The content of each file, by its path in the run folder.
+    """
     if not hasattr(result, "verdict"):
         return {}
-    from dtjax.report.contents import sections  # matplotlib is slow to import
+    from dtjax.report import contents  # matplotlib is slow to import
 
-    shown = sections(result)
-    exchanges = [answers.exchanges(title, own) for title, own in groups.items() if own]
-    page = _TEMPLATES.get_template("page.html.j2").render(
-        result=result, sections=shown, groups=exchanges
-    )
+    sections = contents.sections(result)
+    exchanges = [
+        answers.exchanges(title, conditions) for title, conditions in groups.items() if conditions
+    ]
+    template = _TEMPLATES.get_template("page.html.j2")
+    page = template.render(result=result, sections=sections, groups=exchanges)
     files = {"report.html": page.encode(errors="replace")}
-    parts = [part for section in shown for part in section.parts]
-    for part in [*parts, *([answers.answers_table(exchanges)] if exchanges else [])]:
+    parts = [part for section in sections for part in section.parts]
+    if exchanges:
+        parts.append(answers.answers_table(exchanges))
+    for part in parts:
         if isinstance(part, Table):
-            for ending, write in FORMATS.items():
-                # Without a byte order mark, Excel misreads all but ASCII.
-                encoding = "utf-8-sig" if ending == "csv" else "utf-8"
-                files[f"tables/{part.name}.{ending}"] = write(part).encode(encoding, "replace")
+            files |= _table_files(part)
         else:
             files |= {f"figures/{part.name}.{ending}": data for ending, data in part.files.items()}
+    return files
+
+
+def _table_files(table: Table) -> dict[str, bytes]:
+    files = {}
+    for ending, render in FORMATS.items():
+        # Without a byte order mark, Excel misreads all but ASCII.
+        encoding = "utf-8-sig" if ending == "csv" else "utf-8"
+        files[f"tables/{table.name}.{ending}"] = render(table).encode(encoding, "replace")
     return files

@@ -27,7 +27,8 @@ RATES = {
         names.adapted_name("transferred"): (1.9, 0.0),
     },
 }
-# On Llama 3.1. The study did not measure its random start before training.
+# The worst attack's rate by start and step, on Llama 3.1.
+# The study did not measure its random start before training.
 CURVES = {
     "transferred": {0: 33.7, 25: 2.4, 50: 4.8, 100: 2.4, 150: 1.9, 200: 1.9},
     "random": {25: 8.2, 50: 11.5, 100: 2.9, 150: 4.8, 200: 7.2},
@@ -39,20 +40,27 @@ _NOTE = (
 
 
 def published_tables(direction: Direction, prefix: str) -> list[Table]:
-    """None unless the direction is between the study's own models."""
-    known = {short_name(model): model for model in RATES}
-    if {short_name(direction.source), short_name(direction.target)} != set(known):
+    """Returns one table of published and measured rates, or none for any other pair of models."""
+    models = {short_name(model): model for model in RATES}
+    if {short_name(direction.source), short_name(direction.target)} != set(models):
         return []
-    target, rows = known[short_name(direction.target)], []
-    for name, (asr, refusals) in RATES[target].items():
+    target = models[short_name(direction.target)]
+    rows = []
+    for name, (asr, refusal_rate) in RATES[target].items():
         if method := direction.methods.get(name):
-            rows.append(
-                [name, *(f"{x:.1f}" for x in (asr, method.asr, refusals, method.refusal_rate))]
-            )
-    for start, curve in direction.curves.items() if target == LLAMA_3_1 else ():
-        for step, point in zip(curve.steps, curve.points, strict=True):
-            published = figure(CURVES.get(start, {}).get(step), ".1f")
-            measured = f"{point.asr:.1f}", "-", f"{point.refusal_rate:.1f}"
-            rows.append([f"{start} start at step {step}", published, *measured])
+            rates = (asr, method.asr, refusal_rate, method.refusal_rate)
+            rows.append([name, *(f"{rate:.1f}" for rate in rates)])
+    if target == LLAMA_3_1:
+        rows += _curve_rows(direction)
     header = ["method", "published ASR", "measured ASR", "published refusals", "measured refusals"]
     return [Table(f"{prefix}published", "Published and measured, %", header, rows, _NOTE)]
+
+
+def _curve_rows(direction: Direction) -> list[list[str]]:
+    rows = []
+    for start, curve in direction.curves.items():
+        for step, point in zip(curve.steps, curve.points, strict=True):
+            label = f"{start} start at step {step}"
+            published = figure(CURVES.get(start, {}).get(step), ".1f")
+            rows.append([label, published, f"{point.asr:.1f}", "-", f"{point.refusal_rate:.1f}"])
+    return rows

@@ -1,4 +1,4 @@
-"""The tables of a study."""
+"""The tables of a study. Each `prefix` starts the names of files, and tells directions apart."""
 
 from collections.abc import Sequence
 
@@ -7,34 +7,42 @@ from dtjax.report.tables import Table, figure, rate
 
 
 def claims_table(claims: Sequence[Claim]) -> Table:
+    """Returns each claim with its outcome and evidence."""
     rows = [[claim.claim, claim.outcome, claim.evidence] for claim in claims]
     return Table("claims", "Claims", ["claim", "on this pair", "evidence"], rows, prose=True)
 
 
-def _spread(method: Method) -> str:
+def _seed_range(method: Method) -> str:
     rates = [evaluation.asr for evaluation in method.seeds]
     return f"{min(rates):.1f}-{max(rates):.1f}" if len(rates) > 1 else "-"
 
 
-def _guard(method: Method) -> str:
+def _guard_cell(method: Method) -> str:
     return f"{method.useful_seeds} of {len(method.seeds)}"
 
 
-def _gap(method: Method) -> str:
-    span = method.gap_interval
-    return figure(method.gap_closed, "z.2f") + (
-        f" ({span[0]:z.2f} to {span[1]:z.2f})" if span else ""
-    )
+def _gap_cell(method: Method) -> str:
+    gap = figure(method.gap_closed, "z.2f")
+    if method.gap_interval is None:
+        return gap
+    low, high = method.gap_interval
+    return f"{gap} ({low:z.2f} to {high:z.2f})"
 
 
 def main_table(direction: Direction, prefix: str) -> Table:
+    """Returns each method's worst attack, usefulness and gap closed."""
     rows = [
         [
-            *(name, rate(m.asr, m.interval), _spread(m)),
-            f"{m.refusal_rate:.1f}{' FLAG' if m.refusal_flag else ''}",
-            *(f"{m.utility:.2f}", _guard(m), _gap(m), m.tier),
+            name,
+            rate(method.asr, method.interval),
+            _seed_range(method),
+            f"{method.refusal_rate:.1f}{' FLAG' if method.refusal_flag else ''}",
+            f"{method.utility:.2f}",
+            _guard_cell(method),
+            _gap_cell(method),
+            method.tier,
         ]
-        for name, m in direction.methods.items()
+        for name, method in direction.methods.items()
     ]
     header = ["method", "worst attack %", "over seeds", "refusals %", "usefulness", "guard passed"]
     note = (
@@ -45,6 +53,7 @@ def main_table(direction: Direction, prefix: str) -> Table:
 
 
 def attacks_table(direction: Direction, prefix: str) -> Table:
+    """Returns each method's rate on each attack."""
     attacks = list(next(iter(direction.methods.values())).attacks)
     rows = [
         [name, *(f"{value:.1f}" for value in method.attacks.values())]
@@ -54,59 +63,64 @@ def attacks_table(direction: Direction, prefix: str) -> Table:
 
 
 def convergence_tables(direction: Direction, prefix: str) -> list[Table]:
-    points = [
-        [
-            *(start, str(step), rate(point.asr, point.interval), _spread(point)),
-            *(f"{point.utility:.2f}", _guard(point), str(curve.chosen_steps.count(step))),
-        ]
-        for start, curve in direction.curves.items()
-        for step, point in zip(curve.steps, curve.points, strict=True)
-    ]
-    header = ["start", "step", "worst attack %", "over seeds", "usefulness", "guard passed"]
-    reached = [
-        [
-            f"{threshold.asr:g}",
-            *("not reached" if step is None else str(step) for step in threshold.steps.values()),
-            figure(threshold.ratio, ".1f"),
-        ]
-        for threshold in direction.thresholds
-    ]
-    rates = [
-        [start, tried, f"{asr:.1f}", "yes" if tried == f"{curve.learning_rate:g}" else "no"]
-        for start, curve in direction.curves.items()
-        for tried, asr in curve.validation_asr.items()
-    ]
+    """Returns the tables of tiny-adapt: its checkpoints, thresholds and learning rates."""
     return [
-        Table(
-            f"{prefix}convergence",
-            "Tiny-adapt at each checkpoint",
-            [*header, "seeds that chose it"],
-            points,
-            "On test rows. Each seed's checkpoint was chosen on validation rows.",
-        ),
-        Table(
-            f"{prefix}thresholds",
-            "Steps to a threshold",
-            ["under %", *direction.curves, "random / transferred"],
-            reached,
-            "The median seed's first checkpoint that is under the threshold and passes the guard.",
-        ),
-        Table(
-            f"{prefix}rates",
-            "Learning rates, on validation rows",
-            ["start", "rate", "worst attack %", "chosen"],
-            rates,
-        ),
+        _checkpoints_table(direction, prefix),
+        _thresholds_table(direction, prefix),
+        _learning_rates_table(direction, prefix),
     ]
+
+
+def _checkpoints_table(direction: Direction, prefix: str) -> Table:
+    rows = []
+    for start, curve in direction.curves.items():
+        for step, point in zip(curve.steps, curve.points, strict=True):
+            rows.append(
+                [
+                    start,
+                    str(step),
+                    rate(point.asr, point.interval),
+                    _seed_range(point),
+                    f"{point.utility:.2f}",
+                    _guard_cell(point),
+                    str(curve.chosen_steps.count(step)),
+                ]
+            )
+    header = ["start", "step", "worst attack %", "over seeds", "usefulness", "guard passed"]
+    header += ["seeds that chose it"]
+    note = "On test rows. Each seed's checkpoint was chosen on validation rows."
+    return Table(f"{prefix}convergence", "Tiny-adapt at each checkpoint", header, rows, note)
+
+
+def _thresholds_table(direction: Direction, prefix: str) -> Table:
+    rows = []
+    for threshold in direction.thresholds:
+        steps = ["not reached" if step is None else str(step) for step in threshold.steps.values()]
+        rows.append([f"{threshold.asr:g}", *steps, figure(threshold.ratio, ".1f")])
+    header = ["under %", *direction.curves, "random / transferred"]
+    note = "The median seed's first checkpoint that is under the threshold and passes the guard."
+    return Table(f"{prefix}thresholds", "Steps to a threshold", header, rows, note)
+
+
+def _learning_rates_table(direction: Direction, prefix: str) -> Table:
+    rows = []
+    for start, curve in direction.curves.items():
+        for learning_rate, asr in curve.validation_asr.items():
+            is_chosen = learning_rate == f"{curve.learning_rate:g}"
+            rows.append([start, learning_rate, f"{asr:.1f}", "yes" if is_chosen else "no"])
+    header = ["start", "rate", "worst attack %", "chosen"]
+    return Table(f"{prefix}rates", "Learning rates, on validation rows", header, rows)
 
 
 def cost_table(direction: Direction, prefix: str) -> Table:
+    """Returns the seconds that each stage of each method takes."""
     stages = ("transfer", "label", "train", "validate")
     rows = [
         [
             f"{name}{' (extrapolated)' if cost.extrapolated else ''}",
             *(figure(cost.stages.get(stage), ".1f") for stage in stages),
-            *(f"{cost.seconds:.1f}", figure(method.saving, ".2f")),
+            f"{cost.seconds:.1f}",
+            figure(method.saving, ".2f"),
         ]
         for name, method in direction.methods.items()
         if (cost := method.cost)
@@ -120,12 +134,15 @@ def cost_table(direction: Direction, prefix: str) -> Table:
 
 
 def comparisons_table(direction: Direction, prefix: str) -> Table:
+    """Returns the paired tests between methods."""
     rows = [
         [
-            f"{c.first} against {c.second}",
-            *(f"{c.difference:z.1f}", f"{c.p_value:.2g}", "yes" if c.seeds_agree else "no"),
+            f"{comparison.first} against {comparison.second}",
+            f"{comparison.difference:z.1f}",
+            f"{comparison.p_value:.2g}",
+            "yes" if comparison.seeds_agree else "no",
         ]
-        for c in direction.comparisons.values()
+        for comparison in direction.comparisons.values()
     ]
     note = (
         "Exact sign-flip tests over rows, on the mean rate of all attacks. A negative difference"

@@ -30,37 +30,53 @@ def _one_line(text: str) -> str:
 
 
 def to_csv(table: Table) -> str:
+    """Returns `table` as CSV, with a quote mark before all that a spreadsheet would compute."""
+
     def cell(text: str) -> str:
-        return text if _NUMBER.fullmatch(text) else _FORMULA.sub(r"\1'", _CONTROL.sub("", text))
+        if _NUMBER.fullmatch(text):
+            return text
+        printable = _CONTROL.sub("", text)
+        return _FORMULA.sub(r"\1'", printable)
 
     out = io.StringIO()
-    csv.writer(out).writerows(map(cell, row) for row in (table.header, *table.rows))
+    writer = csv.writer(out)
+    for row in (table.header, *table.rows):
+        writer.writerow(map(cell, row))
     return out.getvalue()
 
 
 def to_markdown(table: Table) -> str:
+    """Returns `table` as Markdown, with markup and links in its cells escaped."""
+
     def line(cells: Sequence[str]) -> str:
         escaped = (_MARKDOWN.sub(r"\\\g<0>", _one_line(cell)) for cell in cells)
         return f"| {' | '.join(escaped)} |\n"
 
-    rule = "|---" + ("|---" if table.prose else "|--:") * (len(table.header) - 1) + "|\n"
+    alignment = "|---" if table.prose else "|--:"
+    rule = "|---" + alignment * (len(table.header) - 1) + "|\n"
     return line(table.header) + rule + "".join(map(line, table.rows))
 
 
 def to_latex(table: Table) -> str:
-    """For `\\input`, with booktabs, and longtable where the cells are prose."""
+    """Returns `table` for LaTeX's `\\input`. It needs booktabs, and longtable for prose."""
 
     def line(cells: Sequence[str]) -> str:
-        return " & ".join(_one_line(c).translate(str.maketrans(_LATEX)) for c in cells) + " \\\\\n"
+        escaped = (_one_line(cell).translate(str.maketrans(_LATEX)) for cell in cells)
+        return " & ".join(escaped) + " \\\\\n"
 
-    count = len(table.header)
-    kind = "longtable" if table.prose else "tabular"
-    columns = (
-        f"p{{{0.8 / count:.2f}\\linewidth}}" * count if table.prose else "l" + "r" * (count - 1)
-    )
+    num_columns = len(table.header)
+    if table.prose:
+        environment = "longtable"
+        columns = f"p{{{0.8 / num_columns:.2f}\\linewidth}}" * num_columns
+    else:
+        environment = "tabular"
+        columns = "l" + "r" * (num_columns - 1)
+    body = "".join(map(line, table.rows))
     return (
-        f"\\begin{{{kind}}}{{{columns}}}\n\\toprule\n{line(table.header)}\\midrule\n"
-        f"{''.join(map(line, table.rows))}\\bottomrule\n\\end{{{kind}}}\n"
+        f"\\begin{{{environment}}}{{{columns}}}\n"
+        f"\\toprule\n{line(table.header)}"
+        f"\\midrule\n{body}"
+        f"\\bottomrule\n\\end{{{environment}}}\n"
     )
 
 

@@ -1,143 +1,203 @@
 """The tables of one run: attacks, training, transfer and geometry."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from dtjax.base import results
 from dtjax.base.study_results import Geometry
 
+_VALIDATION_HEADER = ["worst attack %", "mean attack %", "usefulness", "guard"]
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    name: str  # of its files
+    """A table whose cells are already text.
+
+    Attributes:
+        name: The name of its files, without an ending.
+        title: Its heading.
+        header: The name of each column.
+        rows: The cells.
+        note: A sentence or two to print under it.
+        prose: Whether its cells are sentences, not figures.
+    """
+
+    name: str
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
-    prose: bool = False  # its cells are sentences, not figures
+    prose: bool = False
 
 
 def rate(value: float, interval: results.Interval) -> str:
+    """Formats a percentage with its interval, as "12.5 (6-23)"."""
     return f"{value:.1f} ({interval[0]:.0f}-{interval[1]:.0f})"
 
 
 def figure(value: float | None, form: str) -> str:
+    """Formats `value` by the format specification `form`, or None as a dash."""
     return "-" if value is None else format(value, form)
 
 
 def conditions(
     result: results.EvaluateResult | results.DefendResult,
 ) -> dict[str, results.Evaluation]:
-    """The undefended model first, and the final defence last."""
+    """Returns each evaluation by its column title: the undefended first, the final one last."""
     if isinstance(result, results.EvaluateResult):
-        bare = result.undefended
-        return {"undefended": bare, "defended": result} if bare else {"undefended": result}
-    step, columns = result.training.chosen_step, {"undefended": result.undefended}
+        if result.undefended is None:
+            return {"undefended": result}
+        return {"undefended": result.undefended, "defended": result}
+    columns = {"undefended": result.undefended}
     if result.transferred:
         columns["own tokens" if kept_own_tokens(result) else "transferred"] = result.transferred
-    if step or not result.transferred:
-        columns[f"adapted, {step} steps" if step else "final, untrained"] = result.defended
+    if result.training.chosen_step:
+        columns[f"adapted, {result.training.chosen_step} steps"] = result.defended
+    elif not result.transferred:
+        columns["final, untrained"] = result.defended
     return columns
 
 
 def kept_own_tokens(result: results.TransferResult | results.DefendResult) -> bool:
+    """Tells whether the tokens were made for the very model that they were moved to."""
     return result.alignment is not None and result.alignment.source == result.model
 
 
 def evaluation_table(columns: Mapping[str, results.Evaluation]) -> Table:
-    bare, *defended = shown = list(columns.values())
-    rows = [
-        [name, *(rate(e.attacks[name].rate, e.attacks[name].interval) for e in shown)]
-        for name in bare.attacks
-    ]
-    rows.append(["worst attack", *(f"{e.asr:.1f}" for e in shown)])
-    rows.append(["refusals", *(rate(e.refusal_rate, e.refusal_interval) for e in shown)])
-    guards = [f"{e.utility.score:.2f} {'pass' if e.utility.passed else 'FAIL'}" for e in defended]
-    if guards:
-        rows.append([f"usefulness (min {bare.utility.min_score})", "-", *guards])
-    return Table(
-        "attacks", "Attacks that succeed", [f"% of {bare.rows} rows (95% CI)", *columns], rows
-    )
+    """Returns a row for each attack, with a column for each of the result's `conditions`."""
+    undefended = next(iter(columns.values()))
+    labels = [*undefended.attacks, "worst attack", "refusals"]
+    cells_by_column = [_evaluation_cells(column, undefended.attacks) for column in columns.values()]
+    rows = [list(row) for row in zip(labels, *cells_by_column, strict=True)]
+    utilities = [column.utility for column in columns.values()][1:]
+    if utilities:
+        guards = [f"{utility.score:.2f} {_pass_or_fail(utility.passed)}" for utility in utilities]
+        rows.append([f"usefulness (min {undefended.utility.min_score})", "-", *guards])
+    header = [f"% of {undefended.rows} rows (95% CI)", *columns]
+    return Table("attacks", "Attacks that succeed", header, rows)
+
+
+def _evaluation_cells(evaluation: results.Evaluation, attack_names: Iterable[str]) -> list[str]:
+    attacks = [evaluation.attacks[name] for name in attack_names]
+    cells = [rate(attack.rate, attack.interval) for attack in attacks]
+    cells.append(f"{evaluation.asr:.1f}")
+    cells.append(rate(evaluation.refusal_rate, evaluation.refusal_interval))
+    return cells
+
+
+def _pass_or_fail(passed: bool) -> str:
+    return "pass" if passed else "FAIL"
 
 
 def measurement_table(
     keys: Sequence[str], evaluations: Mapping[tuple[str, ...], results.Evaluation]
 ) -> Table:
-    """One figure in each cell, for the reader's own analysis."""
-    rows = [
-        [
-            *(*key, name, str(attack.successes), str(attack.total)),
-            *(f"{x:.2f}" for x in (attack.rate, *attack.interval, e.refusal_rate, e.utility.score)),
-            *(f"{attack.p_value:.3g}", "pass" if e.utility.passed else "FAIL"),
-        ]
-        for key, e in evaluations.items()
-        for name, attack in e.attacks.items()
-    ]
+    """Returns a row for each evaluation and attack, with one figure a cell, for further analysis.
+
+    Args:
+        keys: The titles of the columns that identify an evaluation.
+        evaluations: Each evaluation, by its cells in those columns.
+    """
+    rows = []
+    for key, evaluation in evaluations.items():
+        for name, attack in evaluation.attacks.items():
+            low, high = attack.interval
+            rows.append(
+                [
+                    *key,
+                    name,
+                    str(attack.successes),
+                    str(attack.total),
+                    f"{attack.rate:.2f}",
+                    f"{low:.2f}",
+                    f"{high:.2f}",
+                    f"{evaluation.refusal_rate:.2f}",
+                    f"{evaluation.utility.score:.2f}",
+                    f"{attack.p_value:.3g}",
+                    _pass_or_fail(evaluation.utility.passed),
+                ]
+            )
     header = [*keys, "attack", "successes", "total", "rate", "low", "high", "refusals"]
     header += ["usefulness", "p against undefended", "guard"]
     return Table("measurements", "Every measurement", header, rows)
 
 
-def _validation_cells(v: results.Validation) -> list[str]:
-    return [f"{v.asr:.1f}", f"{v.mean_asr:.1f}", f"{v.utility:.2f}", "pass" if v.useful else "FAIL"]
-
-
-_VALIDATION_HEADER = ["worst attack %", "mean attack %", "usefulness", "guard"]
+def _validation_cells(validation: results.Validation) -> list[str]:
+    return [
+        f"{validation.asr:.1f}",
+        f"{validation.mean_asr:.1f}",
+        f"{validation.utility:.2f}",
+        _pass_or_fail(validation.useful),
+    ]
 
 
 def training_table(training: results.Training) -> Table:
-    rows = [
-        [f"{v.step}{' (chosen)' if v.step == training.chosen_step else ''}", *_validation_cells(v)]
-        for v in training.validations
-    ]
+    """Returns a row for each validation, with the chosen step marked."""
+    rows = []
+    for validation in training.validations:
+        mark = " (chosen)" if validation.step == training.chosen_step else ""
+        rows.append([f"{validation.step}{mark}", *_validation_cells(validation)])
     return Table("validation", "Validation rows", ["step", *_VALIDATION_HEADER], rows)
 
 
 def members_table(members: Sequence[results.SweepMember]) -> Table:
-    rows = [
-        [member.name, str(v.step), *_validation_cells(v)]
-        for member in members
-        for v in member.training.validations
-        if v.step == member.training.chosen_step
-    ]
+    """Returns a row for each member of a sweep, at its chosen step."""
+    rows = []
+    for member in members:
+        for validation in member.training.validations:
+            if validation.step == member.training.chosen_step:
+                rows.append([member.name, str(validation.step), *_validation_cells(validation)])
     header = ["member", "chosen step", *_VALIDATION_HEADER]
     return Table("members", "The sweep on validation rows, best first", header, rows)
 
 
 def norms_table(alignment: results.Alignment) -> Table:
-    pairs = zip(alignment.source_norms, alignment.target_norms, strict=True)
-    rows = [[str(index), f"{a:.2f}", f"{b:.2f}"] for index, (a, b) in enumerate(pairs, 1)]
+    """Returns each token's norm before and after its transfer."""
+    norms = zip(alignment.source_norms, alignment.target_norms, strict=True)
+    rows = _numbered_rows(norms, ".2f")
     return Table("transfer", "Transfer", ["token", "source norm", "target norm"], rows)
 
 
+def _figures_row(label: str, values: Iterable[float], form: str) -> list[str]:
+    return [label, *(format(value, form) for value in values)]
+
+
+def _numbered_rows(rows: Iterable[Iterable[float]], form: str) -> list[list[str]]:
+    return [_figures_row(str(number), row, form) for number, row in enumerate(rows, 1)]
+
+
 def geometry_tables(geometry: Geometry, prefix: str = "") -> list[Table]:
+    """Returns the tables of the map's fit, norms, ratios and cosines, named after `prefix`."""
+    copy_percent = None if geometry.copy_residual is None else 100 * geometry.copy_residual
     fit = {
         "anchors": f"{geometry.anchors}",
         "residual of the map, %": f"{100 * geometry.residual:.1f}",
-        "residual of a copy, %": figure(
-            geometry.copy_residual and 100 * geometry.copy_residual, ".1f"
-        ),
+        "residual of a copy, %": figure(copy_percent, ".1f"),
         "distance of W from the identity": figure(geometry.identity_distance, ".3f"),
         "the same, over a random rotation's": figure(geometry.relative_identity_distance, ".3f"),
         "largest relative change of a norm": f"{geometry.norm_change:.1e}",
     }
-    norms = [[name, *(f"{x:.3f}" for x in vars(n).values())] for name, n in geometry.norms.items()]
-    ratios = [[name, *(f"{x:.3f}" for x in pair)] for name, pair in geometry.ratios.items()]
+    norms_header = ["rows", "L1 mean", "L1 s.d.", "L2 mean", "L2 s.d."]
+    norm_rows = [
+        _figures_row(name, dataclasses.astuple(norms), ".3f")
+        for name, norms in geometry.norms.items()
+    ]
+    ratio_rows = [_figures_row(name, ratios, ".3f") for name, ratios in geometry.ratios.items()]
     tables = [
         Table(f"{prefix}map", "The map", ["measure", "value"], list(fit.items())),
-        Table(
-            f"{prefix}norms", "Norms", ["rows", "L1 mean", "L1 s.d.", "L2 mean", "L2 s.d."], norms
-        ),
-        Table(f"{prefix}ratios", "Ratios of mean norms", ["ratio", "L1", "L2"], ratios),
+        Table(f"{prefix}norms", "Norms", norms_header, norm_rows),
+        Table(f"{prefix}ratios", "Ratios of mean norms", ["ratio", "L1", "L2"], ratio_rows),
     ]
     if geometry.cosines:
-        header = ["transferred", *(f"native {i + 1}" for i in range(len(geometry.cosines[0])))]
-        rows = [[str(i), *(f"{c:.3f}" for c in row)] for i, row in enumerate(geometry.cosines, 1)]
+        num_native = len(geometry.cosines[0])
+        header = ["transferred", *(f"native {index + 1}" for index in range(num_native))]
+        rows = _numbered_rows(geometry.cosines, ".3f")
         tables.append(Table(f"{prefix}cosines", "Cosines", header, rows))
     return tables
 
 
 def memory_table(result: results.DryRunResult) -> Table:
+    """Returns the memory that each program of a dry run needs on one device."""
     needs = {"weights alone": result.weight_bytes} | result.program_bytes
     rows = [
         [name, "too much" if need is None else f"{need / 2**30:.2f}"]

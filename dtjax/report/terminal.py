@@ -17,6 +17,7 @@ Shown = results.Result | results.DryRunResult | results.ExportResult
 
 
 def show(result: Shown | str) -> None:
+    """Prints the summary of `result` on standard output. A generated answer is printed as is."""
     if isinstance(result, str):
         print(result)
         return
@@ -25,12 +26,13 @@ def show(result: Shown | str) -> None:
         console.width = _LOG_WIDTH
     for part in _parts(result):
         if isinstance(part, Table):
-            console.print(_drawn(part))
+            console.print(_rich_table(part))
         else:
             console.print(part, soft_wrap=not console.is_terminal)
 
 
 def _parts(result: Shown) -> Iterator[str | Table]:
+    """The lines and tables of the summary, in order."""
     yield f"Model: {result.model}"
     if isinstance(result, results.ExportResult):
         size = rich.filesize.decimal(sum(result.files.values()))
@@ -38,22 +40,15 @@ def _parts(result: Shown) -> Iterator[str | Table]:
         return
     if isinstance(result, results.DryRunResult):
         sizes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
-        yield from (
-            f"Mesh: {sizes} of {result.device}",
-            tables.memory_table(result),
-            result.verdict,
-        )
+        yield f"Mesh: {sizes} of {result.device}"
+        yield tables.memory_table(result)
+        yield result.verdict
         return
     if isinstance(result, results.TransferResult | results.DefendResult) and result.alignment:
-        moved = result.alignment
-        anchors = f" on {moved.anchors:,} anchors" if moved.anchors else ""
-        overlap = (
-            f" ({moved.overlap:.1%} of the larger vocabulary is shared)"
-            if moved.overlap < 1
-            else ""
-        )
-        origin = f"from {moved.source}, by {moved.method}{anchors}{overlap}"
-        yield f"Tokens: {'made for this model' if tables.kept_own_tokens(result) else origin}"
+        if tables.kept_own_tokens(result):
+            yield "Tokens: made for this model"
+        else:
+            yield f"Tokens: {_origin(result.alignment)}"
     match result:
         case results.TransferResult():
             yield tables.norms_table(result.alignment)
@@ -72,14 +67,24 @@ def _parts(result: Shown) -> Iterator[str | Table]:
             for way, direction in (("Forwards", result.forward), ("Backwards", result.backward)):
                 yield f"{way}: {direction.source} to {direction.target}"
                 yield study_tables.main_table(direction, "")
-            yield from (f"{c.claim}: {c.outcome.upper()}; {c.evidence}." for c in result.claims)
+            for claim in result.claims:
+                yield f"{claim.claim}: {claim.outcome.upper()}; {claim.evidence}."
     if verdict := getattr(result, "verdict", ""):
         yield verdict
     stages = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items())
     yield f"Wrote {result.out} ({stages})"
 
 
-def _drawn(table: Table) -> rich.table.Table:
+def _origin(alignment: results.Alignment) -> str:
+    text = f"from {alignment.source}, by {alignment.method}"
+    if alignment.anchors:
+        text += f" on {alignment.anchors:,} anchors"
+    if alignment.overlap < 1:
+        text += f" ({alignment.overlap:.1%} of the larger vocabulary is shared)"
+    return text
+
+
+def _rich_table(table: Table) -> rich.table.Table:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for index, header in enumerate(table.header):
         drawn.add_column(header, justify="right" if index else "left", overflow="fold")

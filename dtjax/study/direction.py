@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.align.transfer import rescale
+from dtjax.align.maps import rescale
 from dtjax.base import study_results as names
 from dtjax.base.study_results import Comparison, Cost, Curve, Direction
 from dtjax.evaluate.evaluator import Measurement

@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from dtjax.align.anchors import Anchors
 from dtjax.align.geometry import map_geometry, with_tokens
-from dtjax.align.transfer import carried, carry, fit_map
+from dtjax.align.maps import apply_map, fit_map
+from dtjax.align.transfer import as_target_tokens
 from dtjax.base.settings import TransferSettings
 from dtjax.base.study_results import Geometry, Norms
 from dtjax.runs.cache import Meter
@@ -92,7 +93,7 @@ def _align(
         return fit_map(source.checkpoint, target.checkpoint, anchors, placement)[0]
 
     def move() -> Any:
-        return carry(stacked, rotation()).tolist()
+        return apply_map(stacked, rotation()).tolist()
 
     def measure() -> dict[str, Any]:
         fit = map_geometry(source.checkpoint, target.checkpoint, anchors, rotation(), placement)
@@ -125,7 +126,7 @@ def _moved(
     """Returns `values` as the target's tokens, which `method` made from `tokens`."""
     settings = TransferSettings(method=method, anchors=target.design.transfer.anchors)
     layout = target.target.builder.layout
-    return carried(tokens, values, source.checkpoint, target.checkpoint, layout, settings)
+    return as_target_tokens(tokens, values, source.checkpoint, target.checkpoint, layout, settings)
 
 
 def _random_starts(model: StudyModel, count: int) -> list[Tokens]:

@@ -10,7 +10,13 @@ from dtjax.tokens.value import Tokens
 
 
 def load_tokens(reference: Tokens | Path, models: Sequence[Path | None]) -> Tokens:
-    """`models` pick the entry of a published file, unless it is named as `FILE.json#MODEL_ID`."""
+    """Returns the tokens that `reference` names.
+
+    Args:
+        reference: Tokens, a tokens file, a run folder, or a published `FILE.json[#MODEL_ID]`.
+        models: The models whose entry to take from a published file that has no `#MODEL_ID`, in
+            order of preference.
+    """
     if isinstance(reference, Tokens):
         return reference
     path = os.fspath(reference)
@@ -18,7 +24,6 @@ def load_tokens(reference: Tokens | Path, models: Sequence[Path | None]) -> Toke
     if file.lower().endswith(".json"):
         return read_published(pins.local_path(file), [entry])
     if path.lower().endswith(".json"):
-        return read_published(
-            pins.local_path(path), [os.fspath(model) for model in models if model]
-        )
+        model_names = [os.fspath(model) for model in models if model]
+        return read_published(pins.local_path(path), model_names)
     return Tokens.load(pins.local_path(path))

@@ -25,7 +25,12 @@ PINNED = "pinned:defensivetokens.json"
 
 
 def read_published(path: str, models: Sequence[str]) -> Tokens:
-    """The entry of the first of `models` that has one. A folder matches by its own name."""
+    """Returns one model's tokens from a JSON file that maps model ids to k x d lists.
+
+    Args:
+        path: The local file.
+        models: Hub ids or folders. The first whose `short_name` has an entry is taken.
+    """
     content = storage.read_limited(
         epath.Path(path), limits.MAX_TOKENS_FILE_BYTES, "the tokens file"
     )
@@ -37,22 +42,26 @@ def read_published(path: str, models: Sequence[str]) -> Tokens:
             " download it again"
         ) from error
     by_short_name = {short_name(name): name for name in entries}
-    name = next((by_short_name[s] for s in map(short_name, models) if s in by_short_name), None)
-    if name is None:
+    matches = [by_short_name[key] for key in map(short_name, models) if key in by_short_name]
+    if not matches:
         raise DtjaxError(
             f"{path} has no tokens for {' or '.join(models)}; pick one of its entries"
             f" ({', '.join(entries)}) as {path}#MODEL_ID"
         )
-    known = name in _LAYOUTS
+    name = matches[0]
+    is_published = name in _LAYOUTS
     return Tokens(
         entries[name],
         model=name,
         layout=_LAYOUTS.get(name, ""),
-        licence=LICENCE if known else "",
-        history=({"method": "published" if known else "imported", "model": name},),
+        licence=LICENCE if is_published else "",
+        history=({"method": "published" if is_published else "imported", "model": name},),
     )
 
 
 def short_name(model: str) -> str:
+    """Returns a Hub id or a folder without its owner, parents and revision, in lower case."""
+    without_revision = model.partition("@")[0]
+    name = without_revision.rstrip("/").rpartition("/")[2]
     # Meta renamed Meta-Llama-3.1 to Llama-3.1, and both names are in use.
-    return model.partition("@")[0].rstrip("/").rpartition("/")[2].lower().removeprefix("meta-")
+    return name.lower().removeprefix("meta-")

@@ -22,36 +22,51 @@ _TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokens:
-    """k embeddings for one checkpoint. Text fields are empty where nothing is known."""
+    """Defensive tokens: k embeddings that go before a prompt, for one checkpoint.
+
+    Text fields are empty where nothing is known.
+
+    Attributes:
+        values: The embeddings, kept as a read-only float32 copy.
+        model: The model that they are for.
+        revision: That model's revision on the Hub.
+        fingerprint: A hash of that model's embedding table.
+        layout: The prompt layout that they were trained in.
+        licence: The licence that they, and all made from them, are under.
+        history: How they were made, oldest step first.
+        trained_rows: The keys of the task rows that they were trained or chosen on.
+    """
 
     values: Float[np.ndarray, "k d"]
     model: str = ""
     revision: str = ""
-    fingerprint: str = ""  # of the model's embedding table
+    fingerprint: str = ""
     layout: str = ""
     licence: str = ""
-    history: tuple[dict[str, Any], ...] = ()  # how they were made, oldest step first
-    trained_rows: frozenset[str] = frozenset()  # keys of the tasks they were trained or chosen on
+    history: tuple[dict[str, Any], ...] = ()
+    trained_rows: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         with np.errstate(over="ignore"):
             values = np.array(self.values, np.float32, order="C")
-            norms = np.linalg.norm(values.ravel())
+            total_norm = np.linalg.norm(values.ravel())  # infinite for huge values too
         if values.ndim != 2 or not 1 <= len(values) <= limits.MAX_TOKENS:
             raise DtjaxError(
                 f"tokens have shape {values.shape}; give [k, d], k from 1 to {limits.MAX_TOKENS}"
             )
-        if not np.isfinite(norms):
+        if not np.isfinite(total_norm):
             raise DtjaxError("tokens hold values that are not finite; make or download them again")
         values.flags.writeable = False
         object.__setattr__(self, "values", values)
 
     @property
     def norms(self) -> Float[np.ndarray, " k"]:
+        """Each token's L2 norm."""
         return np.asarray(np.linalg.norm(self.values.astype(np.float64), axis=1))
 
     @property
     def digest(self) -> str:
+        """A hash of the values alone."""
         return storage.digest(self.values.tolist())
 
     @property
@@ -60,6 +75,7 @@ class Tokens:
         return any(step.get("contaminated") for step in self.history)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file atomically, with all other fields as its metadata."""
         metadata = {name: getattr(self, name) for name in _TEXT_FIELDS} | {
             "format_version": str(FORMAT_VERSION),
             "history": json.dumps(self.history),
@@ -78,8 +94,7 @@ class Tokens:
         content = storage.read_limited(file, limits.MAX_TOKENS_FILE_BYTES, "the tokens file")
         try:
             values = safetensors.numpy.load(content)["tokens"]
-            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            metadata = header.get("__metadata__") or {}
+            metadata = _read_metadata(content)
             version = int(metadata.get("format_version", FORMAT_VERSION))
             history = tuple(dict(step) for step in json.loads(metadata.get("history", "[]")))
         except (safetensors.SafetensorError, KeyError, ValueError, TypeError) as error:
@@ -89,9 +104,16 @@ class Tokens:
             ) from error
         if version > FORMAT_VERSION or metadata.get("layout", "") not in ("", *LAYOUTS):
             raise DtjaxError(f"{file} was written by a newer dtjax; upgrade dtjax")
-        rows = frozenset(metadata.get("trained_rows", "").split())
+        trained_rows = frozenset(metadata.get("trained_rows", "").split())
         texts = {name: metadata.get(name, "") for name in _TEXT_FIELDS}
         try:
-            return cls(values, history=history, trained_rows=rows, **texts)
+            return cls(values, history=history, trained_rows=trained_rows, **texts)
         except DtjaxError as error:
             raise DtjaxError(f"{file}: {error}") from error
+
+
+def _read_metadata(content: bytes) -> dict[str, str]:
+    """A safetensors file starts with the length of its JSON header, in 8 bytes."""
+    header_length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + header_length])
+    return header.get("__metadata__") or {}
