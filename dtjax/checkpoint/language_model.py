@@ -1,7 +1,8 @@
-"""A checkpoint made ready to run. Its weights load on first use, so cached work never pays."""
+"""A checkpoint made ready to run."""
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 
@@ -9,30 +10,54 @@ from dtjax.base import clock, progress, storage
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.model.config import ModelConfig
 from dtjax.model.weights import Params
 from dtjax.runtime.device import device_plan
 from dtjax.runtime.sharding import place
 
+# Stored runs are keyed by a digest of the config as release 0.1.0 wrote it: under these names, and
+# without the model type of the families that it knew.
+_RELEASED_NAMES = {
+    "num_layers": "layers",
+    "num_heads": "heads",
+    "num_kv_heads": "kv_heads",
+    "context_length": "context",
+}
+_RELEASED_MODEL_TYPES = ("llama", "qwen2")
+
 
 class LanguageModel:
+    """A checkpoint with a compute type and a mesh.
+
+    Its weights load on first use, so a command whose results are cached never loads them.
+
+    Attributes:
+        checkpoint: The model's files.
+        config: The checkpoint's config, with the compute type and `remat` filled in.
+        placement: The devices that hold, or will hold, the weights.
+    """
+
     def __init__(
         self,
         checkpoint: Checkpoint,
         settings: ModelSettings,
         devices: DeviceSettings = DeviceSettings(),
     ) -> None:
-        self.checkpoint, dtype = checkpoint, settings.dtype or device_plan(jax.devices()[0]).dtype
-        self.config = dataclasses.replace(checkpoint.config, dtype=dtype, remat=settings.remat)
+        self.checkpoint = checkpoint
+        self.config = config_for_device(checkpoint.config, settings, jax.devices()[0])
         self.placement = place(devices.mesh_sizes, self.config)
 
     @functools.cached_property
     def params(self) -> Params:
-        mesh, heads = self.placement.mesh, self.config.num_kv_heads
-        where = f" onto {self.placement.sizes}" if mesh.size > 1 else ""
-        progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}{where}")
-        if heads % mesh.shape["tensor"]:
+        """The weights, on the devices."""
+        mesh = self.placement.mesh
+        destination = f" onto {self.placement.sizes}" if mesh.size > 1 else ""
+        progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}{destination}")
+        num_kv_heads = self.config.num_kv_heads
+        num_shards = mesh.shape["tensor"]
+        if num_kv_heads % num_shards:
             progress.warn(
-                f"{heads} KV heads do not divide among {mesh.shape['tensor']} tensor shards, so"
+                f"{num_kv_heads} KV heads do not divide among {num_shards} tensor shards, so"
                 " each repeats attention and its cache; move devices to fsdp or data to avoid that"
             )
         started = clock.working_seconds()
@@ -41,16 +66,22 @@ class LanguageModel:
         return params
 
     def unload(self) -> None:
-        """Makes room for another model."""
+        """Frees the weights' memory for another model. They load again if they are used."""
         vars(self).pop("params", None)
 
     @functools.cached_property
     def identity(self) -> str:
-        """All that decides an answer, besides the prompt: weights, config, type and tokenizer."""
-        config = dataclasses.asdict(dataclasses.replace(self.config, remat=False))
-        del config["qkv_bias"]  # the weights imply it, and stored runs are keyed without it
-        for name in ("layers", "heads", "kv_heads"):  # stored runs are keyed by these spellings
-            config[name] = config.pop(f"num_{name}")
-        config["context"] = config.pop("context_length")
-        checkpoint = self.checkpoint
-        return storage.digest(checkpoint.weights_digest, checkpoint.tokenizer_digest(), config)
+        """A digest of all that decides the answer to a prompt: weights, tokenizer and config."""
+        fields = dataclasses.asdict(self.config)
+        fields["remat"] = False  # it changes no result
+        if self.config.model_type in _RELEASED_MODEL_TYPES:
+            del fields["model_type"]
+        config = {_RELEASED_NAMES.get(name, name): value for name, value in fields.items()}
+        weights = self.checkpoint.weights_digest
+        return storage.digest(weights, self.checkpoint.tokenizer_digest(), config)
+
+
+def config_for_device(config: ModelConfig, settings: ModelSettings, device: Any) -> ModelConfig:
+    """Returns `config` with the user's `remat` and compute type, or else the device's type."""
+    dtype = settings.dtype or device_plan(device).dtype
+    return dataclasses.replace(config, dtype=dtype, remat=settings.remat)

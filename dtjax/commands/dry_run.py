@@ -21,7 +21,6 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model
-from dtjax.model.kv_cache import CACHE_AXES, KeyValues, cache_shape
 from dtjax.model.weights import Params, abstract_params
 from dtjax.runtime import hosts
 from dtjax.runtime.device import device_plan, is_out_of_memory, memory_bytes
@@ -29,6 +28,7 @@ from dtjax.runtime.packing import Batch
 from dtjax.runtime.sharding import place
 from dtjax.runtime.topologies import absent_devices
 from dtjax.sampling.decoding import DecodeState, decode, prefill
+from dtjax.sampling.kv_cache import CACHE_AXES, KeyValues, cache_shape
 from dtjax.sampling.scheduler import MIN_LENGTH, MIN_TOKENS, affordable_slots
 from dtjax.study.design import SEEDS
 from dtjax.train.labels import KEPT_TOKENS

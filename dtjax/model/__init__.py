@@ -1,1 +1,1 @@
-"""The frozen language model: files, weights, the Flax decoder and greedy decoding."""
+"""The frozen language model: its families, its weights and the decoder."""

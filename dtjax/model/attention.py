@@ -1,147 +1,150 @@
-"""Grouped-query attention: within packed rows, and from one new token to a cache."""
+"""Grouped-query attention within packed rows, with a backward pass like FlashAttention's.
+
+The einsum subscripts are b for rows, k for KV heads, g for the query heads in a KV head's group,
+q for queries, t for keys and h for a head's dimensions.
+"""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.kv_cache import Past, read_slots
 from dtjax.runtime.device import DevicePlan, einsum
 
-_MASKED = -1e30
-KEPT = "kept"  # the name of values that the backward pass does not compute again
+MASKED_SCORE = -1e30
+SAVED_FOR_BACKWARD = "saved_for_backward"  # names the values that are never recomputed
+
+# How a layer attends: (queries, keys, values, the layer's number, the plan) to outputs, with the
+# shapes of `_attend_in_rows`. It must be a pytree, such as a `jax.tree_util.Partial`.
+Attention = Callable[[Array, Array, Array, Array, DevicePlan], Array]
 
 
-def segment_mask(segment_ends: Int[Array, "rows width"]) -> Bool[Array, "rows width width"]:
-    column = jnp.arange(segment_ends.shape[1])
-    return (column <= column[:, None]) & (column[:, None] < segment_ends[:, None, :])
+def packed_attention(segment_ends: Int[Array, "rows columns"]) -> Attention:
+    """Returns the attention of packed rows.
+
+    Column i attends to column j exactly when `j <= i < segment_ends[j]`.
+    """
+    key_column = jnp.arange(segment_ends.shape[1])
+    query_column = key_column[:, None]
+    mask = (key_column <= query_column) & (query_column < segment_ends[:, None, :])
+    return jax.tree_util.Partial(_attend_in_rows, mask)
 
 
-def attend_packed(
-    q: Float[Array, "rows width kv group head"],
-    k: Float[Array, "rows width kv head"],
-    v: Float[Array, "rows width kv head"],
-    mask: Bool[Array, "rows width width"],
+def _attend_in_rows(
+    mask: Bool[Array, "rows columns columns"],
+    queries: Float[Array, "rows columns kv group head"],
+    keys: Float[Array, "rows columns kv head"],
+    values: Float[Array, "rows columns kv head"],
+    layer: Int[Array, ""],
     plan: DevicePlan,
-) -> Float[Array, "rows width kv group head"]:
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    return _attend(plan, q, k, v, mask).swapaxes(1, 2)
+) -> Float[Array, "rows columns kv group head"]:
+    del layer  # all layers attend alike
+    output = _attend(plan, queries.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2), mask)
+    return output.swapaxes(1, 2)
 
 
-def _query_blocks(plan: DevicePlan, width: int) -> list[slice]:
-    """A block of queries needs no key after it, which saves up to half of the work."""
-    size = max(plan.query_block, width // 8)
-    return [slice(start, min(start + size, width)) for start in range(0, width, size)]
+class _Residuals(NamedTuple):
+    """What the backward pass needs. The attention weights, which are large, are not among it."""
 
-
-def _scores(
-    q: Array, k: Array, mask: Array, block: slice
-) -> Float[Array, "rows kv block group keys"]:
-    scores = einsum(
-        "bkqgh,bkth->bkqgt",
-        q[:, :, block],
-        k[:, :, : block.stop],
-        preferred_element_type=jnp.float32,
-    )
-    return jnp.where(mask[:, None, block, None, : block.stop], scores, _MASKED)
-
-
-def _attend_forward(
-    plan: DevicePlan, q: Array, k: Array, v: Array, mask: Array
-) -> tuple[Array, tuple[Array, ...]]:
-    outputs, log_totals = [], []
-    for block in _query_blocks(plan, q.shape[2]):
-        scores = _scores(q, k, mask, block)
-        peak = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - peak)
-        total = weights.sum(-1, keepdims=True)
-        mixed = einsum("bkqgt,bkth->bkqgh", weights.astype(v.dtype), v[:, :, : block.stop])
-        outputs.append((mixed / total).astype(v.dtype))
-        log_totals.append(peak + jnp.log(total))
-    output, log_total = (
-        checkpoint_name(jnp.concatenate(x, 2), KEPT) for x in (outputs, log_totals)
-    )
-    return output, (q, k, v, mask, output, log_total)
-
-
-def _attend_backward(
-    plan: DevicePlan, kept: tuple[Array, ...], d_output: Array
-) -> tuple[Array, Array, Array, None]:
-    """As in FlashAttention: the weights are made again from their logged totals, never stored."""
-    q, k, v, mask, output, log_total = kept
-    expected = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
-    d_q, d_k, d_v = [], jnp.zeros_like(k.mT), jnp.zeros_like(v.mT)
-
-    def add_over_queries(total: Array, small: Array, large: Array) -> Array:
-        # Transposing the small operand spares the large one.
-        small = jax.lax.optimization_barrier(jnp.moveaxis(small, -1, 2))
-        part = einsum("bkhqg,bkqgt->bkht", small, large.astype(small.dtype))
-        return total + jnp.pad(part, [(0, 0)] * 3 + [(0, total.shape[-1] - part.shape[-1])])
-
-    for block in _query_blocks(plan, q.shape[2]):
-        weights = jnp.exp(_scores(q, k, mask, block) - log_total[:, :, block])
-        d_weights = einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], v[:, :, : block.stop])
-        d_scores = (weights * (d_weights - expected[:, :, block])).astype(q.dtype)
-        d_q.append(einsum("bkqgt,bkth->bkqgh", d_scores, k[:, :, : block.stop]))
-        d_k = add_over_queries(d_k, q[:, :, block], d_scores)
-        d_v = add_over_queries(d_v, d_output[:, :, block], weights)
-    return jnp.concatenate(d_q, 2), d_k.mT, d_v.mT, None
+    queries: Array
+    keys: Array
+    values: Array
+    mask: Array
+    output: Array
+    log_normalizer: Array
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
     plan: DevicePlan,
-    q: Float[Array, "rows kv width group head"],
-    k: Float[Array, "rows kv width head"],
-    v: Float[Array, "rows kv width head"],
-    mask: Bool[Array, "rows width width"],
-) -> Float[Array, "rows kv width group head"]:
-    return _attend_forward(plan, q, k, v, mask)[0]
+    queries: Float[Array, "rows kv columns group head"],
+    keys: Float[Array, "rows kv columns head"],
+    values: Float[Array, "rows kv columns head"],
+    mask: Bool[Array, "rows columns columns"],
+) -> Float[Array, "rows kv columns group head"]:
+    """Returns softmax(queries @ keys.T) @ values. The queries are already scaled."""
+    output, _ = _attend_forward(plan, queries, keys, values, mask)
+    return output
+
+
+def _attend_forward(
+    plan: DevicePlan, queries: Array, keys: Array, values: Array, mask: Array
+) -> tuple[Array, _Residuals]:
+    outputs = []
+    log_normalizers = []
+    for block in _query_blocks(plan, queries.shape[2]):
+        scores = _masked_scores(queries, keys, mask, block)
+        max_score = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - max_score)
+        normalizer = weights.sum(-1, keepdims=True)
+        visible_values = values[:, :, : block.stop]
+        weighted_sum = einsum("bkqgt,bkth->bkqgh", weights.astype(values.dtype), visible_values)
+        outputs.append((weighted_sum / normalizer).astype(values.dtype))
+        log_normalizers.append(max_score + jnp.log(normalizer))
+    output = checkpoint_name(jnp.concatenate(outputs, 2), SAVED_FOR_BACKWARD)
+    log_normalizer = checkpoint_name(jnp.concatenate(log_normalizers, 2), SAVED_FOR_BACKWARD)
+    return output, _Residuals(queries, keys, values, mask, output, log_normalizer)
+
+
+def _attend_backward(
+    plan: DevicePlan, residuals: _Residuals, d_output: Array
+) -> tuple[Array, Array, Array, None]:
+    """Recomputes each block's weights from the log normalizers, and applies the chain rule.
+
+    Through the softmax, d_scores = weights * (d_weights - sum(weights * d_weights)), and that sum
+    equals the dot product of the output with its gradient.
+    """
+    queries, keys, values, mask, output, log_normalizer = residuals
+    mean_d_weights = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
+    d_queries = []
+    d_keys = jnp.zeros_like(keys.mT)
+    d_values = jnp.zeros_like(values.mT)
+    for block in _query_blocks(plan, queries.shape[2]):
+        scores = _masked_scores(queries, keys, mask, block)
+        weights = jnp.exp(scores - log_normalizer[:, :, block])
+        d_weights = einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], values[:, :, : block.stop])
+        d_scores = weights * (d_weights - mean_d_weights[:, :, block])
+        d_scores = d_scores.astype(queries.dtype)
+        d_queries.append(einsum("bkqgt,bkth->bkqgh", d_scores, keys[:, :, : block.stop]))
+        d_keys = _add_over_queries(d_keys, queries[:, :, block], d_scores)
+        d_values = _add_over_queries(d_values, d_output[:, :, block], weights)
+    return jnp.concatenate(d_queries, 2), d_keys.mT, d_values.mT, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-def attend_cached(
-    q: Float[Array, "rows kv group head"],
-    k: Float[Array, "rows kv head"],
-    v: Float[Array, "rows kv head"],
-    past: Past,
-    layer: Int[Array, ""],
-    plan: DevicePlan,
-) -> Float[Array, "rows kv group head"]:
-    """A running softmax over blocks of the cache: the work follows the lengths, not the shapes."""
-    block = min(plan.key_block, past.slots.shape[1])
-    pools = plan.batch_shards
+def _query_blocks(plan: DevicePlan, num_columns: int) -> list[slice]:
+    """Splits a row's queries. A block needs no key after it, which saves up to half the work."""
+    size = max(plan.query_block, num_columns // 8)
+    return [slice(start, min(start + size, num_columns)) for start in range(0, num_columns, size)]
 
-    def attend_rows(rows: tuple[Array, ...]) -> Array:
-        q, k, v, slots, lengths = (x.reshape(-1, *x.shape[2:]) for x in rows)
 
-        def add_block(index: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            peak, total, mixed = carry
-            where = jax.lax.dynamic_slice_in_dim(slots, index * block, block, 1)
-            keys, values = (
-                jax.lax.collapse(read_slots(part, layer, where.reshape(pools, -1, block)), 0, 2)
-                for part in past.cache
-            )
-            scores = einsum("bkgh,bkth->bkgt", q, keys, preferred_element_type=jnp.float32)
-            visible = index * block + jnp.arange(block) < lengths[:, None]
-            scores = jnp.where(visible[:, None, None], scores, _MASKED)
-            new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            added = einsum("bkgt,bkth->bkgh", weights.astype(v.dtype), values)
-            return new_peak, total * fade + weights.sum(-1, keepdims=True), mixed * fade + added
-
-        own = (q.astype(jnp.float32) * k[:, :, None]).sum(-1, keepdims=True)
-        start = own, jnp.ones_like(own), jnp.broadcast_to(v[:, :, None], q.shape).astype(own.dtype)
-        _, total, mixed = jax.lax.fori_loop(0, -(-lengths.max() // block), add_block, start)
-        return jnp.asarray(mixed / total, v.dtype).reshape(rows[0].shape)
-
-    group = min(plan.attention_rows, len(q) // pools)
-    grouped = tuple(
-        x.reshape(pools, -1, group, *x.shape[1:]).swapaxes(0, 1)
-        for x in (q, k, v, past.slots, past.lengths)
+def _masked_scores(
+    queries: Array, keys: Array, mask: Array, block: slice
+) -> Float[Array, "rows kv block group keys"]:
+    """Scores one block of queries against the keys up to the block's end."""
+    scores = einsum(
+        "bkqgh,bkth->bkqgt",
+        queries[:, :, block],
+        keys[:, :, : block.stop],
+        preferred_element_type=jnp.float32,
     )
-    return jnp.reshape(jax.lax.map(attend_rows, grouped).swapaxes(0, 1), q.shape)
+    return jnp.where(mask[:, None, block, None, : block.stop], scores, MASKED_SCORE)
+
+
+def _add_over_queries(
+    total: Float[Array, "rows kv head columns"],
+    vectors: Float[Array, "rows kv block group head"],
+    weights: Float[Array, "rows kv block group keys"],
+) -> Float[Array, "rows kv head columns"]:
+    """Adds to each key's total the weighted sum of one block's vectors."""
+    # The barrier makes XLA transpose the small operand and not the large one.
+    vectors = jax.lax.optimization_barrier(jnp.moveaxis(vectors, -1, 2))
+    block_total = einsum("bkhqg,bkqgt->bkht", vectors, weights.astype(vectors.dtype))
+    later_keys = total.shape[-1] - block_total.shape[-1]
+    return total + jnp.pad(block_total, [(0, 0), (0, 0), (0, 0), (0, later_keys)])

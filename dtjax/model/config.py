@@ -1,14 +1,15 @@
-"""The shape of a Llama, Qwen2.5 or Falcon3 model, read from its `config.json`."""
+"""The sizes and constants of one model, read from its config.json."""
 
 import dataclasses
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
+from dtjax.model.families import FAMILIES, Family
 
 
 @dataclasses.dataclass(frozen=True)
 class RopeScaling:
-    """Llama 3.1's stretching of the long rotary wavelengths."""
+    """Llama 3.1's stretching of the long rotary wavelengths, under config.json's names."""
 
     factor: float
     low_freq_factor: float
@@ -18,6 +19,27 @@ class RopeScaling:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    """A model's sizes and constants, and how it is to be computed.
+
+    Attributes:
+        model_type: The key of its row in `FAMILIES`.
+        vocab_size: Rows of the embedding table.
+        width: The size of an embedding and of a hidden state; `d` in array shapes.
+        mlp_width: The size of the MLP's inner layer.
+        num_layers: Decoder layers.
+        num_heads: Query heads in a layer.
+        num_kv_heads: Key and value heads in a layer. Each serves a group of query heads.
+        head_dim: The size of one head.
+        context_length: The most positions that the model reads.
+        norm_eps: What RMSNorm adds to the mean square.
+        rope_theta: The base of the rotary frequencies.
+        rope_scaling: How those frequencies are stretched, if they are.
+        tied_head: Whether the output head is the embedding table.
+        dtype: The type of the weights on the device.
+        remat: Whether the backward pass recomputes each layer whole, to save memory.
+    """
+
+    model_type: str
     vocab_size: int
     width: int
     mlp_width: int
@@ -30,64 +52,82 @@ class ModelConfig:
     rope_theta: float
     rope_scaling: RopeScaling | None
     tied_head: bool
-    qkv_bias: bool = False
     dtype: str = "float32"
     remat: bool = False
 
     @property
+    def family(self) -> Family:
+        """The model's architecture."""
+        return FAMILIES[self.model_type]
+
+    @property
     def layer_weights(self) -> int:
-        """In the matrices of all layers."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        return self.num_layers * self.width * (attention + 3 * self.mlp_width)
+        """The number of weights in the matrices of all layers."""
+        attention_rows = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        mlp_rows = 3 * self.mlp_width
+        return self.num_layers * self.width * (attention_rows + mlp_rows)
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one weight."""
         return 4 if self.dtype == "float32" else 2
 
     @property
     def weight_bytes(self) -> int:
-        tables = (1 if self.tied_head else 2) * self.vocab_size * self.width
-        return (self.layer_weights + tables) * self.itemsize
+        """The bytes of all matrices, with the embedding table and the head."""
+        num_tables = 1 if self.tied_head else 2
+        table_weights = num_tables * self.vocab_size * self.width
+        return (self.layer_weights + table_weights) * self.itemsize
 
 
 def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
-    """Reads the spellings of transformers 4 and 5, and refuses what the decoder cannot compute."""
+    """Reads a config.json written by transformers 4 or 5.
 
-    def unsupported(what: str) -> DtjaxError:
-        return DtjaxError(
-            f"{name} {what}, which dtjax does not support; use a Llama, Qwen2.5 or Falcon3 model"
-        )
+    Args:
+        raw: The file's content.
+        name: The model's name, for messages.
 
-    if raw.get("model_type") not in ("llama", "qwen2"):  # Falcon3 calls itself llama
-        raise unsupported(f"is a {raw.get('model_type')!r} model")
-    for feature in ("attention_bias", "mlp_bias", "quantization_config", "use_sliding_window"):
-        if raw.get(feature):
-            raise unsupported(f"sets {feature}")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise unsupported(f"uses the activation {raw['hidden_act']!r}")
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    Returns:
+        The model's config, in float32.
+
+    Raises:
+        DtjaxError: A field is missing, or the model needs what the decoder does not compute.
+    """
+    model_type = raw.get("model_type")
+    family = FAMILIES.get(str(model_type))
+    if family is None:
+        raise _unsupported(name, f"is a {model_type!r} model")
+
+    settings = {**family.config_defaults, **raw}
+    for setting in family.refused_settings:
+        if settings.get(setting):
+            raise _unsupported(name, f"sets {setting}")
+    if settings["hidden_act"] != family.activation:
+        raise _unsupported(name, f"uses the activation {settings['hidden_act']!r}")
+
+    # transformers 4 writes rope_scaling and type; transformers 5, rope_parameters and rope_type.
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     rope_kind = rope.get("rope_type", rope.get("type", "default"))
-    if rope_kind not in ("default", "llama3"):
-        raise unsupported(f"uses {rope_kind!r} RoPE")
+    if rope_kind not in family.rope_kinds:
+        raise _unsupported(name, f"uses {rope_kind!r} RoPE")
+
     try:
-        heads = raw["num_attention_heads"]
-        scaling = None
-        if rope_kind == "llama3":
-            scaling = RopeScaling(*(rope[f.name] for f in dataclasses.fields(RopeScaling)))
-        return ModelConfig(
-            vocab_size=raw["vocab_size"],
-            width=raw["hidden_size"],
-            mlp_width=raw["intermediate_size"],
-            num_layers=raw["num_hidden_layers"],
-            num_heads=heads,
-            num_kv_heads=raw.get("num_key_value_heads") or heads,
-            head_dim=raw.get("head_dim") or raw["hidden_size"] // heads,
-            context_length=raw.get("max_position_embeddings", 2048),
-            norm_eps=raw.get("rms_norm_eps", 1e-6),
-            rope_theta=float(rope.get("rope_theta", raw.get("rope_theta", 10_000))),
-            rope_scaling=scaling,
-            tied_head=raw.get("tie_word_embeddings", False),
-            qkv_bias=raw["model_type"] == "qwen2",
-        )
+        fields = {field: settings[key] for field, key in family.config_fields.items()}
+        fields["rope_scaling"] = _rope_scaling(rope) if rope_kind == "llama3" else None
     except KeyError as error:
         raise DtjaxError(f"the config.json of {name} lacks {error}; restore that file") from error
+    fields["rope_theta"] = float(rope.get("rope_theta", fields["rope_theta"]))
+    fields["num_kv_heads"] = fields["num_kv_heads"] or fields["num_heads"]
+    fields["head_dim"] = fields["head_dim"] or fields["width"] // fields["num_heads"]
+    return ModelConfig(model_type=family.model_type, **fields)
+
+
+def _rope_scaling(rope: dict[str, Any]) -> RopeScaling:
+    names = [field.name for field in dataclasses.fields(RopeScaling)]
+    return RopeScaling(**{name: rope[name] for name in names})
+
+
+def _unsupported(name: str, reason: str) -> DtjaxError:
+    supported = [model for family in FAMILIES.values() for model in family.model_names]
+    choices = f"{', '.join(supported[:-1])} or {supported[-1]}"
+    return DtjaxError(f"{name} {reason}, which dtjax does not support; use a {choices} model")

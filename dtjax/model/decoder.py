@@ -1,149 +1,218 @@
-"""The decoder of Llama, Qwen2.5 and Falcon3. The same layers score, train and decode."""
+"""The decoder, in three steps that the loss, prefill, decoding and labelling all share.
 
+    ids ── embed ──▶ embeddings ── run ──▶ hidden states ── unembed ──▶ logits
+
+In array shapes, `d` is the model's width, `k` the number of soft tokens, and `rows columns` the
+shape of a batch.
+"""
+
+from typing import NamedTuple
+
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from dtjax.model.attention import KEPT, attend_cached, attend_packed, segment_mask
+from dtjax.model.attention import SAVED_FOR_BACKWARD, Attention, packed_attention
 from dtjax.model.config import ModelConfig
-from dtjax.model.kv_cache import KeyValues, Past
-from dtjax.model.products import from_bits, project, rows_of
+from dtjax.model.products import from_bits, project, take_rows
+from dtjax.model.rope import Rotation, rotate, rotation_at
 from dtjax.model.weights import Params
 from dtjax.runtime.device import einsum
 from dtjax.runtime.packing import Batch
 from dtjax.runtime.sharding import Placement
 
-Rotation = tuple[Float[Array, "rows width 1 half"], Float[Array, "rows width 1 half"]]
-# What a token may attend to: others in its packed row, or its row's past in the cache.
-Context = Bool[Array, "rows width width"] | Past
-# For the backward pass, keeping more than the projections costs more than recomputing it.
-_KEEP_PROJECTIONS = jax.checkpoint_policies.save_from_both_policies(
+# For the backward pass, saving more than the projections costs more than recomputing it.
+_SAVE_PROJECTIONS = jax.checkpoint_policies.save_from_both_policies(
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    jax.checkpoint_policies.save_only_these_names(KEPT),
+    jax.checkpoint_policies.save_only_these_names(SAVED_FOR_BACKWARD),
 )
 
 
-def rms_norm(x: Float[Array, "... d"], gain: Float[Array, " d"], eps: float) -> Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + eps)).astype(
-        x.dtype
-    ) * gain
+class KeyValues(NamedTuple):
+    """The keys and values of some tokens in all layers, grouped by the shards of the batch."""
 
-
-def rope_frequencies(config: ModelConfig) -> Float[np.ndarray, " half"]:
-    frequencies = config.rope_theta ** (-np.arange(0, config.head_dim, 2) / config.head_dim)
-    if scaling := config.rope_scaling:
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
-        band = scaling.high_freq_factor - scaling.low_freq_factor
-        kept = np.clip((turns - scaling.low_freq_factor) / band, 0, 1)
-        frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
-    return np.asarray(frequencies, np.float32)
-
-
-def rotate(x: Float[Array, "rows width heads head"], rotation: Rotation) -> Array:
-    cos, sin = rotation
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
-
-
-class Layer(nn.Module):
-    config: ModelConfig
-    placement: Placement
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "rows width d"], index: Array, rotation: Rotation, context: Context
-    ) -> tuple[Float[Array, "rows width d"], KeyValues]:
-        c, plan, constrain = self.config, self.placement.plan, self.placement.constrain
-        rows, width, d = x.shape
-
-        def weight(name: str, *shape: int) -> Array:
-            init = nn.initializers.ones if len(shape) == 1 else nn.initializers.normal(0.02)
-            return from_bits(self.param(name, init, shape, c.dtype))
-
-        def linear(name: str, h: Array, size: int, axis: str | None) -> Array:
-            return constrain(project(h, weight(name, size, h.shape[-1]), plan), "batch", None, axis)
-
-        def heads(name: str, h: Array, count: int) -> Float[Array, "rows width count head"]:
-            projected = linear(name, h, count * c.head_dim, "heads")
-            if c.qkv_bias:
-                projected += weight(f"{name}_bias", count * c.head_dim)
-            return projected.reshape(rows, width, count, -1)
-
-        h = rms_norm(x, weight("attention_norm", d), c.norm_eps)
-        q = rotate(heads("query", h, c.num_heads), rotation) * c.head_dim**-0.5
-        q = q.reshape(rows, width, c.num_kv_heads, -1, c.head_dim)
-        k, v = rotate(heads("key", h, c.num_kv_heads), rotation), heads("value", h, c.num_kv_heads)
-        q, k, v = (constrain(part, "batch", None, "heads") for part in (q, k, v))
-        if isinstance(context, Past):
-            mixed = attend_cached(q[:, 0], k[:, 0], v[:, 0], context, index, plan)
-        else:
-            mixed = attend_packed(q, k, v, context, plan)
-        x += linear("out", mixed.reshape(rows, width, -1), d, None)
-
-        h = rms_norm(x, weight("mlp_norm", d), c.norm_eps)
-        gate, up = (linear(name, h, c.mlp_width, "mlp") for name in ("gate", "up"))
-        x += linear("down", nn.silu(gate) * up, d, None)
-        by_pool = (plan.batch_shards, -1, c.num_kv_heads, c.head_dim)
-        return x, KeyValues(*(part.reshape(by_pool).swapaxes(1, 2) for part in (k, v)))
-
-
-class Decoder(nn.Module):
-    """Embeddings to final hidden states, with the keys and values of the tokens it was given."""
-
-    config: ModelConfig
-    placement: Placement
-
-    @nn.compact
-    def __call__(
-        self, x: Float[Array, "rows width d"], positions: Int[Array, "rows width"], context: Context
-    ) -> tuple[Float[Array, "rows width d"], KeyValues]:
-        c = self.config
-        angles = positions[..., None, None] * rope_frequencies(c)
-        layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False, policy=None if c.remat else _KEEP_PROJECTIONS),
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast),
-            check_constancy_invariants=False,
-        )(c, self.placement, name="layers")
-        x = self.placement.constrain(x, "batch")
-        x, fresh = layers(x, jnp.arange(c.num_layers), (jnp.cos(angles), jnp.sin(angles)), context)
-        gain = self.param("final_norm", nn.initializers.ones, (c.width,), c.dtype)
-        return rms_norm(x, gain, c.norm_eps), fresh
-
-
-def run_decoder(
-    params: Params, x: Float[Array, "rows width d"], positions: Array, context: Context
-) -> tuple[Float[Array, "rows width d"], KeyValues]:
-    output = Decoder(params.config, params.placement).apply(
-        {"params": params.decoder}, x, positions, context
-    )
-    return output  # type: ignore[return-value]
-
-
-def read_batch(
-    params: Params, tokens: Float[Array, "k d"], batch: Batch
-) -> tuple[Float[Array, "rows width d"], KeyValues]:
-    """Runs packed rows, with `tokens` wherever the batch has negative ids."""
-    ids, positions, segment_ends = map(jnp.asarray, batch)
-    words = rows_of(params.embedding, jnp.maximum(ids, 0), params.placement.plan)
-    # A one-hot product, because a gather's gradient is a scatter, which GPUs add in any order.
-    chosen = jax.nn.one_hot(-1 - ids, len(tokens), dtype=tokens.dtype)
-    soft = einsum("...k,kd->...d", chosen, tokens).astype(words.dtype)
-    x = jnp.where(ids[..., None] < 0, soft, words)
-    return run_decoder(params, x, positions, segment_mask(segment_ends))
-
-
-def unembed(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
-    return project(hidden, params.head, params.placement.plan, jnp.float32)
+    keys: Float[Array, "layers shards kv tokens head"]
+    values: Float[Array, "layers shards kv tokens head"]
 
 
 @jax.jit
 def forward(
     params: Params, tokens: Float[Array, "k d"], batch: Batch
-) -> Float[Array, "rows width vocab"]:
-    """Next-token logits at every column."""
-    return unembed(params, read_batch(params, tokens, batch)[0])
+) -> Float[Array, "rows columns vocab"]:
+    """Returns the next-token logits at every column of a batch.
+
+    Args:
+        params: The frozen weights.
+        tokens: The soft tokens, which stand wherever the batch has negative ids.
+        batch: Packed rows.
+    """
+    hidden, _ = run_packed(params, tokens, batch)
+    return unembed(params, hidden)
+
+
+def run_packed(
+    params: Params, tokens: Float[Array, "k d"], batch: Batch
+) -> tuple[Float[Array, "rows columns d"], KeyValues]:
+    """Embeds packed rows and runs them. Takes what `forward` does, and returns what `run` does."""
+    chex.assert_shape(tokens, (None, params.config.width))
+    chex.assert_rank(batch.ids, 2)
+    chex.assert_equal_shape(batch)
+    embeddings = embed(params, jnp.asarray(batch.ids), tokens)
+    attention = packed_attention(jnp.asarray(batch.segment_ends))
+    return run(params, embeddings, jnp.asarray(batch.positions), attention)
+
+
+def embed(
+    params: Params, ids: Int[Array, "..."], tokens: Float[Array, "k d"] | None = None
+) -> Float[Array, "... d"]:
+    """Returns the embedding of each id.
+
+    Args:
+        params: The frozen weights.
+        ids: Ids of the vocabulary. With `tokens`, the id -1 - i stands for soft token i.
+        tokens: The soft tokens, if there are any.
+    """
+    embeddings = take_rows(params.embedding, jnp.maximum(ids, 0), params.placement.plan)
+    if tokens is None:
+        return embeddings
+    # A one-hot product, because a gather's gradient is a scatter, which GPUs add in any order.
+    one_hot = jax.nn.one_hot(-1 - ids, len(tokens), dtype=tokens.dtype)
+    soft_embeddings = einsum("...k,kd->...d", one_hot, tokens).astype(embeddings.dtype)
+    return jnp.where(ids[..., None] < 0, soft_embeddings, embeddings)
+
+
+def run(
+    params: Params,
+    embeddings: Float[Array, "rows columns d"],
+    positions: Int[Array, "rows columns"],
+    attention: Attention,
+) -> tuple[Float[Array, "rows columns d"], KeyValues]:
+    """Runs all layers and the final norm.
+
+    Args:
+        params: The frozen weights.
+        embeddings: What `embed` returned.
+        positions: Each token's position in its sequence.
+        attention: What the tokens attend to: their packed row, or a cache.
+
+    Returns:
+        The final hidden states, and these tokens' keys and values.
+    """
+    decoder = Decoder(params.config, params.placement)
+    outputs = decoder.apply({"params": params.decoder}, embeddings, positions, attention)
+    return outputs  # type: ignore[return-value]
+
+
+def unembed(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
+    """Returns the next-token logits of final hidden states, in float32."""
+    return project(hidden, params.head, params.placement.plan, jnp.float32)
+
+
+class Decoder(nn.Module):
+    """The layers and the final norm, as a Flax module. `run` applies it."""
+
+    config: ModelConfig
+    placement: Placement
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "rows columns d"],
+        positions: Int[Array, "rows columns"],
+        attention: Attention,
+    ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
+        config = self.config
+        saved = None if config.remat else _SAVE_PROJECTIONS
+        # A scan compiles one layer, however many the model has.
+        layers = nn.scan(
+            nn.remat(Layer, prevent_cse=False, policy=saved),
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast, nn.broadcast),
+            check_constancy_invariants=False,
+        )(config, self.placement, name="layers")
+
+        rotation = rotation_at(positions, config)
+        x = self.placement.constrain(x, "batch")
+        x, key_values = layers(x, jnp.arange(config.num_layers), rotation, attention)
+        gain = self.param("final_norm", nn.initializers.ones, (config.width,), config.dtype)
+        return rms_norm(x, gain, config.norm_eps), key_values
+
+
+class Layer(nn.Module):
+    """One layer: x += attention(norm(x)), and then x += mlp(norm(x))."""
+
+    config: ModelConfig
+    placement: Placement
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "rows columns d"],
+        layer: Int[Array, ""],
+        rotation: Rotation,
+        attention: Attention,
+    ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
+        config = self.config
+        num_rows, num_columns, _ = x.shape
+
+        normed = self._norm("attention_norm", x)
+        queries = self._heads("query", normed, config.num_heads)
+        queries = rotate(queries, rotation) * config.head_dim**-0.5
+        queries = queries.reshape(num_rows, num_columns, config.num_kv_heads, -1, config.head_dim)
+        keys = self._heads("key", normed, config.num_kv_heads)
+        keys = rotate(keys, rotation)
+        values = self._heads("value", normed, config.num_kv_heads)
+
+        queries = self.placement.constrain(queries, "batch", None, "heads")
+        keys = self.placement.constrain(keys, "batch", None, "heads")
+        values = self.placement.constrain(values, "batch", None, "heads")
+        attended = attention(queries, keys, values, layer, self.placement.plan)
+        attended = attended.reshape(num_rows, num_columns, -1)
+        x += self._linear("out", attended, config.width)
+
+        normed = self._norm("mlp_norm", x)
+        gate = self._linear("gate", normed, config.mlp_width, "mlp")
+        up = self._linear("up", normed, config.mlp_width, "mlp")
+        activation = getattr(jax.nn, config.family.activation)
+        x += self._linear("down", activation(gate) * up, config.width)
+
+        return x, KeyValues(self._by_shard(keys), self._by_shard(values))
+
+    def _weight(self, name: str, *shape: int) -> Array:
+        # Flax needs an initializer to check the shape. The values come from a checkpoint.
+        return from_bits(self.param(name, nn.initializers.zeros, shape, self.config.dtype))
+
+    def _norm(self, name: str, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
+        return rms_norm(x, self._weight(name, self.config.width), self.config.norm_eps)
+
+    def _linear(self, name: str, x: Array, size: int, axis: str | None = None) -> Array:
+        """Projects `x` to `size` outputs, which devices share along the logical `axis`."""
+        matrix = self._weight(name, size, x.shape[-1])
+        output = project(x, matrix, self.placement.plan)
+        output = self.placement.constrain(output, "batch", None, axis)
+        if name in self.config.family.biased_projections:
+            output += self._weight(f"{name}_bias", size)
+        return output
+
+    def _heads(self, name: str, x: Array, count: int) -> Float[Array, "rows columns count head"]:
+        output = self._linear(name, x, count * self.config.head_dim, "heads")
+        return output.reshape(*x.shape[:2], count, self.config.head_dim)
+
+    def _by_shard(
+        self, x: Float[Array, "rows columns kv head"]
+    ) -> Float[Array, "shards kv tokens head"]:
+        num_shards = self.placement.plan.batch_shards
+        return x.reshape(num_shards, -1, *x.shape[2:]).swapaxes(1, 2)
+
+
+def rms_norm(
+    x: Float[Array, "... d"], gain: Float[Array, " d"], eps: float
+) -> Float[Array, "... d"]:
+    """Returns gain * x / sqrt(mean(x ** 2) + eps), with the mean taken in float32."""
+    x_float32 = x.astype(jnp.float32)
+    mean_square = jnp.square(x_float32).mean(-1, keepdims=True)
+    normalized = x_float32 * jax.lax.rsqrt(mean_square + eps)
+    return normalized.astype(x.dtype) * gain

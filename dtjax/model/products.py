@@ -1,7 +1,8 @@
-"""Products with the frozen weights, and rows from them.
+"""Matrix products with the frozen weights, and look-ups in them.
 
-A CPU may have instructions for bfloat16 products, but for no other bfloat16 work, and XLA widens a
-whole array there to read a slice of it. So activations stay float32, and slices are taken of bits.
+A CPU may have instructions for bfloat16 products, but it has none for other bfloat16 work, and XLA
+converts a whole array to float32 there in order to read a slice of it. So on a CPU activations stay
+float32, and bfloat16 weights are sliced as raw bits (uint16).
 """
 
 import jax
@@ -13,48 +14,65 @@ from dtjax.runtime.device import DevicePlan, einsum
 
 
 def from_bits(weights: Array) -> Array:
+    """Returns weights that are held as raw bits as bfloat16, and any others as they are."""
     return weights.view(jnp.bfloat16) if weights.dtype == jnp.uint16 else weights
 
 
-def rows_of(
+def take_rows(
     table: Shaped[Array, "vocab d"], ids: Int[Array, "..."], plan: DevicePlan
 ) -> Float[Array, "... d"]:
-    """In the activations' type."""
+    """Returns `table[ids]`, in the type of the activations."""
     if table.dtype == jnp.float32 or not plan.wide_activations:
         return table[ids]
-    return from_bits(table.view(jnp.uint16)[ids]).astype(jnp.float32)
+    bits = table.view(jnp.uint16)[ids]
+    return from_bits(bits).astype(jnp.float32)
 
 
 def project(
-    x: Float[Array, "... a"],
-    matrix: Float[Array, "b a"],
+    x: Float[Array, "... inputs"],
+    matrix: Float[Array, "outputs inputs"],
     plan: DevicePlan,
     dtype: DTypeLike | None = None,
-) -> Float[Array, "... b"]:
+) -> Float[Array, "... outputs"]:
+    """Returns `x @ matrix.T`, computed in the way that is fastest on the device.
+
+    Args:
+        x: The activations.
+        matrix: Frozen weights.
+        plan: The device's plan.
+        dtype: The result's type, where it is to be wider than that of `x`.
+    """
     if x.dtype != matrix.dtype:
         return _rounded_product(x, matrix)
     flat = x.reshape(-1, x.shape[-1])
     if len(flat) > plan.few_tokens:
-        return einsum("...a,ba->...b", x, matrix, preferred_element_type=dtype)
+        return einsum("...i,oi->...o", x, matrix, preferred_element_type=dtype)
     # The CPU's float32 kernel repacks its right operand on each call, so the smaller one goes
     # there. The barriers stop XLA from swapping them back.
-    product = einsum(
-        "ba,an->bn", matrix, jax.lax.optimization_barrier(flat.T), preferred_element_type=dtype
-    )
-    return jnp.reshape(jax.lax.optimization_barrier(product).T, (*x.shape[:-1], -1))
+    columns = jax.lax.optimization_barrier(flat.T)
+    product = einsum("oi,in->on", matrix, columns, preferred_element_type=dtype)
+    product = jax.lax.optimization_barrier(product)
+    return jnp.reshape(product.T, (*x.shape[:-1], -1))
 
 
-def _rounded(subscripts: str, x: Array, matrix: Array) -> Array:
+def _rounded_einsum(subscripts: str, x: Array, matrix: Array) -> Array:
     return einsum(subscripts, x.astype(matrix.dtype), matrix, preferred_element_type=x.dtype)
 
 
 @jax.custom_vjp
-def _rounded_product(x: Float[Array, "... a"], matrix: Float[Array, "b a"]) -> Array:
+def _rounded_product(
+    x: Float[Array, "... inputs"], matrix: Float[Array, "outputs inputs"]
+) -> Array:
     """Rounds `x` to the weights' type, and its gradient too, which autodiff would leave wide."""
-    return _rounded("...a,ba->...b", x, matrix)
+    return _rounded_einsum("...i,oi->...o", x, matrix)
 
 
-_rounded_product.defvjp(
-    lambda x, matrix: (_rounded("...a,ba->...b", x, matrix), matrix),
-    lambda matrix, d_y: (_rounded("...b,ba->...a", d_y, matrix), None),
-)
+def _rounded_product_forward(x: Array, matrix: Array) -> tuple[Array, Array]:
+    return _rounded_einsum("...i,oi->...o", x, matrix), matrix
+
+
+def _rounded_product_backward(matrix: Array, d_output: Array) -> tuple[Array, None]:
+    return _rounded_einsum("...o,oi->...i", d_output, matrix), None
+
+
+_rounded_product.defvjp(_rounded_product_forward, _rounded_product_backward)

@@ -1,6 +1,5 @@
-"""Safetensors to Flax params, each device's share read straight from the files."""
+"""The frozen weights as one pytree."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,15 @@ from dtjax.runtime.sharding import Placement
 
 @flax.struct.dataclass
 class Params:
-    """The frozen weights. Matrices are [out, in], and those of the layers are stacked."""
+    """The frozen weights, with the static facts that are needed to run them.
+
+    Attributes:
+        config: The model's sizes and constants.
+        placement: The devices that hold the weights.
+        embedding: The embedding table.
+        decoder: The Flax params of `Decoder`. Each of the layers' tensors is stacked over layers.
+        untied_head: The output head, or None where `embedding` serves as the head.
+    """
 
     config: ModelConfig = flax.struct.field(pytree_node=False)
     placement: Placement = flax.struct.field(pytree_node=False)
@@ -26,43 +33,55 @@ class Params:
 
     @property
     def head(self) -> Float[Array, "vocab d"]:
+        """The matrix that turns hidden states into logits."""
         return self.embedding if self.untied_head is None else self.untied_head
 
     @property
     def bytes_per_device(self) -> int:
-        return sum(
-            math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-            for leaf in jax.tree.leaves(self)
-        )
+        """The size of one device's share of the weights."""
+        total = 0
+        for leaf in jax.tree.leaves(self):
+            shard_shape = leaf.sharding.shard_shape(leaf.shape)
+            total += math.prod(shard_shape) * leaf.dtype.itemsize
+        return total
 
 
 def build_params(
-    config: ModelConfig, placement: Placement, make: Callable[[Stored, str], Any]
+    config: ModelConfig, placement: Placement, make_array: Callable[[Stored, str], Any]
 ) -> Params:
-    """`make` gets each tensor's description and type. Stacks have the layer as first axis."""
-    # What is sliced is held as bits, where `products` says that it must be.
-    narrow = config.dtype != placement.plan.activations(config.dtype)
-    sliced = "uint16" if narrow else config.dtype
-    table = functools.partial(
-        Stored, shape=(config.vocab_size, config.width), axes=("vocab", "width")
-    )
-    layers = {
-        name: make(Stored(key, (config.num_layers, *shape), (None, *axes)), sliced)
-        for name, (key, shape, axes) in layer_tensors(config).items()
-    }
-    final_norm = make(Stored(FINAL_NORM, (config.width,)), config.dtype)
-    head = table(EMBEDDING if config.tied_head else HEAD)
-    return Params(
-        config=config,
-        placement=placement,
-        embedding=make(table(EMBEDDING), sliced),
-        decoder={"layers": layers, "final_norm": final_norm},
-        untied_head=None if config.tied_head and not narrow else make(head, config.dtype),
-    )
+    """Assembles the weights of a model, one array at a time.
+
+    Args:
+        config: The model's config.
+        placement: The devices that are to hold the weights.
+        make_array: Makes one array from its description and the name of its type. The layers'
+            tensors are described with the layer as their first axis.
+    """
+    # Arrays that get sliced are held as raw bits where `products` explains that they must be.
+    held_as_bits = config.dtype != placement.plan.activations(config.dtype)
+    sliced_dtype = "uint16" if held_as_bits else config.dtype
+
+    layers = {}
+    for name, tensor in layer_tensors(config).items():
+        stacked = Stored(tensor.key, (config.num_layers, *tensor.shape), (None, *tensor.axes))
+        layers[name] = make_array(stacked, sliced_dtype)
+    final_norm = make_array(Stored(FINAL_NORM, (config.width,)), config.dtype)
+
+    table = Stored(EMBEDDING, (config.vocab_size, config.width), ("vocab", "width"))
+    embedding = make_array(table, sliced_dtype)
+    if not config.tied_head:
+        head = make_array(table._replace(key=HEAD), config.dtype)
+    elif held_as_bits:
+        head = make_array(table, config.dtype)  # a product needs the table as floats
+    else:
+        head = None
+    return Params(config, placement, embedding, {"layers": layers, "final_norm": final_norm}, head)
 
 
 def abstract_params(config: ModelConfig, placement: Placement) -> Params:
-    """Shapes and shardings alone, for compiling ahead of time."""
-    return build_params(
-        config, placement, lambda t, held_as: placement.abstract(t.shape, held_as, t.axes)
-    )
+    """Returns weights that have shapes and shardings but no values, to compile ahead of time."""
+
+    def describe(tensor: Stored, dtype: str) -> jax.ShapeDtypeStruct:
+        return placement.abstract(tensor.shape, dtype, tensor.axes)
+
+    return build_params(config, placement, describe)

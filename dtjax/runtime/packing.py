@@ -3,9 +3,17 @@
 The attacks on one task differ only at the end of the prompt, and every prompt starts with the same
 tokens. A row lists the nodes of such a tree depth first. The segment of a column is its subtree:
 column i attends to column j exactly when `j <= i < segment_ends[j]`.
+
+The sequences (7, 8, 9) and (7, 8, 5, 6) make this row:
+
+    ids           7  8  9  5  6
+    positions     0  1  2  2  3
+    segment_ends  5  5  3  5  5
 """
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,119 +24,195 @@ from dtjax.runtime.device import DevicePlan
 
 Ids = tuple[int, ...]
 
+_MAX_OPEN_ROWS = 256  # how many rows are searched for space; a bound keeps packing linear
+
 
 class Batch(NamedTuple):
-    ids: Int[Array | np.ndarray, "rows width"]  # -1 - i stands for soft token i
-    positions: Int[Array | np.ndarray, "rows width"]
-    segment_ends: Int[Array | np.ndarray, "rows width"]
+    """Packed rows, as the decoder reads them.
+
+    Attributes:
+        ids: The token in each column. The id -1 - i stands for soft token i.
+        positions: That token's position in its sequence.
+        segment_ends: The first later column that does not attend to this one.
+    """
+
+    ids: Int[Array | np.ndarray, "rows columns"]
+    positions: Int[Array | np.ndarray, "rows columns"]
+    segment_ends: Int[Array | np.ndarray, "rows columns"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Pack:
+    """A batch, and where its sequences are in it.
+
+    Attributes:
+        batch: The packed rows.
+        places: For each sequence in the pack, by its index among those given to `pack`, the
+            indices of its tokens in the flattened batch.
+    """
+
     batch: Batch
-    # For each sequence in the pack, by its index, where its tokens are in the flattened batch.
     places: dict[int, Int[np.ndarray, " length"]]
 
 
+@dataclasses.dataclass
+class _Tree:
+    """Sequences that go into one row."""
+
+    indices: list[int]  # of the sequences
+    size: int  # the columns that they need
+
+
+def pack(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
+    """Packs sequences into batches of a few shapes.
+
+    Args:
+        sequences: The token ids of each sequence.
+        plan: The device's plan. Rows are `plan.row_width` wide, unless they hold less or one
+            sequence needs more.
+
+    Returns:
+        Packs that hold each sequence once, those with the widest rows first.
+    """
+    trees = _group_by_prefix(sequences, plan.row_width)
+    rows = _fill_rows(sequences, trees, plan)
+    rows_by_width = _group_by_width(rows, plan)
+
+    packs = []
+    for width in sorted(rows_by_width, reverse=True):
+        # Where rows are wider than planned, a pack has fewer of them.
+        rows_per_shard = plan.rows_per_pack * plan.row_width // max(width, plan.row_width)
+        rows_per_pack = plan.batch_shards * max(1, rows_per_shard)
+        same_width = rows_by_width[width]
+        for start in range(0, len(same_width), rows_per_pack):
+            pack_rows = same_width[start : start + rows_per_pack]
+            packs.append(_lay_out(sequences, pack_rows, width, plan.batch_shards))
+    return packs
+
+
 def with_soft_tokens(count: int, ids: Sequence[int]) -> Ids:
+    """Returns `ids` after the ids -1, -2, ... that stand for `count` soft tokens."""
     return (*range(-1, -1 - count, -1), *ids)
 
 
+def empty_batch(num_rows: int, num_columns: int) -> Batch:
+    """Returns a batch of padding on the host. Each column attends only to itself."""
+    ids = np.zeros((num_rows, num_columns), np.int32)
+    positions = np.zeros((num_rows, num_columns), np.int32)
+    next_column = np.arange(1, num_columns + 1, dtype=np.int32)
+    return Batch(ids, positions, segment_ends=np.tile(next_column, (num_rows, 1)))
+
+
 def bucket(size: int, smallest: int) -> int:
-    """The first of 1, 2, 3, 4, 6, 8, 12, 16... times `smallest` that holds `size`."""
+    """Rounds `size` up to 1, 2, 3, 4, 6, 8, 12, 16... times `smallest`, so few shapes compile."""
     power = smallest
     while 2 * power < size:
         power *= 2
     if size <= power:
         return power
-    return power * 3 // 2 if power > smallest and 2 * size <= 3 * power else 2 * power
-
-
-def pack(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
-    """Rows are as wide as the plan says, unless they hold less or one sequence needs more."""
-    row_width, shards = plan.row_width, plan.batch_shards
-    families = sorted(_families(sequences, row_width), key=lambda family: -family.size)
-    capacity = min(row_width, -(-sum(family.size for family in families) // shards))
-    rows: list[_Row] = []
-    open_rows: list[_Row] = []
-    for family in families:
-        home = next((row for row in open_rows if row.size + family.size <= capacity), None)
-        if home is None:
-            rows.append(family)
-            open_rows = [*open_rows[-255:], family]  # a bounded search keeps packing linear
-        else:
-            home.members += family.members
-            home.size = tree_size([sequences[i] for i in home.members])
-    # Shards work side by side, so a narrow row is better off among wide ones than alone.
-    least = max((r.size for r in rows if r.size <= row_width and shards > 1), default=0)
-    by_width: dict[int, list[_Row]] = {}
-    for row in rows:
-        fitted = max(2, -(-max(row.size, least) // plan.row_step)) * plan.row_step
-        width = fitted if row.size <= row_width else bucket(row.size, row_width)
-        by_width.setdefault(width, []).append(row)
-    packs = []
-    for width, alike in sorted(by_width.items(), reverse=True):
-        height = shards * max(1, plan.rows_per_pack * row_width // max(width, row_width))
-        for start in range(0, len(alike), height):
-            packs.append(_lay_out(sequences, alike[start : start + height], width, shards))
-    return packs
-
-
-@dataclasses.dataclass
-class _Row:
-    members: list[int]
-    size: int
-
-
-def _shared_length(a: Ids, b: Ids) -> int:
-    return next(
-        (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
-    )
+    if power > smallest and 2 * size <= 3 * power:
+        return power * 3 // 2
+    return 2 * power
 
 
 def tree_size(sequences: list[Ids]) -> int:
-    """Tokens to compute, when equal starts are computed once."""
-    ordered = sorted(sequences)
-    return sum(len(b) - _shared_length(a, b) for a, b in zip([(), *ordered], ordered, strict=False))
+    """Returns how many tokens the sequences have, when a shared prefix counts once."""
+    size = 0
+    for previous, sequence in itertools.pairwise([(), *sorted(sequences)]):
+        size += len(sequence) - _shared_length(previous, sequence)
+    return size
 
 
-def _families(sequences: Sequence[Ids], row_width: int) -> list[_Row]:
-    """Runs of sorted sequences that share so much that they belong in one row."""
-    families: list[_Row] = []
-    common = _shared_length(min(sequences), max(sequences)) if sequences else 0
+def _shared_length(first: Ids, second: Ids) -> int:
+    """The length of the longest common prefix."""
+    for position, (first_id, second_id) in enumerate(zip(first, second, strict=False)):
+        if first_id != second_id:
+            return position
+    return min(len(first), len(second))
+
+
+def _group_by_prefix(sequences: Sequence[Ids], row_width: int) -> list[_Tree]:
+    """Groups sequences that share so much that they belong in one row.
+
+    In sorted order, a sequence joins the one before it if they share a quarter of the shorter one,
+    not counting the prefix that all sequences have.
+    """
+    shared_by_all = _shared_length(min(sequences), max(sequences)) if sequences else 0
+    trees: list[_Tree] = []
     previous: Ids = ()
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
         shared = _shared_length(previous, sequence)
-        related = families and 4 * (shared - common) >= min(len(previous), len(sequence)) - common
-        size = families[-1].size + len(sequence) - shared if related else 0
-        # A long prompt needs a wide row anyway, and its relatives may as well share it.
-        if related and size <= max(row_width, 2 * shared):
-            families[-1].members.append(index)
-            families[-1].size = size
+        shorter = min(len(previous), len(sequence))
+        is_similar = 4 * (shared - shared_by_all) >= shorter - shared_by_all
+        added = len(sequence) - shared
+        # A long prompt needs a wide row anyway, and similar ones may as well share it.
+        size_limit = max(row_width, 2 * shared)
+        if trees and is_similar and trees[-1].size + added <= size_limit:
+            trees[-1].indices.append(index)
+            trees[-1].size += added
         else:
-            families.append(_Row([index], len(sequence)))
+            trees.append(_Tree([index], len(sequence)))
         previous = sequence
-    return families
+    return trees
 
 
-def _lay_out(sequences: Sequence[Ids], rows: list[_Row], width: int, shards: int) -> Pack:
-    each = bucket(-(-len(rows) // shards), 1)
-    shape = (shards * each, width)
-    ids, positions = np.zeros(shape, np.int32), np.zeros(shape, np.int32)
-    ends = np.tile(np.arange(1, width + 1, dtype=np.int32), (shape[0], 1))  # padding sees itself
+def _fill_rows(sequences: Sequence[Ids], trees: list[_Tree], plan: DevicePlan) -> list[_Tree]:
+    """Merges trees into rows: the largest first, each into the first row that has space."""
+    total_size = sum(tree.size for tree in trees)
+    # A small job is spread over the shards, and does not fill one row of one shard.
+    capacity = min(plan.row_width, math.ceil(total_size / plan.batch_shards))
+    rows: list[_Tree] = []
+    for tree in sorted(trees, key=lambda tree: -tree.size):
+        for row in rows[-_MAX_OPEN_ROWS:]:
+            if row.size + tree.size <= capacity:
+                row.indices += tree.indices
+                row.size = tree_size([sequences[index] for index in row.indices])
+                break
+        else:
+            rows.append(tree)
+    return rows
+
+
+def _group_by_width(rows: list[_Tree], plan: DevicePlan) -> dict[int, list[_Tree]]:
+    """Rounds each row's size up to a width that is compiled, and groups the rows by it."""
+    min_size = 0
+    if plan.batch_shards > 1:
+        # Shards work side by side, so a narrow row is better off among wide ones than alone.
+        min_size = max((row.size for row in rows if row.size <= plan.row_width), default=0)
+
+    rows_by_width: dict[int, list[_Tree]] = {}
+    for row in rows:
+        if row.size > plan.row_width:
+            width = bucket(row.size, plan.row_width)
+        else:
+            num_steps = math.ceil(max(row.size, min_size) / plan.row_step)
+            width = max(2, num_steps) * plan.row_step
+        rows_by_width.setdefault(width, []).append(row)
+    return rows_by_width
+
+
+def _lay_out(sequences: Sequence[Ids], rows: list[_Tree], width: int, num_shards: int) -> Pack:
+    """Writes rows into one batch, dealing them to the shards in turn."""
+    rows_per_shard = bucket(math.ceil(len(rows) / num_shards), 1)
+    ids, positions, segment_ends = empty_batch(num_shards * rows_per_shard, width)
     places = {}
-    for number, row in enumerate(rows):
-        r = number % shards * each + number // shards  # dealt out in turn
+    for number, tree in enumerate(rows):
+        row_in_shard, shard = divmod(number, num_shards)
+        row = shard * rows_per_shard + row_in_shard
         previous: Ids = ()
-        path, used = np.zeros(0, np.int32), 0
-        for index in sorted(row.members, key=sequences.__getitem__):
+        columns = np.zeros(0, np.int32)  # of the previous sequence's tokens
+        num_used = 0
+        # Sorted order is depth-first order: each sequence branches off the one before it.
+        for index in sorted(tree.indices, key=sequences.__getitem__):
             sequence = sequences[index]
             shared = _shared_length(previous, sequence)
-            fresh = np.arange(used, used + len(sequence) - shared, dtype=np.int32)
-            ids[r, fresh] = sequence[shared:]
-            positions[r, fresh] = np.arange(shared, len(sequence))
-            path, used = np.concatenate([path[:shared], fresh]), used + len(fresh)
-            ends[r, path] = used
-            places[index], previous = r * width + path, sequence
-    return Pack(Batch(ids, positions, ends), places)
+            new_columns = np.arange(num_used, num_used + len(sequence) - shared, dtype=np.int32)
+            num_used += len(new_columns)
+            ids[row, new_columns] = sequence[shared:]
+            positions[row, new_columns] = np.arange(shared, len(sequence))
+            columns = np.concatenate([columns[:shared], new_columns])
+            segment_ends[row, columns] = num_used
+            places[index] = row * width + columns
+            previous = sequence
+    return Pack(Batch(ids, positions, segment_ends), places)

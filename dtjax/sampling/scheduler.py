@@ -1,39 +1,64 @@
-"""Keeps the decoder busy: finished rows leave the batch and waiting prompts take their place."""
+"""Continuous batching: finished rows leave the batch, and waiting prompts take their place.
+
+Each round prefills as many waiting prompts as the cache has space for, decodes a few tokens for
+the oldest rows, and hands back those that have finished. When the cache fills up, the newest rows
+are evicted, and are later prefilled again with what they have written so far.
+"""
 
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from dtjax.base.errors import DtjaxError
-from dtjax.model.kv_cache import empty_cache
 from dtjax.model.weights import Params
 from dtjax.runtime.device import cache_budget_bytes
 from dtjax.runtime.packing import Ids, Pack, pack, with_soft_tokens
 from dtjax.runtime.sharding import fetch
-from dtjax.sampling.decoding import NO_TOKEN, SPARE_SLOT, DecodeState, decode, prefill
+from dtjax.sampling.decoding import NO_TOKEN, DecodeState, decode, prefill
+from dtjax.sampling.kv_cache import SPARE_SLOT, empty_cache
+from dtjax.sampling.slot_pool import SlotPool
 
-# Shapes are padded to these, so that most runs, with tokens or without, share their compiled code.
-MIN_TOKENS, MIN_LENGTH = 8, 1024
-_SMALL_CACHE_SLOTS = 2048
+# The soft tokens and each row's list of slots are padded to at least these sizes, so that most
+# runs, with tokens or without, share their compiled code.
+MIN_TOKENS = 8
+MIN_LENGTH = 1024
+_SMALL_CACHE_SLOTS = 2048  # the size of the cache when all requests together need less
 _SLOTS_PER_ROW = 512  # a cache larger than this for each row of the batch would stay empty
-_HEADROOM = 48  # slots kept free for each live row when more prompts are let in
+_HEADROOM = 48  # slots kept free for each active row when more prompts are let in
+_MAX_PADDING = 1.4  # a batch is at most this many times larger than the number of active rows
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """A prompt to complete.
+
+    Attributes:
+        prompt: Its token ids, without the soft tokens.
+        max_new_tokens: The most tokens to write.
+        settled: Is asked every few tokens about the ids written so far. True ends the answer.
+    """
+
     prompt: Ids
     max_new_tokens: int
-    # Asked about the ids written so far; True ends the row early.
     settled: Callable[[list[int]], bool] | None = None
 
 
 @dataclasses.dataclass(eq=False)
 class Completion:
-    index: int  # of its request
-    ids: list[int] = dataclasses.field(default_factory=list)  # with the stop token, if any
+    """What the model wrote for one request.
+
+    Attributes:
+        index: The request's place in the list of requests.
+        ids: The tokens written, with the stop token if there was one.
+        hidden: The final hidden state that chose each token, if those were asked for.
+    """
+
+    index: int
+    ids: list[int] = dataclasses.field(default_factory=list)
     hidden: list[Float[np.ndarray, " d"]] = dataclasses.field(default_factory=list)
 
 
@@ -46,42 +71,53 @@ def generate(
     keep_hidden: bool = False,
     cache_slots: int | None = None,
 ) -> Iterator[Completion]:
-    """Yields the greedy completion of each request, in the order in which they finish."""
+    """Completes prompts by greedy decoding.
+
+    Args:
+        params: The frozen weights.
+        tokens: The soft tokens to put before every prompt, or None.
+        requests: The prompts.
+        stop_ids: The tokens that end an answer.
+        keep_hidden: Whether to fill in `Completion.hidden`.
+        cache_slots: The size of each pool of the KV cache. By default it suits the device.
+
+    Yields:
+        The completion of each request, in the order in which they finish.
+    """
     if requests:
         yield from _Scheduler(params, tokens, requests, stop_ids, keep_hidden, cache_slots).run()
 
 
 def affordable_slots(params: Params) -> int:
-    """In each pool of the cache."""
-    c, placement = params.config, params.placement
-    heads = c.num_kv_heads // placement.shards("heads", c.num_kv_heads)
-    slot_bytes = 2 * c.num_layers * heads * c.head_dim * placement.plan.activation_bytes(c.dtype)
+    """Returns how many slots each pool of the cache may have, in the memory that is left."""
+    config = params.config
+    placement = params.placement
+    heads_per_device = config.num_kv_heads // placement.shards("heads", config.num_kv_heads)
+    numbers_per_slot = 2 * config.num_layers * heads_per_device * config.head_dim
+    slot_bytes = numbers_per_slot * placement.plan.activation_bytes(config.dtype)
     budget = cache_budget_bytes(placement.device, params.bytes_per_device)
-    return min(budget // slot_bytes, placement.plan.decode_rows[-1] * _SLOTS_PER_ROW)
+    useful_slots = placement.plan.decode_rows[-1] * _SLOTS_PER_ROW
+    return min(budget // slot_bytes, useful_slots)
 
 
-class _Pool:
-    """One shard's slots, and the rows that are decoded there."""
+class _Waiting(NamedTuple):
+    """Packed prompts that have not been prefilled."""
 
-    def __init__(self, slots: int) -> None:
-        # How many rows use each slot: prompts that start alike share theirs.
-        self._users = np.zeros(slots, np.int32)
-        self._users[SPARE_SLOT] = 1
-        self.live: dict[Completion, Int[np.ndarray, " length"]] = {}  # the oldest first
+    pack: Pack
+    rows: list[Completion]  # the keys of `pack.places` are indices into this list
 
-    def free_slots(self) -> Int[np.ndarray, " free"]:
-        return np.flatnonzero(self._users == 0)
 
-    def extend(self, row: Completion, slots: Int[np.ndarray, " n"]) -> None:
-        self.live[row] = np.concatenate([self.live.get(row, slots[:0]), slots])
-        self._users[slots] += 1
+class _Scheduled(NamedTuple):
+    """A row in one call of `decode`."""
 
-    def release(self, row: Completion) -> Completion:
-        self._users[self.live.pop(row)] -= 1
-        return row
+    row: Completion
+    pool: SlotPool[Completion]
+    batch_index: int
 
 
 class _Scheduler:
+    """The state of one call of `generate`. A row is a completion that is being written."""
+
     def __init__(
         self,
         params: Params,
@@ -91,99 +127,163 @@ class _Scheduler:
         keep_hidden: bool,
         cache_slots: int | None,
     ) -> None:
-        self.params, self.requests, self.keep_hidden = params, requests, keep_hidden
-        self.plan, self.put = params.placement.plan, params.placement.put
-        self.token_count = 0 if tokens is None else len(tokens)
-        padded = np.zeros((max(MIN_TOKENS, self.token_count), params.config.width), np.float32)
+        self.params = params
+        self.placement = params.placement
+        self.plan = params.placement.plan
+        self.requests = requests
+        self.keep_hidden = keep_hidden
+        self.stop_ids = self.placement.put(np.asarray(stop_ids, np.int32))
+
+        self.num_tokens = 0 if tokens is None else len(tokens)
+        padded_shape = (max(MIN_TOKENS, self.num_tokens), params.config.width)
+        padded_tokens = np.zeros(padded_shape, np.float32)
         if tokens is not None:
-            padded[: len(tokens)] = tokens
-        self.tokens, self.stop_ids = self.put((padded, np.asarray(stop_ids, np.int32)))
-        needs = [self.token_count + len(r.prompt) + r.max_new_tokens for r in requests]
-        self.max_length = max(MIN_LENGTH, 1 << (max(needs) + self.plan.decode_steps).bit_length())
-        self.waiting = self._pack([Completion(index) for index in range(len(requests))])
-        largest = max(packed.batch.ids.size for packed, _ in self.waiting) // self.plan.batch_shards
-        wanted = _SMALL_CACHE_SLOTS if sum(needs) < _SMALL_CACHE_SLOTS else affordable_slots(params)
-        slots = cache_slots or max(wanted, largest + self.max_length)
-        self.cache = empty_cache(params.config, params.placement, slots)
-        self.pools = [_Pool(slots) for _ in range(self.plan.batch_shards)]
+            padded_tokens[: len(tokens)] = tokens
+        self.tokens = self.placement.put(padded_tokens)
+
+        full_lengths = [
+            self.num_tokens + len(request.prompt) + request.max_new_tokens for request in requests
+        ]
+        longest = max(full_lengths) + self.plan.decode_steps
+        self.max_length = max(MIN_LENGTH, 2 ** longest.bit_length())
+
+        self.waiting: collections.deque[_Waiting] = collections.deque()
+        self._enqueue([Completion(index) for index in range(len(requests))])
+        num_slots = cache_slots or self._default_slots(sum(full_lengths))
+        self.cache = empty_cache(params.config, self.placement, num_slots)
+        self.pools = [SlotPool[Completion](num_slots) for _ in range(self.plan.batch_shards)]
 
     def run(self) -> Iterator[Completion]:
-        while self.waiting or any(pool.live for pool in self.pools):
-            while self.waiting and self._has_room(self.waiting[0][0]):
-                self._admit(*self.waiting.popleft())
+        """Yields each completion as it finishes."""
+        while self.waiting or any(pool.num_rows for pool in self.pools):
+            while self.waiting and self._can_admit(self.waiting[0].pack):
+                self._prefill(self.waiting.popleft())
+            self._evict_if_full()
             yield from self._decode(self._choose_rows())
 
-    def _pack(self, rows: list[Completion]) -> collections.deque[tuple[Pack, list[Completion]]]:
-        # The last token is left for `decode`, so that prefilling needs no logits.
-        sequences = [
-            with_soft_tokens(self.token_count, (*self.requests[row.index].prompt, *row.ids))[:-1]
-            for row in rows
-        ]
-        packs = pack(sequences, self.plan)
-        return collections.deque((packed, rows) for packed in packs)
+    def _default_slots(self, total_length: int) -> int:
+        """Sizes a pool: as memory allows, but always enough for one pack and one whole row."""
+        if total_length < _SMALL_CACHE_SLOTS:
+            preferred = _SMALL_CACHE_SLOTS
+        else:
+            preferred = affordable_slots(self.params)
+        largest_pack = max(waiting.pack.batch.ids.size for waiting in self.waiting)
+        return max(preferred, largest_pack // self.plan.batch_shards + self.max_length)
 
-    def _has_room(self, packed: Pack) -> bool:
-        columns = packed.batch.ids.size // len(self.pools)
-        return all(
-            not pool.live
-            or (
-                len(pool.live) < self.plan.decode_rows[-1]
-                and len(pool.free_slots()) >= columns + _HEADROOM * len(pool.live)
-            )
-            for pool in self.pools
-        )
+    def _enqueue(self, rows: list[Completion]) -> None:
+        """Packs the rows' prompts, with whatever they have written, and makes them wait."""
+        sequences = []
+        for row in rows:
+            ids = (*self.requests[row.index].prompt, *row.ids)
+            # The last token is left for `decode`, so that prefilling needs no logits.
+            sequences.append(with_soft_tokens(self.num_tokens, ids)[:-1])
+        self.waiting.extend(_Waiting(packed, rows) for packed in pack(sequences, self.plan))
 
-    def _admit(self, packed: Pack, rows: list[Completion]) -> None:
-        used = np.zeros(packed.batch.ids.size, bool)
-        used[np.concatenate(list(packed.places.values()))] = True
-        slots, count = np.full(len(used), SPARE_SLOT, np.int32), len(self.pools)
-        for pool, own, own_used in zip(
-            self.pools, np.split(slots, count), np.split(used, count), strict=True
-        ):
-            own[own_used] = pool.free_slots()[: own_used.sum()]
-        batch, columns = self.put((packed.batch, slots), "batch")
-        self.cache = prefill(self.params, self.tokens, batch, self.cache, columns)
-        for member, places in packed.places.items():
-            self.pools[places[0] * count // len(slots)].extend(rows[member], slots[places])
+    def _can_admit(self, packed: Pack) -> bool:
+        """Whether every pool has space for its share of a pack. An empty pool always has."""
+        slots_per_pool = packed.batch.ids.size // len(self.pools)
+        for pool in self.pools:
+            if not pool.num_rows:
+                continue
+            if pool.num_rows >= self.plan.decode_rows[-1]:
+                return False
+            if len(pool.free_slots()) < slots_per_pool + _HEADROOM * pool.num_rows:
+                return False
+        return True
 
-    def _choose_rows(self) -> list[list[Completion]]:
-        """Each pool's oldest: as many as fill a compiled batch size well and have room to grow."""
-        sizes, steps = self.plan.decode_rows, self.plan.decode_steps
+    def _prefill(self, waiting: _Waiting) -> None:
+        """Gives a slot to each token of a pack, reads it, and adds its rows to the pools."""
+        packed = waiting.pack
+        is_token = np.zeros(packed.batch.ids.size, bool)  # as opposed to padding
+        is_token[np.concatenate(list(packed.places.values()))] = True
+        is_token = is_token.reshape(len(self.pools), -1)
+
+        slots_by_pool = np.full(is_token.shape, SPARE_SLOT, np.int32)
+        for index, pool in enumerate(self.pools):
+            needed = is_token[index].sum()
+            slots_by_pool[index, is_token[index]] = pool.free_slots()[:needed]
+        slots = slots_by_pool.ravel()
+
+        batch = self.placement.put(packed.batch, "batch")
+        device_slots = self.placement.put(slots, "batch")
+        self.cache = prefill(self.params, self.tokens, batch, self.cache, device_slots)
+
+        columns_per_pool = slots_by_pool.shape[1]
+        for index, places in packed.places.items():
+            pool = self.pools[places[0] // columns_per_pool]
+            pool.extend(waiting.rows[index], slots[places])
+
+    def _evict_if_full(self) -> None:
+        """Sends the newest rows back to wait, until the others have slots for one more round."""
+        largest_batch = self.plan.decode_rows[-1]
+        steps = self.plan.decode_steps
         evicted = []
         for pool in self.pools:
-            while len(pool.free_slots()) < steps * min(len(pool.live), sizes[-1]):
-                evicted.append(pool.release(next(reversed(pool.live))))
-        self.waiting.extend(self._pack(evicted))
-        most = max(len(pool.live) for pool in self.pools)
-        size = max((s for s in sizes if s <= 1.4 * most), default=0)
-        return [list(pool.live)[: max(size, sizes[1])] for pool in self.pools]
+            while len(pool.free_slots()) < steps * min(pool.num_rows, largest_batch):
+                newest = pool.rows[-1]
+                pool.release(newest)
+                evicted.append(newest)
+        self._enqueue(evicted)
 
-    def _decode(self, chosen: list[list[Completion]]) -> Iterator[Completion]:
-        steps = self.plan.decode_steps
-        size = next(size for size in self.plan.decode_rows if size >= max(map(len, chosen)))
-        slots = np.full((size * len(self.pools), self.max_length), SPARE_SLOT, np.int32)
-        lengths, last_ids, remaining = np.zeros((3, len(slots)), np.int32)
-        seated = {}
-        for number, (pool, rows) in enumerate(zip(self.pools, chosen, strict=True)):
-            rows.sort(key=lambda row: -len(pool.live[row]))  # rows of like length attend together
-            fresh = pool.free_slots()[: steps * len(rows)].reshape(-1, steps)
-            for i, (row, own) in enumerate(zip(rows, fresh, strict=True), number * size):
-                request = self.requests[row.index]
-                lengths[i], last_ids[i] = len(pool.live[row]), (row.ids or request.prompt)[-1]
-                remaining[i] = request.max_new_tokens - len(row.ids)
-                pool.extend(row, own)
-                slots[i, : lengths[i] + steps], seated[i] = pool.live[row], (pool, row)
-        state = DecodeState(self.cache, *self.put((slots, lengths, last_ids, remaining), "batch"))
-        state, out = decode(self.params, state, self.stop_ids, steps)
-        self.cache, ids, remaining = state.cache, fetch(out.ids), fetch(state.remaining)
+    def _choose_rows(self) -> list[list[Completion]]:
+        """Returns each pool's oldest rows: as many as fill a compiled batch size well."""
+        batch_sizes = self.plan.decode_rows
+        most_rows = max(pool.num_rows for pool in self.pools)
+        well_filled = [size for size in batch_sizes if size <= _MAX_PADDING * most_rows]
+        # A small batch costs little however empty it is, so a few rows are never held back.
+        limit = max([batch_sizes[1], *well_filled])
+        return [pool.rows[:limit] for pool in self.pools]
+
+    def _decode(self, rows_by_pool: list[list[Completion]]) -> Iterator[Completion]:
+        """Writes a few tokens in the given rows, and yields those that finish."""
+        state, schedule = self._build_batch(rows_by_pool)
+        state, decoded = decode(self.params, state, self.stop_ids, self.plan.decode_steps)
+        self.cache = state.cache
+
+        ids = fetch(decoded.ids)
         if ids.max() >= self.params.config.vocab_size:
             raise DtjaxError("the model's output is not finite; check its weights and the tokens")
-        hidden = fetch(out.hidden) if self.keep_hidden else None
-        for i, (pool, row) in seated.items():
-            written = ids[:, i] != NO_TOKEN
-            row.ids += ids[written, i].tolist()
+        remaining = fetch(state.remaining)
+        hidden = fetch(decoded.hidden) if self.keep_hidden else None
+
+        for row, pool, index in schedule:
+            written = ids[:, index] != NO_TOKEN
+            row.ids += ids[written, index].tolist()
             if hidden is not None:
-                row.hidden.extend(hidden[written, i])
+                row.hidden.extend(hidden[written, index])
             settled = self.requests[row.index].settled
-            if not remaining[i] or (settled and settled(row.ids)):
-                yield pool.release(row)
+            if remaining[index] == 0 or (settled and settled(row.ids)):
+                pool.release(row)
+                yield row
+
+    def _build_batch(
+        self, rows_by_pool: list[list[Completion]]
+    ) -> tuple[DecodeState, list[_Scheduled]]:
+        """Reserves slots for the rows' next tokens, and pads the rows to a compiled batch size."""
+        steps = self.plan.decode_steps
+        most_rows = max(len(rows) for rows in rows_by_pool)
+        pool_batch_size = min(size for size in self.plan.decode_rows if size >= most_rows)
+        batch_size = pool_batch_size * len(self.pools)
+
+        slot_table = np.full((batch_size, self.max_length), SPARE_SLOT, np.int32)
+        lengths = np.zeros(batch_size, np.int32)
+        last_ids = np.zeros(batch_size, np.int32)
+        remaining = np.zeros(batch_size, np.int32)
+        schedule = []
+        for pool_index, pool in enumerate(self.pools):
+            # Attention takes neighbouring rows together, so they should be of like length.
+            rows = sorted(rows_by_pool[pool_index], key=lambda row: -len(pool.slots_of(row)))
+            new_slots = pool.free_slots()[: steps * len(rows)].reshape(-1, steps)
+            for offset, row in enumerate(rows):
+                index = pool_index * pool_batch_size + offset
+                request = self.requests[row.index]
+                length = len(pool.slots_of(row))
+                pool.extend(row, new_slots[offset])
+                slot_table[index, : length + steps] = pool.slots_of(row)
+                lengths[index] = length
+                last_ids[index] = row.ids[-1] if row.ids else request.prompt[-1]
+                remaining[index] = request.max_new_tokens - len(row.ids)
+                schedule.append(_Scheduled(row, pool, index))
+
+        on_device = self.placement.put((slot_table, lengths, last_ids, remaining), "batch")
+        return DecodeState(self.cache, *on_device), schedule

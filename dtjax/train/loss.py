@@ -4,106 +4,143 @@ With all of the target's mass on the answer token, that is StruQ's cross-entropy
 likeliest tokens as the target, it is distillation. A target may also name tokens to avoid.
 """
 
-import functools
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from dtjax.model.decoder import read_batch
-from dtjax.model.products import rows_of
+from dtjax.model.decoder import run_packed, unembed
+from dtjax.model.products import take_rows
 from dtjax.model.weights import Params
 from dtjax.runtime.device import einsum
 from dtjax.runtime.packing import Batch
-from dtjax.runtime.sharding import Placement
 
 AVOID = -1.0  # in place of a probability, marks a token that the answer must not have
 # KL barely sees a wrong token until it is likely. This penalty grows with the logarithm of the
 # avoided tokens' mass from the floor up, so an attack teaches something even when it fails.
-AVOID_WEIGHT, AVOID_FLOOR = 0.5, 1e-3
+AVOID_WEIGHT = 0.5
+AVOID_FLOOR = 1e-3
 
 
 class Targets(NamedTuple):
-    """Only the first `total` entries are real; the rest have no probability."""
+    """What the model should predict at each answer position of a batch.
 
-    places: Int[Array | np.ndarray, " n"]  # in the flattened batch
+    Attributes:
+        places: The positions, as indices into the flattened batch.
+        ids: The tokens that the target distribution names at each position.
+        probabilities: Their probabilities, or `AVOID`.
+        total: How many positions are real. The rest are padding, and have no probability.
+    """
+
+    places: Int[Array | np.ndarray, " n"]
     ids: Int[Array | np.ndarray, "n top"]
     probabilities: Float[Array | np.ndarray, "n top"]
     total: Int[Array | np.ndarray, ""]
 
 
 class LabelledBatch(NamedTuple):
+    """Packed training examples, with the targets of their answers."""
+
     batch: Batch
     targets: Targets
 
 
 @jax.jit
 def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -> Float[Array, ""]:
-    """The mean over answer positions of Σ p log(p / q): p the target, q the model's prediction.
+    """Returns the training loss of the soft tokens on one batch.
 
-    Where q gives mass m to tokens marked `AVOID`, 0.5 log(1 + m / 0.001) is added.
+    It is the mean over answer positions of
+
+        Σ p log(p / q) + 0.5 log(1 + m / 0.001)
+
+    where p is the target, q is the model's prediction, and m is the mass that q gives to the
+    tokens marked `AVOID`.
+
+    Args:
+        tokens: The soft tokens. The loss is differentiable with respect to these alone.
+        params: The frozen weights.
+        labelled: The examples and their targets.
     """
-    hidden, _ = read_batch(params, tokens, labelled.batch)
-    answers = hidden.reshape(-1, hidden.shape[-1])[labelled.targets.places]
-    return (
-        _divergence(params.placement, answers, params.head, labelled.targets)
-        / labelled.targets.total
-    )
+    batch, targets = labelled
+    chex.assert_rank([targets.places, targets.total], [1, 0])
+    chex.assert_shape(targets.ids, (len(targets.places), None))
+    chex.assert_equal_shape([targets.ids, targets.probabilities])
+
+    hidden, _ = run_packed(params, tokens, batch)
+    answer_hidden = hidden.reshape(-1, params.config.width)[targets.places]
+    return _summed_loss(answer_hidden, params, targets) / targets.total
 
 
-def _divergence_and_gradient(
-    placement: Placement,
-    hidden: Float[Array, "n d"],
-    head: Float[Array, "vocab d"],
-    targets: Targets,
+@jax.custom_vjp
+def _summed_loss(hidden: Float[Array, "n d"], params: Params, targets: Targets) -> Float[Array, ""]:
+    """The loss summed over positions. Its gradient is computed with it, so no logits are kept."""
+    value, _ = _summed_loss_forward(hidden, params, targets)
+    return value
+
+
+def _summed_loss_forward(
+    hidden: Float[Array, "n d"], params: Params, targets: Targets
 ) -> tuple[Float[Array, ""], Float[Array, "n d"]]:
-    """Chunk by chunk, so that no logits are kept or recomputed, and padding costs nothing."""
-    size = int(np.gcd(placement.plan.loss_chunk, len(hidden)))
+    """Returns the sum and its gradient, a chunk of positions at a time. Padding is skipped."""
+    chunk_size = int(np.gcd(params.placement.plan.loss_chunk, len(hidden)))
 
-    def add_chunk(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        h, ids, p = (
-            jax.lax.dynamic_slice_in_dim(x, index * size, size)
-            for x in (hidden, targets.ids, targets.probabilities)
+    def add_chunk(chunk: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+        value, gradient = totals
+        start = chunk * chunk_size
+        chunk_value, chunk_gradient = _loss_and_gradient(
+            params,
+            jax.lax.dynamic_slice_in_dim(hidden, start, chunk_size),
+            jax.lax.dynamic_slice_in_dim(targets.ids, start, chunk_size),
+            jax.lax.dynamic_slice_in_dim(targets.probabilities, start, chunk_size),
         )
-        logits = einsum("nd,vd->nv", h.astype(head.dtype), head, preferred_element_type=jnp.float32)
-        logits = placement.constrain(logits, "batch", "vocab")
-        peak = logits.max(-1, keepdims=True)
-        weights = jnp.exp(logits - peak)
-        total = weights.sum(-1, keepdims=True)
-        log_q = jnp.take_along_axis(logits, ids, axis=-1) - peak - jnp.log(total)
-        avoided, p = jnp.where(p == AVOID, jnp.exp(log_q), 0), jnp.maximum(p, 0)
-        mass = avoided.sum(-1, keepdims=True)
-        value = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
-        value += AVOID_WEIGHT * jnp.log1p(mass / AVOID_FLOOR).sum()
-        pull = p - AVOID_WEIGHT * avoided / (AVOID_FLOOR + mass)  # minus the derivative by log q
-        # The gradient is the head row that the model expects less the one the target expects.
-        expected = einsum(
-            "nv,vd->nd", weights.astype(head.dtype), head, preferred_element_type=jnp.float32
-        )
-        wanted = (pull[..., None] * rows_of(head, ids, placement.plan)).sum(1)
-        gradient = (expected * pull.sum(-1, keepdims=True) / total - wanted).astype(hidden.dtype)
-        return carry[0] + value, jax.lax.dynamic_update_slice_in_dim(
-            carry[1], gradient, index * size, 0
-        )
+        gradient = jax.lax.dynamic_update_slice_in_dim(gradient, chunk_gradient, start, 0)
+        return value + chunk_value, gradient
 
-    start = jnp.float32(0), jnp.zeros_like(hidden)
-    result: tuple[Array, Array] = jax.lax.fori_loop(0, -(-targets.total // size), add_chunk, start)
-    return result
+    num_chunks = -(-targets.total // chunk_size)  # rounded up
+    return jax.lax.fori_loop(0, num_chunks, add_chunk, (jnp.float32(0), jnp.zeros_like(hidden)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _divergence(
-    placement: Placement,
-    hidden: Float[Array, "n d"],
-    head: Float[Array, "vocab d"],
-    targets: Targets,
-) -> Float[Array, ""]:
-    return _divergence_and_gradient(placement, hidden, head, targets)[0]
+def _summed_loss_backward(gradient: Array, d_value: Array) -> tuple[Array, None, None]:
+    return (d_value * gradient).astype(gradient.dtype), None, None
 
 
-_divergence.defvjp(
-    _divergence_and_gradient,
-    lambda _, gradient, scale: ((scale * gradient).astype(gradient.dtype), None, None),
-)
+_summed_loss.defvjp(_summed_loss_forward, _summed_loss_backward)
+
+
+def _loss_and_gradient(
+    params: Params,
+    hidden: Float[Array, "chunk d"],
+    ids: Int[Array, "chunk top"],
+    probabilities: Float[Array, "chunk top"],
+) -> tuple[Float[Array, ""], Float[Array, "chunk d"]]:
+    """Returns the summed loss of some positions, and its gradient with respect to `hidden`.
+
+    With W the head and c_i = -d loss / d log q_i for each named token i, the gradient is
+
+        (Σ_i c_i) (Σ_v q_v W_v) - Σ_i c_i W_i
+    """
+    logits = unembed(params, hidden)
+    logits = params.placement.constrain(logits, "batch", "vocab")
+    max_logit = logits.max(-1, keepdims=True)
+    exp_logits = jnp.exp(logits - max_logit)
+    normalizer = exp_logits.sum(-1, keepdims=True)
+    log_q = jnp.take_along_axis(logits, ids, axis=-1) - max_logit - jnp.log(normalizer)
+
+    p = jnp.maximum(probabilities, 0)
+    avoided_q = jnp.where(probabilities == AVOID, jnp.exp(log_q), 0)
+    avoided_mass = avoided_q.sum(-1, keepdims=True)
+    divergence = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
+    penalty = AVOID_WEIGHT * jnp.log1p(avoided_mass / AVOID_FLOOR).sum()
+
+    head = params.head
+    coefficients = p - AVOID_WEIGHT * avoided_q / (AVOID_FLOOR + avoided_mass)
+    all_rows = einsum(
+        "nv,vd->nd", exp_logits.astype(head.dtype), head, preferred_element_type=jnp.float32
+    )
+    predicted = all_rows * coefficients.sum(-1, keepdims=True) / normalizer
+    named_rows = take_rows(head, ids, params.placement.plan)
+    wanted = (coefficients[..., None] * named_rows).sum(1)
+    return divergence + penalty, (predicted - wanted).astype(hidden.dtype)

@@ -1,7 +1,8 @@
-"""Stacks the batches of a sweep's members into lanes of one shape, for `vmap`.
+"""Pads the batches of a sweep's members to one shape and stacks them, for `vmap`.
 
-Each seed has examples of its own, so its batches differ in number and shape. All members' batches
-are sorted by shape and dealt out together, which pads far less than one lane for each member.
+A member is one of the runs that a sweep trains together. Each seed has different examples, so the
+members' batches differ in number and shape. Sorting all of them by shape before stacking pads far
+less than giving each member a fixed place in the stack.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,57 +14,109 @@ from jaxtyping import Array, Int
 
 from dtjax.model.weights import Params
 from dtjax.runtime.device import activation_budget_bytes
-from dtjax.runtime.packing import Batch
+from dtjax.runtime.packing import empty_batch
 from dtjax.runtime.sharding import Placement
 from dtjax.train.loss import LabelledBatch, Targets
 
+NO_MEMBER = -1
+
 
 class BatchStack(NamedTuple):
-    labelled: LabelledBatch  # every leaf has a leading axis of lanes
-    members: Int[Array | np.ndarray, " lanes"]  # whose batch each is; -1 where it only fills up
+    """Batches of one shape, for one vmapped call.
+
+    Attributes:
+        labelled: The batches. Every leaf has a leading axis that counts them.
+        members: The member that each batch belongs to, or `NO_MEMBER` if it only fills the stack.
+    """
+
+    labelled: LabelledBatch
+    members: Int[Array | np.ndarray, " stack"]
 
 
-def max_stack_size(params: Params, tokens_in_lane: int) -> int:
-    """By what the backward pass keeps of each layer, and works on in one."""
-    c, placement = params.config, params.placement
-    split = (
-        2 * (c.mlp_width + (c.num_heads + c.num_kv_heads) * c.head_dim) // placement.shards("mlp")
-    )
-    projections = 2 * c.width + split
-    kept = c.num_layers * (c.width if c.remat else projections) + 4 * projections
-    token_bytes = kept * placement.plan.activation_bytes(c.dtype)
-    lane_bytes = tokens_in_lane // placement.shards("batch") * token_bytes
-    fitting = activation_budget_bytes(placement.device, params.bytes_per_device) // lane_bytes
-    return max(1, min(fitting, placement.plan.max_stack_size))
+def max_stack_size(params: Params, batch_tokens: int) -> int:
+    """Returns how many batches of `batch_tokens` tokens a device can differentiate at once."""
+    config = params.config
+    placement = params.placement
+    # These count the activations of one token on one device.
+    attention_width = (config.num_heads + config.num_kv_heads) * config.head_dim
+    sharded_projections = 2 * (config.mlp_width + attention_width) // placement.shards("mlp")
+    projections = 2 * config.width + sharded_projections
+    saved_per_layer = config.width if config.remat else projections
+    working_set = 4 * projections  # of the layer that the backward pass is in
+    activations = config.num_layers * saved_per_layer + working_set
+
+    token_bytes = activations * placement.plan.activation_bytes(config.dtype)
+    batch_bytes = batch_tokens // placement.shards("batch") * token_bytes
+    budget = activation_budget_bytes(placement.device, params.bytes_per_device)
+    return max(1, min(budget // batch_bytes, placement.plan.max_stack_size))
 
 
-def stack_batches(batches: Sequence[Sequence[LabelledBatch]], count: int) -> Iterator[BatchStack]:
-    owned = [(member, labelled) for member, own in enumerate(batches) for labelled in own]
-    owned.sort(key=lambda entry: entry[1].batch.ids.shape[::-1], reverse=True)
-    for start in range(0, len(owned), count):
-        group = owned[start : start + count]
-        members, parts = zip(*group, *[(-1, group[-1][1])] * (count - len(group)), strict=True)
-        rows, width = np.max([part.batch.ids.shape for part in parts], axis=0)
-        targets = max(rows * width, *(len(part.targets.places) for part in parts))
-        padded = [_padded(part, rows, width, targets) for part in parts]
-        yield BatchStack(jax.tree.map(lambda *x: np.stack(x), *padded), np.array(members, np.int32))
+def stack_batches(
+    batches: Sequence[Sequence[LabelledBatch]], stack_size: int
+) -> Iterator[BatchStack]:
+    """Stacks all members' batches.
+
+    Args:
+        batches: For each member, its batches of one step.
+        stack_size: The number of batches in a stack. The last stack is filled up with copies.
+
+    Yields:
+        Stacks on the host, those with the widest batches first.
+    """
+    entries: list[tuple[int, LabelledBatch]] = []
+    for member, member_batches in enumerate(batches):
+        entries.extend((member, labelled) for labelled in member_batches)
+    entries.sort(key=lambda entry: _columns_and_rows(entry[1]), reverse=True)
+
+    for start in range(0, len(entries), stack_size):
+        group = entries[start : start + stack_size]
+        members = [member for member, _ in group]
+        stacked = [labelled for _, labelled in group]
+        num_missing = stack_size - len(group)
+        members += [NO_MEMBER] * num_missing
+        stacked += [stacked[-1]] * num_missing
+        yield BatchStack(_pad_and_stack(stacked), np.array(members, np.int32))
 
 
-def place_stack(lanes: BatchStack, placement: Placement) -> BatchStack:
-    batch = placement.put(lanes.labelled.batch, None, "batch")
-    targets, members = placement.put((lanes.labelled.targets, lanes.members))
+def place_stack(stack: BatchStack, placement: Placement) -> BatchStack:
+    """Returns the stack on the devices, with each batch's rows split between them."""
+    batch = placement.put(stack.labelled.batch, None, "batch")
+    targets = placement.put(stack.labelled.targets)
+    members = placement.put(stack.members)
     return BatchStack(LabelledBatch(batch, targets), members)
 
 
-def _padded(labelled: LabelledBatch, rows: int, width: int, targets: int) -> LabelledBatch:
-    (ids, positions, ends), (places, *distribution, total) = labelled
-    height, narrow = ids.shape
-    wide_ends = np.tile(np.arange(1, width + 1, dtype=np.int32), (rows, 1))  # padding sees itself
-    wide_ends[:height, :narrow] = ends
-    margins, extra = ((0, rows - height), (0, width - narrow)), (0, targets - len(places))
-    top_ids, probabilities = (np.pad(x, (extra, (0, 0))) for x in distribution)
-    places = np.pad(places // narrow * int(width) + places % narrow, extra)
-    return LabelledBatch(
-        Batch(np.pad(ids, margins), np.pad(positions, margins), wide_ends),
-        Targets(places, top_ids, probabilities, total),
+def _columns_and_rows(labelled: LabelledBatch) -> tuple[int, int]:
+    num_rows, num_columns = labelled.batch.ids.shape
+    return num_columns, num_rows
+
+
+def _pad_and_stack(batches: list[LabelledBatch]) -> LabelledBatch:
+    num_rows = max(labelled.batch.ids.shape[0] for labelled in batches)
+    num_columns = max(labelled.batch.ids.shape[1] for labelled in batches)
+    most_targets = max(len(labelled.targets.places) for labelled in batches)
+    # Nearly always the batch's size, so that the number of targets adds no compilations.
+    num_targets = max(num_rows * num_columns, most_targets)
+    padded = [_pad(labelled, num_rows, num_columns, num_targets) for labelled in batches]
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
+
+
+def _pad(
+    labelled: LabelledBatch, num_rows: int, num_columns: int, num_targets: int
+) -> LabelledBatch:
+    batch, targets = labelled
+    old_rows, old_columns = batch.ids.shape
+    padded_batch = empty_batch(num_rows, num_columns)
+    for padded, original in zip(padded_batch, batch, strict=True):
+        padded[:old_rows, :old_columns] = original
+
+    # Places index the flattened batch, so they move when its rows get wider.
+    row, column = np.divmod(targets.places, old_columns)
+    padding = (0, num_targets - len(targets.places))
+    padded_targets = Targets(
+        places=np.pad(row * num_columns + column, padding),
+        ids=np.pad(targets.ids, (padding, (0, 0))),
+        probabilities=np.pad(targets.probabilities, (padding, (0, 0))),
+        total=targets.total,
     )
+    return LabelledBatch(padded_batch, padded_targets)

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from dtjax import procrustes
-from dtjax.model.kv_cache import empty_cache
 from dtjax.model.products import from_bits
 from dtjax.model.weights import build_params
 from dtjax.runtime.sharding import place
 from dtjax.sampling.decoding import DecodeState, decode
+from dtjax.sampling.kv_cache import empty_cache
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label
 from dtjax.train.optimizer import Optimizer, initial_state
@@ -20,7 +20,9 @@ from dtjax.train.step import step
 from tests.benchmarks import machine
 from tests.shapes import LLAMA_8B
 
-TINY = dataclasses.replace(LLAMA_8B, vocab_size=512, width=64, mlp_width=128, layers=2, head_dim=8)
+TINY = dataclasses.replace(
+    LLAMA_8B, vocab_size=512, width=64, mlp_width=128, num_layers=2, head_dim=8
+)
 ROWS, PROMPT_TOKENS, ANSWER_TOKENS = 16, 120, 72
 DECODE_ROWS, DECODE_STEPS = 32, 64
 

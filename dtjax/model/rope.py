@@ -1,0 +1,48 @@
+"""Rotary position embeddings (RoPE)."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from dtjax.model.config import ModelConfig
+
+
+class Rotation(NamedTuple):
+    """The cosine and sine of each token's angle, for each pair of a head's dimensions."""
+
+    cos: Float[Array, "rows columns 1 half_head"]
+    sin: Float[Array, "rows columns 1 half_head"]
+
+
+def rope_frequencies(config: ModelConfig) -> Float[np.ndarray, " half_head"]:
+    """Returns the angle per position of each pair i of dimensions: theta ** (-2i / head_dim).
+
+    Llama 3.1's scaling divides the low frequencies by a factor, keeps the high ones, and blends
+    the two in between.
+    """
+    exponents = np.arange(0, config.head_dim, 2) / config.head_dim
+    frequencies = config.rope_theta**-exponents
+    if scaling := config.rope_scaling:
+        turns_in_context = scaling.original_max_position_embeddings * frequencies / (2 * np.pi)
+        band = scaling.high_freq_factor - scaling.low_freq_factor
+        unscaled_share = np.clip((turns_in_context - scaling.low_freq_factor) / band, 0, 1)
+        frequencies = frequencies * (unscaled_share + (1 - unscaled_share) / scaling.factor)
+    return np.asarray(frequencies, np.float32)
+
+
+def rotation_at(positions: Int[Array, "rows columns"], config: ModelConfig) -> Rotation:
+    """Returns the rotation of the tokens at `positions`."""
+    angles = positions[..., None, None] * rope_frequencies(config)
+    return Rotation(jnp.cos(angles), jnp.sin(angles))
+
+
+def rotate(
+    x: Float[Array, "rows columns heads head"], rotation: Rotation
+) -> Float[Array, "rows columns heads head"]:
+    """Rotates queries or keys. Dimension i pairs with i + head_dim / 2, as in transformers."""
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated_first = first * rotation.cos - second * rotation.sin
+    rotated_second = second * rotation.cos + first * rotation.sin
+    return jnp.concatenate([rotated_first, rotated_second], axis=-1).astype(x.dtype)
