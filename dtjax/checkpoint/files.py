@@ -14,9 +14,17 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 
 class ModelFiles:
-    """`reference` is a folder, a Hub id, or `id@revision`."""
+    """The files of a model or an adapter.
+
+    Attributes:
+        name: The Hub id, or the folder's absolute path.
+        local: Whether the files are in a folder of the user's.
+        folder: Where the files are, or where they are downloaded to.
+        revision: The Hub commit that all files come from; None for a local folder.
+    """
 
     def __init__(self, reference: str) -> None:
+        """Opens `reference`, which is a folder, a Hub id, or `id@revision`."""
         folder = pathlib.Path(reference).expanduser()
         self.local = bool(reference) and folder.is_dir()
         self.revision: str | None = None
@@ -29,14 +37,16 @@ class ModelFiles:
         else:
             self.name, _, revision = reference.partition("@")
             self.revision = revision or None
-            config = self._download("config.json") or self._download(ADAPTER_CONFIG, last=True)
+            config = self._download("config.json")
+            config = config or self._download(ADAPTER_CONFIG, last_chance=True)
             if config is None:
                 raise DtjaxError(f"{self.name} has no config.json; give a transformers model")
+            self.folder = config.parent
             # Later files come from the same commit, even if the branch moves meanwhile.
-            self.folder, self.revision = config.parent, config.parent.name
+            self.revision = config.parent.name
 
     def find(self, filename: str) -> pathlib.Path | None:
-        """The file's place on disk, or None if the model has no such file."""
+        """Returns a file's path, downloading it if need be, or None if there is no such file."""
         path = self.folder / filename
         if path.is_file():
             return path
@@ -48,13 +58,14 @@ class ModelFiles:
         return downloaded
 
     def require(self, filename: str) -> pathlib.Path:
+        """Returns a file's path as `find` does, but raises `DtjaxError` if it is absent."""
         path = self.find(filename)
         if path is None:
             raise DtjaxError(f"{self.name} lacks {filename}; download or save the model again")
         return path
 
     def read_json(self, filename: str) -> dict[str, Any]:
-        """The file's object; empty if the file is absent."""
+        """Returns the JSON object in a file, or an empty one if the file is absent."""
         path = self.find(filename)
         try:
             content = json.loads(path.read_bytes()) if path else {}
@@ -64,8 +75,12 @@ class ModelFiles:
             raise DtjaxError(f"{path} does not hold a JSON object; restore that file")
         return content
 
-    def _download(self, filename: str, last: bool = False) -> pathlib.Path | None:
-        """`last` marks the last file whose absence would not yet mean that there is no model."""
+    def _download(self, filename: str, last_chance: bool = False) -> pathlib.Path | None:
+        """Fetches one file from the Hub, or returns None if the model does not have it.
+
+        `last_chance` says that no other file is left to show that the model exists. A doubtful
+        answer from the Hub is then an error, and not a missing file.
+        """
         if os.path.isabs(filename) or ".." in pathlib.PurePath(filename).parts:
             raise DtjaxError(f"{self.name} points outside itself, to {filename}; do not trust it")
         try:
@@ -84,8 +99,9 @@ class ModelFiles:
             return None
         except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
             # Mirrors answer a bare 404, and offline an absent file looks like an uncached one.
-            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-            if not last and (status == 404 or huggingface_hub.is_offline_mode()):
+            response = getattr(error.__cause__, "response", None)
+            status = getattr(response, "status_code", None)
+            if not last_chance and (status == 404 or huggingface_hub.is_offline_mode()):
                 return None
             raise DtjaxError(
                 f"{self.name!r} is not a folder, and its files could not be had from the Hub;"

@@ -13,28 +13,48 @@ from dtjax.model.tensors import Stored
 from dtjax.model.weights import Params, build_params
 from dtjax.runtime.sharding import Index, Placement
 
+_Bounds = tuple[
+    tuple[int, int], ...
+]  # the start and stop in each dimension; hashable, unlike slices
+
 
 def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placement) -> Params:
-    dtype = jnp.dtype(config.dtype)
+    """Reads a checkpoint's weights onto the devices. A host reads only its devices' shares.
 
-    def load(stored: Stored, held_as: str) -> Array:
-        key, shape, axes = stored
+    Args:
+        checkpoint: The model's files.
+        config: Its config, whose `dtype` the weights are converted to.
+        placement: The devices that are to hold them.
+    """
 
-        @functools.cache  # replicas of a share are read once
-        def read(bounds: tuple[tuple[int, int], ...]) -> np.ndarray:
-            index = tuple(slice(*pair) for pair in bounds)
-            if "{}" not in key:
-                return checkpoint.tensor(key, shape, index).astype(dtype, copy=False)
-            stack = np.empty([stop - start for start, stop in bounds], dtype)
-            for layer in range(config.num_layers):
-                stack[layer] = checkpoint.tensor(key.format(layer), shape[1:], index[1:])
-            return stack
+    def load(stored: Stored, held_dtype: str) -> Array:
+        @functools.cache  # a share that several devices hold is read once
+        def read_once(bounds: _Bounds) -> np.ndarray:
+            return _read_part(checkpoint, config, stored, bounds)
 
-        def share(index: Index) -> np.ndarray:
-            bounds = tuple(s.indices(n)[:2] for s, n in zip(index, shape, strict=True))
-            return read(bounds).view(jnp.dtype(held_as))
+        def read_share(index: Index) -> np.ndarray:
+            bounds = tuple(
+                part.indices(size)[:2] for part, size in zip(index, stored.shape, strict=True)
+            )
+            return read_once(bounds).view(jnp.dtype(held_dtype))
 
+        array = placement.assemble(stored.shape, stored.axes, read_share)
         # Waiting frees this tensor's host copy before the next one is read.
-        return jax.block_until_ready(placement.assemble(shape, axes, share))
+        return jax.block_until_ready(array)
 
     return build_params(config, placement, load)
+
+
+def _read_part(
+    checkpoint: Checkpoint, config: ModelConfig, stored: Stored, bounds: _Bounds
+) -> np.ndarray:
+    """Reads part of one tensor, or the same part of every layer's."""
+    dtype = jnp.dtype(config.dtype)
+    index = tuple(slice(start, stop) for start, stop in bounds)
+    is_per_layer = "{}" in stored.key
+    if not is_per_layer:
+        return checkpoint.tensor(stored.key, stored.shape, index).astype(dtype, copy=False)
+    stack = np.empty([stop - start for start, stop in bounds], dtype)
+    for layer in range(config.num_layers):
+        stack[layer] = checkpoint.tensor(stored.key.format(layer), stored.shape[1:], index[1:])
+    return stack

@@ -20,7 +20,7 @@ _KEY = re.compile(
     r"|(?P<whole>weight|bias))"
 )
 _COPIES = re.compile(r"\.(modules_to_save|original_module)\.")
-# These starts move part of the base weights into the adapter, so the base alone no longer fits it.
+# These initialisations move part of the base weights into the adapter, so the base no longer fits.
 _BASE_CHANGING = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _UNSUPPORTED = (
     "layer_replication",
@@ -32,13 +32,21 @@ _UNSUPPORTED = (
 
 
 class Lora:
+    """A LoRA adapter's settings and tensors.
+
+    Attributes:
+        name: The adapter's Hub id or folder.
+        settings: Its adapter_config.json.
+        base: The model that it adapts, as a reference for `ModelFiles`.
+        path: Its safetensors file.
+        parts: For each tensor of the model that it changes, the keys of the adapter's tensors by
+            their role, such as "lora_A". The role "whole" replaces the model's tensor.
+    """
+
     def __init__(self, files: ModelFiles) -> None:
-        self.name, self.settings = files.name, files.read_json(ADAPTER_CONFIG)
-        kind, start = self.settings.get("peft_type"), str(self.settings.get("init_lora_weights"))
-        odd = [name for name in _UNSUPPORTED if self.settings.get(name)]
-        odd += [start] if start.lower().startswith(_BASE_CHANGING) else []
-        if kind != "LORA" or odd:
-            raise self._unsupported(odd[0] if odd else str(kind))
+        self.name = files.name
+        self.settings = files.read_json(ADAPTER_CONFIG)
+        self._check_settings()
         self.base = str(self.settings.get("base_model_name_or_path") or "")
         if revision := self.settings.get("revision"):
             self.base += f"@{revision}"
@@ -49,54 +57,45 @@ class Lora:
                 " adapter again with a current PEFT"
             )
         self.path = path
-        # For each tensor of the model that it changes: its own tensors, by their role.
-        self.parts: dict[str, dict[str, str]] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        try:
-            with safetensors.safe_open(path, framework="numpy") as stored:
-                self._shapes = {
-                    k: tuple(stored.get_slice(k).get_shape()) for k in stored.offset_keys()
-                }
-        except (safetensors.SafetensorError, OSError) as error:
-            raise DtjaxError(f"cannot read {path} ({error}); save or download it again") from error
-        # Beside a table that was resized and trained, PEFT also saves the two copies that it held.
-        for key in (k for k in self._shapes if not _COPIES.search(k)):
-            if not (match := _KEY.fullmatch(key)):
-                raise self._unsupported(key)
-            changed = f"{match['module']}.{match['whole'] or 'weight'}"
-            self.parts.setdefault(changed, {})[match["part"] or "whole"] = key
+        self._shapes = self._read_shapes()
+        self.parts = self._group_by_target()
 
     @property
     def scaling(self) -> list[Any]:
-        """The settings that decide the merged weights."""
-        names = "lora_alpha", "alpha_pattern", "use_rslora", "ensure_weight_tying"
+        """The settings that, with the tensors, decide the merged weights."""
+        names = ("lora_alpha", "alpha_pattern", "use_rslora", "ensure_weight_tying")
         return [self.settings.get(name) for name in names]
 
-    def _unsupported(self, what: str) -> DtjaxError:
-        return DtjaxError(
-            f"the adapter {self.name} uses {what}, which dtjax cannot merge; merge it with PEFT's"
-            " merge_and_unload, and give the saved model"
-        )
-
-    def check_targets(self, known: set[str]) -> None:
-        if strangers := sorted(set(self.parts) - known):
-            raise self._unsupported(strangers[0])
+    def check_targets(self, model_keys: set[str]) -> None:
+        """Raises `DtjaxError` if the adapter changes a tensor that is not among `model_keys`."""
+        if unknown := sorted(set(self.parts) - model_keys):
+            raise self._unsupported(unknown[0])
 
     def replaced_shape(self, key: str) -> tuple[int, ...] | None:
-        """Where the adapter holds a whole tensor, as it does for a table with added tokens."""
-        return self._shapes.get(self.parts.get(key, {}).get("whole", ""))
+        """Returns the shape of the adapter's replacement for a tensor, or None if it has none.
+
+        An embedding table with added tokens is replaced whole, and has more rows than the base's.
+        """
+        replacement = self.parts.get(key, {}).get("whole")
+        return self._shapes[replacement] if replacement else None
 
     def merged(
-        self, key: str, shape: tuple[int, ...], base: Callable[[], Float[np.ndarray, "..."]]
+        self, key: str, shape: tuple[int, ...], read_base: Callable[[], Float[np.ndarray, "..."]]
     ) -> Float[np.ndarray, "..."]:
+        """Returns one tensor of the model with the adapter merged into it.
+
+        Args:
+            key: The tensor's key, which must be in `parts`.
+            shape: The shape that the result must have.
+            read_base: Reads the base model's tensor. It is not called if that is replaced.
+        """
         with safetensors.safe_open(self.path, framework="numpy") as stored:
-            parts = {role: stored.get_tensor(name) for role, name in self.parts[key].items()}
-        weight = parts.pop("whole") if "whole" in parts else base()
+            tensors = {role: stored.get_tensor(name) for role, name in self.parts[key].items()}
+        weight = tensors.pop("whole") if "whole" in tensors else read_base()
+        factors = {role: tensor.astype(np.float32) for role, tensor in tensors.items()}
         try:
-            if parts:
-                weight = self._updated(
-                    key, weight, {r: p.astype(np.float32) for r, p in parts.items()}
-                )
+            if factors:
+                weight = self._add_update(key, weight, factors)
             if weight.shape != shape:
                 raise ValueError(f"{weight.shape} is not {shape}")
         except (KeyError, ValueError) as error:
@@ -106,15 +105,69 @@ class Lora:
             ) from error
         return np.asarray(weight)
 
-    def _updated(self, key: str, weight: np.ndarray, parts: dict[str, np.ndarray]) -> np.ndarray:
-        table = "lora_embedding_A" in parts
-        a, b = (parts[f"lora_embedding_{x}" if table else f"lora_{x}"] for x in "AB")
-        alphas = self.settings.get("alpha_pattern") or {}
-        module = key.removesuffix(".weight")
-        matching = (alpha for p, alpha in alphas.items() if re.fullmatch(rf"(.*\.)?({p})", module))
-        alpha = next(matching, self.settings.get("lora_alpha", 8))
-        scale = alpha / (math.sqrt(len(a)) if self.settings.get("use_rslora") else len(a))
-        updated = (weight.T if table else weight).astype(np.float32) + scale * (b @ a)
-        if "lora_magnitude_vector" in parts:  # DoRA
-            updated *= (parts["lora_magnitude_vector"] / np.linalg.norm(updated, axis=1))[:, None]
-        return np.asarray(updated.T if table else updated)
+    def _add_update(
+        self, key: str, weight: np.ndarray, factors: dict[str, np.ndarray]
+    ) -> np.ndarray:
+        """Returns W + scale * B @ A. DoRA then sets each row's length to a learnt magnitude."""
+        is_table = "lora_embedding_A" in factors
+        prefix = "lora_embedding" if is_table else "lora"
+        down = factors[f"{prefix}_A"]
+        up = factors[f"{prefix}_B"]
+        if is_table:  # an embedding table is [inputs, outputs], unlike a linear layer
+            weight = weight.T
+        scale = self._scale(key.removesuffix(".weight"), rank=len(down))
+        updated = weight.astype(np.float32) + scale * (up @ down)
+        if "lora_magnitude_vector" in factors:
+            row_lengths = np.linalg.norm(updated, axis=1)
+            updated *= (factors["lora_magnitude_vector"] / row_lengths)[:, None]
+        return np.asarray(updated.T if is_table else updated)
+
+    def _scale(self, module: str, rank: int) -> float:
+        """Returns alpha / rank, or alpha / sqrt(rank) for rank-stabilised LoRA."""
+        alpha = self.settings.get("lora_alpha", 8)
+        for pattern, module_alpha in (self.settings.get("alpha_pattern") or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                alpha = module_alpha
+                break
+        return alpha / (math.sqrt(rank) if self.settings.get("use_rslora") else rank)
+
+    def _check_settings(self) -> None:
+        for name in _UNSUPPORTED:
+            if self.settings.get(name):
+                raise self._unsupported(name)
+        initialisation = str(self.settings.get("init_lora_weights"))
+        if initialisation.lower().startswith(_BASE_CHANGING):
+            raise self._unsupported(initialisation)
+        peft_type = self.settings.get("peft_type")
+        if peft_type != "LORA":
+            raise self._unsupported(str(peft_type))
+
+    def _read_shapes(self) -> dict[str, tuple[int, ...]]:
+        try:
+            with safetensors.safe_open(self.path, framework="numpy") as stored:
+                keys = stored.offset_keys()
+                return {key: tuple(stored.get_slice(key).get_shape()) for key in keys}
+        except (safetensors.SafetensorError, OSError) as error:
+            raise DtjaxError(
+                f"cannot read {self.path} ({error}); save or download it again"
+            ) from error
+
+    def _group_by_target(self) -> dict[str, dict[str, str]]:
+        parts: dict[str, dict[str, str]] = {}
+        for key in self._shapes:
+            # Beside a table that was resized and trained, PEFT also saves its two working copies.
+            if _COPIES.search(key):
+                continue
+            match = _KEY.fullmatch(key)
+            if match is None:
+                raise self._unsupported(key)
+            target = f"{match['module']}.{match['whole'] or 'weight'}"
+            role = match["part"] or "whole"
+            parts.setdefault(target, {})[role] = key
+        return parts
+
+    def _unsupported(self, feature: str) -> DtjaxError:
+        return DtjaxError(
+            f"the adapter {self.name} uses {feature}, which dtjax cannot merge; merge it with"
+            " PEFT's merge_and_unload, and give the saved model"
+        )

@@ -18,19 +18,25 @@ from dtjax.tokens.value import Tokens
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """A model and the way that it is prompted."""
+    """The model that a command works on.
+
+    Attributes:
+        model: Its weights and config.
+        builder: Turns text into its prompts.
+    """
 
     model: LanguageModel
     builder: PromptBuilder
 
     @property
     def settings(self) -> ModelSettings:
-        """With the automatic choices filled in."""
+        """The model's settings, with the automatic choices filled in."""
         config = self.model.config
         return ModelSettings(layout=self.builder.layout, dtype=config.dtype, remat=config.remat)
 
 
 def open_model(reference: Path) -> Checkpoint:
+    """Opens a folder or Hub id as a checkpoint, and turns on the compilation cache."""
     keep_compilations()
     return Checkpoint(os.fspath(reference))
 
@@ -42,7 +48,15 @@ def open_target(
     token_count: int,
     devices: DeviceSettings = DeviceSettings(),
 ) -> Target:
-    """`layout` is that of the tokens, if any; the user's own choice comes first."""
+    """Prepares a checkpoint for prompting. No weights are loaded yet.
+
+    Args:
+        checkpoint: The model's files.
+        settings: The user's choices. Their layout wins over `layout`, with a warning.
+        layout: The prompt layout that the soft tokens were made for, or "" if there are none.
+        token_count: How many positions of the context the soft tokens take.
+        devices: The mesh to run on.
+    """
     checkpoint.tokenizer_files()
     builder = PromptBuilder(
         checkpoint.files.folder,
@@ -68,12 +82,20 @@ def target_for(
     devices: DeviceSettings,
     random_count: int = 0,
 ) -> Target:
-    """`random_count` is the size of the random start that stands in for absent tokens."""
-    layout, count = (tokens.layout, len(tokens.values)) if tokens else ("", random_count)
-    return open_target(checkpoint, settings, layout, count, devices)
+    """Calls `open_target` with the layout and the number of `tokens`.
+
+    Without tokens, `random_count` is the size of the random start that training will make.
+    """
+    if tokens is None:
+        return open_target(checkpoint, settings, "", random_count, devices)
+    return open_target(checkpoint, settings, tokens.layout, len(tokens.values), devices)
 
 
 def carried_layout(tokens: Tokens, target_vocabulary: Iterable[str]) -> str:
-    """Transferred tokens keep their layout, unless the target lacks its control tokens."""
+    """Returns the prompt layout that `tokens` have after a transfer.
+
+    They keep their layout, unless the target's vocabulary lacks its control tokens. They then use
+    the target's chat template.
+    """
     needed = layouts.END_OF_TURN.get(tokens.layout)
     return tokens.layout if needed is None or needed in target_vocabulary else "template"

@@ -14,6 +14,13 @@ from dtjax.tokens.value import Tokens
 def check_fit(
     tokens: Tokens, checkpoint: Checkpoint, cure: str = "move them with `dtjax transfer`"
 ) -> None:
+    """Raises `DtjaxError` if the tokens were made for another model.
+
+    Args:
+        tokens: The soft tokens.
+        checkpoint: The model that is to read them.
+        cure: What the message tells the user to do.
+    """
     width = tokens.values.shape[1]
     if width != checkpoint.config.width:
         raise DtjaxError(
@@ -37,7 +44,15 @@ def check_fit(
 
 
 def load_matching_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Tokens | None:
-    """Tokens that must already be this model's."""
+    """Loads tokens, and checks that they were made for `checkpoint`.
+
+    Args:
+        reference: The tokens, anything that `load_tokens` finds them by, or None.
+        checkpoint: The model that is to read them.
+
+    Returns:
+        The tokens, or None if `reference` is None.
+    """
     if reference is None:
         return None
     tokens = load_tokens(reference, [checkpoint.name])

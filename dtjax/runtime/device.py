@@ -20,27 +20,51 @@ einsum = functools.partial(jnp.einsum, precision="highest")
 
 @dataclasses.dataclass(frozen=True)
 class DevicePlan:
+    """The sizes in which one kind of device takes its work. Counts of rows are for each shard.
+
+    Attributes:
+        name: The kind of device, for messages.
+        dtype: The default compute type.
+        row_width: The tokens in a packed row.
+        row_step: A narrower row's width is a multiple of this.
+        rows_per_pack: The rows in a full pack.
+        max_stack_size: The most batches of a sweep in one vmapped call.
+        query_block: The queries in a block of attention within a packed row.
+        loss_chunk: The answer positions whose logits exist at one time.
+        decode_rows: The batch sizes that decoding is compiled for, in rising order.
+        decode_steps: The tokens written between two checks for finished answers.
+        attention_rows: The rows that attend to the KV cache together.
+        key_block: The keys in a block of attention to the KV cache.
+        few_tokens: For up to this many tokens, a product has the weights as its left operand.
+        svd_on_host: Whether LAPACK computes the alignment's SVD, and not the device.
+        batch_shards: Into how many shards the mesh splits a batch.
+        wide_activations: Whether activations stay float32, so that only the products with the
+            weights use the compute type.
+    """
+
     name: str
     dtype: str
-    row_width: int  # tokens in a packed row
-    row_step: int  # a narrower row is a multiple of this
+    row_width: int
+    row_step: int
     rows_per_pack: int
-    max_stack_size: int  # the most packs of a sweep in one vmapped call
-    query_block: int  # queries per block of attention in a packed row
-    loss_chunk: int  # answer positions whose logits exist at one time
-    decode_rows: tuple[int, ...]  # the batch sizes that decoding is compiled for
-    decode_steps: int  # tokens between two looks at the verdicts
-    attention_rows: int  # rows and keys per block of attention to the cache
+    max_stack_size: int
+    query_block: int
+    loss_chunk: int
+    decode_rows: tuple[int, ...]
+    decode_steps: int
+    attention_rows: int
     key_block: int
-    few_tokens: int  # up to this many, products are taken with the weights on the left
+    few_tokens: int
     svd_on_host: bool = False
-    batch_shards: int = 1  # the counts of rows above are for each shard
-    wide_activations: bool = False  # only products with the weights are in the compute type
+    batch_shards: int = 1
+    wide_activations: bool = False
 
     def activations(self, dtype: str) -> str:
+        """Returns the activations' type when the weights have the type `dtype`."""
         return "float32" if self.wide_activations else dtype
 
     def activation_bytes(self, dtype: str) -> int:
+        """Returns the size of one activation when the weights have the type `dtype`."""
         return int(jnp.dtype(self.activations(dtype)).itemsize)
 
 
@@ -77,52 +101,65 @@ _ACCELERATOR = DevicePlan(
 )
 # An SVD of width 4096 takes a TPU's compiler far longer than it takes LAPACK.
 _TPU = dataclasses.replace(_ACCELERATOR, svd_on_host=True)
-_CPU_CACHE_BYTES, _CPU_ACTIVATION_BYTES = 2**30, 2**31
-# Less what the runtime keeps. A slice that is only compiled for cannot be asked.
+_CPU_CACHE_BYTES = 2**30
+_CPU_ACTIVATION_BYTES = 2**31
+# Each TPU's memory less what its runtime takes. A slice that is only compiled for cannot be asked.
 _TPU_GIB = {"TPU v4": 30.75, "TPU v5 lite": 15.75, "TPU v5": 95.0, "TPU v6 lite": 31.25}
 
 
 def device_plan(device: Any) -> DevicePlan:
+    """Returns the plan for a JAX device."""
     return {"cpu": _CPU, "tpu": _TPU}.get(device.platform, _ACCELERATOR)
 
 
 def memory_bytes(device: Any) -> int | None:
-    """None for a CPU, whose memory is shared with everything else."""
+    """Returns a device's memory, or None for a CPU, which shares its memory with all else."""
     if device.device_kind in _TPU_GIB:
         return int(_TPU_GIB[device.device_kind] * 2**30)
-    # Another host's device cannot be asked, and is like ours.
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    # Another host's device cannot be asked, so a local one answers for it.
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    return statistics.get("bytes_limit")
 
 
 def _spare_bytes(device: Any, weight_bytes: int) -> int | None:
-    """Half of what the weights leave. It depends on no passing load, so that shapes repeat."""
+    """Half of what the weights leave. It ignores the current load, so that shapes repeat."""
     memory = memory_bytes(device)
-    return memory and max(1, (memory - weight_bytes) // 2)
+    if not memory:
+        return None
+    return max(1, (memory - weight_bytes) // 2)
 
 
 def cache_budget_bytes(device: Any, weight_bytes: int) -> int:
+    """Returns the memory that the KV cache may take on a device that holds `weight_bytes`."""
     return _spare_bytes(device, weight_bytes) or _CPU_CACHE_BYTES
 
 
 def activation_budget_bytes(device: Any, weight_bytes: int) -> int:
+    """Returns the memory that training may take on a device that holds `weight_bytes`."""
     return _spare_bytes(device, weight_bytes) or _CPU_ACTIVATION_BYTES
 
 
 def product_speed(dtype: str) -> float:
-    """One device's floating-point operations a second, in a large matrix product."""
+    """Measures one device's floating-point operations a second, in a large matrix product."""
     size = 1024 if jax.default_backend() == "cpu" else 8192
     square = jnp.ones((size, size), dtype)
-    times = timeit.repeat(lambda: einsum("ab,bc", square, square).block_until_ready(), number=1)
-    return 2 * size**3 / min(times)
+
+    def multiply() -> None:
+        einsum("ab,bc", square, square).block_until_ready()
+
+    seconds = min(timeit.repeat(multiply, number=1))
+    return 2 * size**3 / seconds
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    """Returns whether `error` says that the host or a device ran out of memory."""
     text = str(error).lower()
     return isinstance(error, MemoryError) or "resource_exhausted" in text or "out of memory" in text
 
 
 @contextlib.contextmanager
 def advice_when_out_of_memory() -> Iterator[None]:
+    """Turns running out of memory within the block into a `DtjaxError` that names the cures."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
@@ -136,6 +173,7 @@ def advice_when_out_of_memory() -> Iterator[None]:
 
 
 def _set_compilation_aside(event: str, duration_secs: float, **_: str | int) -> None:
+    """Keeps the time spent compiling out of the reported working time."""
     if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
         clock.set_aside(duration_secs)
 

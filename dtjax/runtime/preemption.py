@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator
 
 from dtjax.runtime import hosts
 
-STATUS = 128 + signal.SIGTERM
+STATUS = 128 + signal.SIGTERM  # the exit status by which shells report that signal
 
 
 @contextlib.contextmanager
 def deferred_sigterm() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether any host has had the signal. All must call it alike.
+    """Holds SIGTERM back within the block, so that the caller can save its state first.
 
-    Elsewhere the signal ends the process at once, which is safe, as every file is atomic.
+    Outside such a block the signal ends the process at once. That is safe, because every file is
+    written atomically.
+
+    Yields:
+        A function that tells whether any host has had the signal. All hosts must call it together.
     """
     received = threading.Event()
     with contextlib.ExitStack() as restore:

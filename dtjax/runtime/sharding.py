@@ -1,4 +1,9 @@
-"""Where arrays live. One device is a 1 x 1 x 1 mesh."""
+"""Where arrays live on a mesh of devices.
+
+The mesh has three axes. `data` splits the batch, `tensor` splits heads and the MLP, and `fsdp`
+splits both the batch and the weights. One device is a 1 x 1 x 1 mesh. Code names the logical axes
+of an array, such as "batch" or "heads", and `RULES` maps those to the mesh.
+"""
 
 import dataclasses
 import math
@@ -25,10 +30,11 @@ RULES = {
     "vocab": ("tensor",),
     "anchors": MESH_AXES,
 }
-_WEIGHT_SHARE = 1 / 3  # of a device's memory, beyond which a mesh of our choice splits the weights
+# The default mesh splits the weights until they take no more than this share of a device's memory.
+_WEIGHT_SHARE = 1 / 3
 
-Axes = Sequence[str | None]  # of an array's first dimensions; the rest are whole
-Index = tuple[slice, ...]
+Axes = Sequence[str | None]  # the logical axes of an array's first dimensions; the rest stay whole
+Index = tuple[slice, ...]  # a part of an array
 
 
 class ModelSize(Protocol):
@@ -43,74 +49,104 @@ class ModelSize(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
+    """A mesh of devices, and the ways to put arrays on it by their logical axes."""
+
     mesh: Mesh
 
     @property
     def device(self) -> Any:
+        """One of the mesh's devices, on this host if there is one."""
         return next(iter(self.mesh.local_devices or self.mesh.devices.flat))
 
     @property
     def plan(self) -> DevicePlan:
+        """The plan for this kind of device and this number of batch shards."""
         return dataclasses.replace(device_plan(self.device), batch_shards=self.shards("batch"))
 
     @property
     def sizes(self) -> str:
-        """As --mesh spells them."""
+        """The mesh's shape, as --mesh spells it."""
         return ",".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
 
     def shards(self, axis: str, size: int = 0) -> int:
-        """A dimension that does not divide evenly stays whole."""
+        """Returns into how many shards a logical axis is split.
+
+        Args:
+            axis: A key of `RULES`.
+            size: The dimension's size, if known. One that does not divide evenly stays whole.
+        """
         count = math.prod(self.mesh.shape[name] for name in RULES[axis])
         return 1 if size % count else count
 
     def sharding(self, shape: Sequence[int], axes: Axes = ()) -> NamedSharding:
-        spec = [
-            tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1)
-            if axis and self.shards(axis, size) > 1
-            else None
-            for size, axis in zip(shape, axes, strict=False)
-        ]
-        while spec and spec[-1] is None:  # as jit spells it, so that its outputs compile no more
+        """Returns the sharding of an array with this shape and these logical axes."""
+        spec: list[tuple[str, ...] | None] = []
+        for size, axis in zip(shape, axes, strict=False):
+            if axis and self.shards(axis, size) > 1:
+                spec.append(tuple(name for name in RULES[axis] if self.mesh.shape[name] > 1))
+            else:
+                spec.append(None)
+        # jit drops trailing Nones from its outputs, and another spelling would compile again.
+        while spec and spec[-1] is None:
             spec.pop()
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def constrain(self, x: Array, *axes: str | None) -> Array:
+        """Returns `x`, telling the compiler to shard it by these logical axes."""
         if self.mesh.size == 1:
             return x
         return jax.lax.with_sharding_constraint(x, self.sharding(x.shape, axes))
 
     def assemble(self, shape: Sequence[int], axes: Axes, read: Callable[..., Any]) -> Array:
-        """`read` is given the `Index` of each part that this host's devices hold, and no other."""
+        """Builds a sharded array from its parts, so that no host needs the whole.
+
+        Args:
+            shape: The whole array's shape.
+            axes: Its logical axes.
+            read: Returns the part at an `Index`. It is asked only for this host's parts.
+        """
         return jax.make_array_from_callback(tuple(shape), self.sharding(shape, axes), read)
 
     def put(self, tree: Any, *axes: str | None) -> Any:
-        """Every host has the whole of each leaf, and feeds its own share."""
+        """Returns a pytree on the devices, each leaf sharded by these logical axes.
 
-        def place(x: Any) -> Array:
-            wanted = self.sharding(np.shape(x), axes)
-            if isinstance(x, jax.Array) and x.sharding == wanted:
-                return x
-            return self.assemble(np.shape(x), axes, fetch(x).__getitem__)
+        Every host must pass the same whole arrays. Each feeds its devices their share.
+        """
 
-        return jax.tree.map(place, tree)
+        def put_leaf(leaf: Any) -> Array:
+            shape = np.shape(leaf)
+            if isinstance(leaf, jax.Array) and leaf.sharding == self.sharding(shape, axes):
+                return leaf
+            whole = fetch(leaf)
+            return self.assemble(shape, axes, lambda index: whole[index])
+
+        return jax.tree.map(put_leaf, tree)
 
     def abstract(self, shape: Sequence[int], dtype: DTypeLike, axes: Axes = ()) -> Any:
+        """Returns a sharded array that has no values, for compiling ahead of time."""
         return jax.ShapeDtypeStruct(shape, dtype, sharding=self.sharding(shape, axes))
 
 
 def fetch(x: Any) -> np.ndarray:
-    """The whole array, on every host."""
+    """Returns the whole of an array in host memory. All hosts must call it together."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         x = multihost_utils.process_allgather(x, tiled=True)
     return np.asarray(x)
 
 
 def place(
-    sizes: Mapping[str, int] | None, config: ModelSize, devices: Sequence[Any] | None = None
+    sizes: Mapping[str, int] | None, model: ModelSize, devices: Sequence[Any] | None = None
 ) -> Placement:
-    """`sizes` are the user's. On one host they may leave devices out."""
+    """Arranges devices into a mesh.
+
+    Args:
+        sizes: The user's size for each axis of the mesh, or None for sizes that suit the model.
+            On one host they may leave devices out.
+        model: The model's config.
+        devices: The devices to arrange; by default, all that there are.
+    """
     devices = devices or jax.devices()
-    sizes = sizes or _suitable_sizes(config, devices)
+    sizes = sizes or _suitable_sizes(model, devices)
     shape = [sizes.get(axis, 1) for axis in MESH_AXES]
     count = math.prod(shape)
     if count > len(devices) or (count < len(devices) and jax.process_count() > 1):
@@ -125,12 +161,15 @@ def place(
     return Placement(Mesh(grid, MESH_AXES))
 
 
-def _suitable_sizes(config: ModelSize, devices: Sequence[Any]) -> dict[str, int]:
-    """Splits the weights no further than memory demands, by heads first; the rest share rows."""
-    count, memory = len(devices), memory_bytes(devices[0]) or math.inf
-    divisors = [n for n in range(1, count + 1) if count % n == 0]
-    split = next((n for n in divisors if config.weight_bytes / n <= _WEIGHT_SHARE * memory), count)
-    tensor = math.gcd(split, config.num_kv_heads)
-    if devices[0].platform != "tpu":  # links between hosts are too slow for it
-        tensor = math.gcd(tensor, count // jax.process_count())
-    return {"data": count // split, "fsdp": split // tensor, "tensor": tensor}
+def _suitable_sizes(model: ModelSize, devices: Sequence[Any]) -> dict[str, int]:
+    """Splits the weights no further than memory demands, by heads first. The rest split rows."""
+    num_devices = len(devices)
+    budget = _WEIGHT_SHARE * (memory_bytes(devices[0]) or math.inf)
+    divisors = [count for count in range(1, num_devices + 1) if num_devices % count == 0]
+    sufficient = [count for count in divisors if model.weight_bytes / count <= budget]
+    weight_shards = min(sufficient, default=num_devices)
+
+    tensor = math.gcd(weight_shards, model.num_kv_heads)
+    if devices[0].platform != "tpu":  # other links between hosts are too slow for this axis
+        tensor = math.gcd(tensor, num_devices // jax.process_count())
+    return {"data": num_devices // weight_shards, "fsdp": weight_shards // tensor, "tensor": tensor}

@@ -9,6 +9,7 @@ import jax
 
 from dtjax.base.errors import DtjaxError
 
+# From the number in a slice's name to the grid of its chips.
 _FLAT = {4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 # These generations are named by their cores, two to a chip.
 _CUBIC = {8: "2x2x1", 16: "2x2x2", 32: "2x2x4", 64: "2x4x4", 128: "4x4x4", 256: "4x4x8"}
@@ -18,6 +19,7 @@ _GENERATIONS = {
     "v5litepod": ("v5e", _FLAT),
     "v6e": ("v6e", _FLAT),
 }
+# From a slice's name in Google Cloud to libtpu's name for it.
 TOPOLOGIES = {
     f"{name}-{size}": f"{chip}:{shape}"
     for name, (chip, shapes) in _GENERATIONS.items()
@@ -26,6 +28,11 @@ TOPOLOGIES = {
 
 
 def absent_devices(name: str) -> Sequence[Any]:
+    """Returns devices that can be compiled for but not run on.
+
+    Args:
+        name: The TPU slice, as Google Cloud names it, such as "v5litepod-8".
+    """
     if name.lower() not in TOPOLOGIES:
         raise DtjaxError(f"--topology cannot be {name!r}; choose from {', '.join(TOPOLOGIES)}")
     if importlib.util.find_spec("libtpu") is None:

@@ -1,0 +1,45 @@
+"""A training step at its largest shapes, for a dry run."""
+
+from dtjax.base.settings import AdaptSettings
+from dtjax.model.weights import Params
+from dtjax.runtime.programs import Program, abstract_pack
+from dtjax.train.labels import KEPT_TOKENS
+from dtjax.train.leaks import AVOIDED_TOKENS
+from dtjax.train.loss import LabelledBatch, Targets
+from dtjax.train.stacking import max_stack_size
+from dtjax.train.step import batch_gradients
+
+# How many tokens each loss names at an answer position.
+_TARGET_TOKENS = {
+    "cross_entropy": 1,
+    "kl": KEPT_TOKENS,
+    "unlikelihood": KEPT_TOKENS + AVOIDED_TOKENS,
+}
+
+
+def training_program(
+    params: Params, settings: AdaptSettings, num_members: int, chunk: int | None
+) -> Program:
+    """Returns the gradient of full packs in which every position has a target.
+
+    Args:
+        params: The weights, which need no values.
+        settings: The loss and the number of soft tokens.
+        num_members: How many runs the sweep trains together.
+        chunk: The user's limit on the batches in one call, if any.
+    """
+    placement = params.placement
+    pack_tokens = abstract_pack(placement).ids.size
+    stack_size = min(num_members, chunk or max_stack_size(params, pack_tokens))
+    target_shape = (stack_size, pack_tokens, _TARGET_TOKENS[settings.loss])
+    targets = Targets(
+        places=placement.abstract((stack_size, pack_tokens), "int32"),
+        ids=placement.abstract(target_shape, "int32"),
+        probabilities=placement.abstract(target_shape, "float32"),
+        total=placement.abstract((stack_size,), "int32"),
+    )
+    stack = LabelledBatch(abstract_pack(placement, stack_size), targets)
+    tokens = placement.abstract((stack_size, settings.num_tokens, params.config.width), "float32")
+    sweep_name = f"sweep of {num_members}, {stack_size} at a time"
+    name = "training step" if num_members == 1 else sweep_name
+    return Program(name, [batch_gradients.lower(tokens, params, stack)])
