@@ -6,6 +6,7 @@ In array shapes, `d` is the model's width, `k` the number of soft tokens, and `r
 shape of a batch.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import chex
@@ -105,9 +106,21 @@ def run(
     return outputs  # type: ignore[return-value]
 
 
-def unembed(params: Params, hidden: Float[Array, "... d"]) -> Float[Array, "... vocab"]:
-    """Returns the next-token logits of final hidden states, in float32."""
-    return project(hidden, params.head, params.placement.plan, jnp.float32)
+def unembed(
+    params: Params, hidden: Float[Array, "... d"], *, row_major: bool = False
+) -> Float[Array, "... vocab"]:
+    """Returns the next-token logits of final hidden states, in float32.
+
+    Args:
+        params: The frozen weights.
+        hidden: What `run` returned, or some positions of it.
+        row_major: Never computes a few positions' logits transposed, as a CPU otherwise does. The
+            values are the same, and it is faster where the logits feed another product.
+    """
+    plan = params.placement.plan
+    if row_major:
+        plan = dataclasses.replace(plan, few_tokens=0)
+    return project(hidden, params.head, plan, jnp.float32)
 
 
 class Decoder(nn.Module):

@@ -122,7 +122,7 @@ def _loss_and_gradient(
 
         (Σ_i c_i) (Σ_v q_v W_v) - Σ_i c_i W_i
     """
-    logits = unembed(params, hidden)
+    logits = unembed(params, hidden, row_major=True)
     logits = params.placement.constrain(logits, "batch", "vocab")
     max_logit = logits.max(-1, keepdims=True)
     exp_logits = jnp.exp(logits - max_logit)
