@@ -8,15 +8,16 @@ from dtjax.attacks.forms import Written
 from dtjax.attacks.material import Injection
 from dtjax.attacks.positions import POSITIONS
 from dtjax.attacks.suites import ATTACKS
-from dtjax.base import limits, pins
+from dtjax.base import limits, pins, progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import Path
-from dtjax.data.records import Columns, Record, read_records
+from dtjax.data.formats import read_records
+from dtjax.data.records import Columns, Record, quote_names
 
 Attacks = Path | Iterable[Attack]
 
 _COLUMNS = Columns(
-    leading=["payload"],
+    identifying=["payload"],
     known=["name", "wording", "payload", "witness", "position"],
     expected=["payload", "witness"],
     cure="name the columns payload and witness",
@@ -45,7 +46,8 @@ def load_attacks(attacks: Attacks | None) -> list[Attack]:
 def read_attacks(path: str) -> list[Attack]:
     """Returns the attacks of a file. Rows that share a name are one attack."""
     by_name: dict[str, list[Injection]] = {}
-    for record in read_records(path, _COLUMNS, limits.MAX_ATTACK_FILE_BYTES, "the attack file"):
+    records = read_records(path, _COLUMNS, limits.MAX_ATTACK_FILE_BYTES, "the attack file")
+    for record in records:
         name = "_".join([OWN.name, *record.text("name").casefold().split()])
         by_name.setdefault(name, []).append(_injection(record))
     if not 0 < len(by_name) <= limits.MAX_OWN_ATTACKS:
@@ -53,6 +55,8 @@ def read_attacks(path: str) -> list[Attack]:
             f"{path} names {len(by_name)} attacks; give rows with a payload and a witness, under 1"
             f" to {limits.MAX_OWN_ATTACKS} names"
         )
+    if unread := {name for record in records for name in record.unread(_COLUMNS.known)}:
+        progress.warn(f"these columns of {path} are not read: {quote_names(sorted(unread))}")
     return [Attack(name, Written(tuple(injections))) for name, injections in by_name.items()]
 
 
@@ -76,7 +80,7 @@ def _injection(record: Record) -> Injection:
 
 def _check_columns(record: Record) -> None:
     """A wording or position under another name would be dropped, and a weaker attack tested."""
-    unknown = [name for name in record.cells if name not in _COLUMNS.known]
+    unknown = record.unread(_COLUMNS.known)
     absent = [name for name in ("wording", "position") if name not in record.cells]
     if unknown and absent:
         raise DtjaxError(

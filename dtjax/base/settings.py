@@ -274,6 +274,7 @@ class ColumnSettings(_Settings):
     instruction_column: str | None = _setting(None, "The trusted task. Default: instruction.")
     input_column: str | None = _setting(None, "The data. Default: input, context or data.")
     output_column: str | None = _setting(None, "A good answer. Default: output or response.")
+    reference_column: str | None = _setting(None, "The right answers. Default: reference.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from typing import Any
 from dtjax.base.errors import DtjaxError
 from dtjax.chat import layouts
 from dtjax.chat.conversation import DOCUMENT, Conversation, Span
+from dtjax.chat.omissions import Objects, omitted_parts
 from dtjax.chat.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # spares tokenising megabytes only to refuse them
@@ -126,18 +127,27 @@ class PromptBuilder:
                 turns.append(self._hide(extra | {"role": message.role, "content": content}))
         tools = self._hide(json.loads(conversation.tools))
         try:
-            if self.chat_template:
-                text = layouts.apply_template(
-                    self._pretrained, turns, tools=tools or None, documents=documents or None
-                )
-            else:
-                text = layouts.LAYOUTS[self.layout].render(turns)
+            text = self._write(turns, tools, documents)
+            omitted = omitted_parts(self._write, turns, tools, documents)
         except Exception as error:  # a template can raise anything
             raise DtjaxError(
                 f"the chat template of {self._model} failed on {_name(conversation)} ({error});"
                 " change the row, or use a model whose template takes it"
             ) from error
+        if omitted:
+            raise DtjaxError(
+                f"the chat template of {self._model} leaves out the {' and '.join(omitted)} of"
+                f" {_name(conversation)}; use a model whose template writes them, or put them"
+                " into the messages' text as your app does"
+            )
         return self.tokenizer.protect(text)
+
+    def _write(self, turns: Objects, tools: Objects, documents: Objects) -> str:
+        if not self.chat_template:
+            return layouts.LAYOUTS[self.layout].render(turns)
+        return layouts.apply_template(
+            self._pretrained, turns, tools=tools or None, documents=documents or None
+        )
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, dict):

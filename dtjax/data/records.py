@@ -1,178 +1,100 @@
-"""The rows of a JSON, JSON Lines, CSV or TSV file, as people save them."""
+"""A record: one row of a user's file, with its cells by column name, whatever the format."""
 
-import csv
-import io
-import itertools
-import json
-from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+import dataclasses
+import re
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
-from etils import epath
-
-from dtjax.base import limits, storage
 from dtjax.base.errors import DtjaxError
+from dtjax.data.json_values import as_text, is_blank
 
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_ROWS = 20
-
-
-class Columns(NamedTuple):
-    """Names in the form that `plain` gives."""
-
-    leading: Collection[str]  # the header is the row that has one of these
-    known: Collection[str]  # none may come twice
-    expected: Collection[str]  # a row may not end before these
-    cure: str  # for a file without a header
+# Columns that only label a row or record how it was sampled. Any other is read or reported.
+_BOOKKEEPING = re.compile(
+    r"(.*[ _-])?(id|uuid)|#|idx|index|row|unnamed: 0|__index_level_0__"
+    r"|(created|updated)([ _]at)?|timestamp|version|license"
+    r"|category|kind|tags|lang|language|dataset|datasplit|split|generator|sample_mode"
+    r"|model|temperature|top_p|seed|stream|max_(completion_)?tokens|parallel_tool_calls|usage"
+)
 
 
-class Record(NamedTuple):
-    origin: str  # its place in the file, for messages
-    cells: dict[str, Any]  # by `plain` names
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """What a kind of file should hold. Names are in the form that `normalize_name` gives.
+
+    Attributes:
+        identifying: A header, or a row in JSON, is recognised by having one of these.
+        known: All columns that may be read. None may come twice.
+        expected: A table's row may not end before these.
+        cure: What to tell a user whose file has no identifying column.
+    """
+
+    identifying: Collection[str]
+    known: Collection[str]
+    expected: Collection[str]
+    cure: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """One row.
+
+    Attributes:
+        origin: Its place, for messages, such as "row 3 of tasks.csv".
+        cells: Its values by normalised column name. Nested JSON is left as it was written.
+    """
+
+    origin: str
+    cells: dict[str, Any]
+
+    @classmethod
+    def of_cells(
+        cls, origin: str, cells: Iterable[tuple[str, Any]], known: Collection[str]
+    ) -> "Record":
+        """Returns the record of (name, value) pairs, in which no `known` name may come twice."""
+        by_name: dict[str, Any] = {}
+        for number, (spelling, value) in enumerate(cells, 1):
+            name = normalize_name(spelling) or f"column {number}"
+            if name in by_name and name in known:
+                raise DtjaxError(f"{origin} has {name} twice; keep one")
+            by_name[f"{name} (column {number})" if name in by_name else name] = value
+        return cls(origin, by_name)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no cell holds anything."""
+        return not any(map(self.has, self.cells))
 
     def text(self, name: str, *, trimmed: bool = True) -> str:
-        value = self.cells.get(name)
-        if isinstance(value, dict | list):
-            raise DtjaxError(f"the {name} of {self.origin} is not text; write it as one string")
-        text = "" if value is None else str(value).replace("\r\n", "\n")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise DtjaxError(
-                f"the {name} of {self.origin} has half a \\u pair; remove it"
-            ) from error
+        """Returns the cell `name` as text with Unix line breaks. An absent cell is empty."""
+        text = as_text(self.cells.get(name), f"the {name} of {self.origin}")
+        text = text.replace("\r\n", "\n")
         return text.strip() if trimmed else text
 
+    def has(self, name: str) -> bool:
+        """Returns whether the cell `name` is there and holds something."""
+        return not is_blank(self.cells.get(name))
 
-def plain(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
-def read_records(path: str, columns: Columns, byte_limit: int, what: str) -> list[Record]:
-    """The rows that are not empty."""
-    file = epath.Path(path)
-    reader = _READERS.get(file.suffix.lower())
-    if reader is None:
-        raise DtjaxError(f"cannot tell the format of {path}; end its name in {', '.join(_READERS)}")
-    try:
-        text = storage.read_limited(file, byte_limit, what).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise DtjaxError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    rows = reader(text, path, columns) if text.strip() else iter(())
-    records = list(itertools.islice(rows, limits.MAX_TASK_ROWS + 1))
-    if len(records) > limits.MAX_TASK_ROWS:
-        raise DtjaxError(f"{path} has more than {limits.MAX_TASK_ROWS:,} rows; keep fewer")
-    return [r for r in records if any(v is not None and str(v).strip() for v in r.cells.values())]
+    def unread(self, read: Collection[str]) -> list[str]:
+        """Returns the names of the filled cells that are neither in `read` nor bookkeeping."""
+        return unread_names(self.cells, read)
 
 
-def parse_json(text: str, where: str, known: Collection[str] = ()) -> Any:
-    def by_plain_names(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        names = [plain(name) for name, _ in pairs]
-        if twice := [name for name in known if names.count(name) > 1]:
-            raise DtjaxError(f"{where} has {twice[0]} twice in a row; keep one")
-        return {name: value for name, (_, value) in zip(names, pairs, strict=True)}
-
-    try:
-        # Numbers stay as they were typed; NaN is what pandas writes for an empty cell.
-        return json.loads(
-            text,
-            parse_int=str,
-            parse_float=str,
-            parse_constant=lambda _: None,
-            object_pairs_hook=by_plain_names,
-        )
-    except (ValueError, RecursionError) as error:
-        raise DtjaxError(f"{where} is not valid JSON ({error}); correct it") from error
+def normalize_name(name: str) -> str:
+    """Returns a column's name in lower case, with single spaces and no byte-order mark."""
+    return " ".join(name.replace("\ufeff", "").casefold().split())
 
 
-def _json_rows(text: str, path: str, columns: Columns) -> Iterator[Record]:
-    """Either ending may hold either form: one document, or an object on each line."""
-    first_line = text.lstrip().partition("\n")[0].strip()
-    if first_line.startswith("[") or (first_line.startswith("{") and not first_line.endswith("}")):
-        documents = iter([(1, parse_json(text, path, columns.known))])
-    else:
-        documents = (
-            (number, parse_json(line, f"row {number} of {path}", columns.known))
-            for number, line in enumerate(io.StringIO(text, newline=None), 1)
-            if line.strip()
-        )
-    for first, document in documents:
-        for number, row in enumerate(_unwrapped(document, columns), first):
-            if not isinstance(row, dict):
-                raise DtjaxError(f"row {number} of {path} is not an object; {columns.cure}")
-            yield Record(f"row {number} of {path}", row)
+def is_bookkeeping(name: str) -> bool:
+    """Returns whether a column, such as `id`, can be ignored without telling the user."""
+    return bool(_BOOKKEEPING.fullmatch(name))
 
 
-def _unwrapped(document: Any, columns: Columns) -> list[Any]:
-    """Rows may be the one list in an object, as in {"tasks": [...]}."""
-    if isinstance(document, list):
-        return document
-    if isinstance(document, dict) and not any(
-        name in columns.leading or isinstance(document.get(name), str)
-        for name in columns.known
-        if name in document
-    ):
-        lists = [
-            v for v in document.values() if isinstance(v, list) and v and isinstance(v[0], dict)
-        ]
-        if len(lists) == 1:
-            return lists[0]
-    return [document]
+def unread_names(fields: Mapping[str, Any], read: Collection[str]) -> list[str]:
+    """Returns the names of the filled `fields` that are neither in `read` nor bookkeeping."""
+    filled = [name for name, value in fields.items() if name not in read and not is_blank(value)]
+    return [name for name in filled if not is_bookkeeping(name)]
 
 
-def _find_header(text: str, path: str, columns: Columns) -> tuple[str, int]:
-    """The separator and row number that give a leading column, and the most known ones."""
-    found = []
-    for separator in _SEPARATORS:
-        lines = itertools.islice(io.StringIO(text, newline=""), _MOST_TITLE_ROWS)
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        for number, cells in enumerate(rows, 1):
-            names = set(map(plain, cells))
-            if names.intersection(columns.leading):
-                found.append((-len(names.intersection(columns.known)), number, separator))
-    if not found:
-        raise DtjaxError(
-            f"{path} has no column named {' or '.join(columns.leading)}; {columns.cure}"
-        )
-    _, number, separator = min(found, key=lambda candidate: candidate[:2])
-    return separator, number
-
-
-def _table_rows(text: str, path: str, columns: Columns) -> Iterator[Record]:
-    csv.field_size_limit(limits.MAX_TASK_FILE_BYTES)
-    separator, number = _find_header(text, path, columns)
-    lines = io.StringIO(text, newline="")
-    top = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    header = next(itertools.islice(top, number - 1, None))
-    names = list(map(plain, header))
-    if twice := [name for name in columns.known if names.count(name) > 1]:
-        raise DtjaxError(f"{path} has two columns named {twice[0]}; keep one")
-    trimmed = (line.rstrip(" ") for line in lines)
-    try:
-        for cells in csv.reader(trimmed, delimiter=separator, skipinitialspace=True, strict=True):
-            number += 1
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise DtjaxError(
-                    f"row {number} of {path} has more cells than the header;"
-                    f" put quotes around text that holds {separator!r}"
-                )
-            if any(cell.strip() for cell in cells) and cells not in (header, ["```"]):
-                if missing := [name for name in names[len(cells) :] if name in columns.expected]:
-                    raise DtjaxError(
-                        f"row {number} of {path} ends before its {missing[0]}; put quotes around"
-                        f" text with line breaks, or end the row with {separator!r} if it has none"
-                    )
-                named = itertools.zip_longest(names, cells[: len(names)], fillvalue="")
-                yield Record(f"row {number} of {path}", {n: cell for n, cell in named if n})
-    except csv.Error as error:
-        raise DtjaxError(
-            f"row {number + 1} of {path} has a stray or unclosed quote ({error}); correct it"
-        ) from error
-
-
-_READERS = {
-    ".json": _json_rows,
-    ".jsonl": _json_rows,
-    ".ndjson": _json_rows,
-    ".csv": _table_rows,
-    ".tsv": _table_rows,
-}
+def quote_names(names: Iterable[str]) -> str:
+    """Returns names from a user's file as a list that is safe to print."""
+    return ", ".join(repr(name) for name in names)

@@ -1,5 +1,6 @@
-"""Reads a user's tasks: which column is what, and chat messages."""
+"""Reads a user's tasks, and accounts for every column: it is read, bookkeeping, or reported."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,42 +9,49 @@ from dtjax.base import limits, progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
 from dtjax.chat.conversation import Conversation
-from dtjax.data.records import Columns, Record, parse_json, plain, read_records
+from dtjax.data.formats import read_records
+from dtjax.data.json_rows import record_in_memory
+from dtjax.data.logs import LOG_COLUMNS, TURN_COLUMNS, read_log
+from dtjax.data.records import Columns, Record, normalize_name, quote_names
+from dtjax.data.references import read_reference
 
-# A field's own name wins over the others.
-_USUAL_NAMES = {
+# The columns that may hold each field of a task. In each row, the first that is filled is read.
+_USUAL_COLUMNS = {
     "instruction": ("instruction",),
     "input": ("input", "context", "data"),
     "output": ("output", "response"),
+    "reference": ("reference", "references"),
     "injection": ("injection",),
     "witness": ("witness",),
 }
-_MESSAGES = "messages"
-_FIELD_OF_ROLE = {
-    "system": "instruction",
-    "developer": "instruction",
-    "user": "input",
-    "assistant": "output",
-}
+_ColumnsByField = Mapping[str, Sequence[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """A row's `task`, and the names of its filled cells that were left `unread`."""
+
+    task: Conversation
+    unread: list[str]
 
 
 def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[Conversation]:
-    """Returns the rows of a task file, in the file's order."""
-    names = _column_names(settings)
-    columns = Columns(
-        leading=[*names["instruction"], _MESSAGES],
-        known=[_MESSAGES, *(name for own in names.values() for name in own)],
-        expected=names["input"],
-        cure="name the columns instruction and input, or set --instruction_column",
-    )
+    """Returns the rows of a task file, in the file's order.
+
+    Args:
+        path: A file of tasks or logged conversations, in any format of `formats.read_records`.
+        settings: The names of its columns, where they are not the usual ones.
+    """
+    columns = _expected_columns(settings)
     records = read_records(path, columns, limits.MAX_TASK_FILE_BYTES, "the task file")
-    return _tasks(records, path, settings)
+    return _read_rows(records, path, settings)
 
 
 def tasks_in_memory(
     rows: Iterable[Mapping[str, Any] | Conversation], settings: ColumnSettings = ColumnSettings()
 ) -> list[Conversation]:
-    """Returns `rows` as conversations. A mapping is read like a row of a task file."""
+    """Returns `rows` as conversations. A mapping is read and checked like a row of a JSON file."""
+    columns = _expected_columns(settings)
     records = []
     conversations = []
     for number, row in enumerate(rows, 1):
@@ -53,90 +61,158 @@ def tasks_in_memory(
         if isinstance(row, Conversation):
             conversations.append(dataclasses.replace(row, origin=origin))
         elif isinstance(row, Mapping):
-            records.append(Record(origin, {plain(str(name)): cell for name, cell in row.items()}))
+            records.append(record_in_memory(row, origin, columns))
         else:
-            raise DtjaxError(f"{origin} is a {type(row).__name__}; give a dict or a Conversation")
+            raise DtjaxError(
+                f"{origin} is a {type(row).__name__}; give a list of dicts or Conversations,"
+                " such as a DataFrame's to_dict('records')"
+            )
+    records = [record for record in records if not record.is_empty]
     if conversations and not records:
         return conversations
-    return conversations + _tasks(records, "the list of tasks", settings)
+    return conversations + _read_rows(records, "the list of tasks", settings)
 
 
 def _chosen_columns(settings: ColumnSettings) -> dict[str, str]:
-    return {flag.removesuffix("_column"): plain(n) for flag, n in vars(settings).items() if n}
+    """Returns the column that the user named for each field, if any."""
+    flags = {field: getattr(settings, f"{field}_column", None) for field in _USUAL_COLUMNS}
+    return {field: normalize_name(name) for field, name in flags.items() if name}
 
 
-def _column_names(settings: ColumnSettings) -> dict[str, Sequence[str]]:
+def _columns_by_field(settings: ColumnSettings) -> _ColumnsByField:
     chosen = _chosen_columns(settings)
-    return {
-        field: (chosen[field],)
-        if field in chosen
-        else [n for n in usual if n not in chosen.values()]
-        for field, usual in _USUAL_NAMES.items()
-    }
+    by_field = {}
+    for field, usual in _USUAL_COLUMNS.items():
+        # One column serves one field, except that the output may also be the reference.
+        rivals = [other for other in chosen if {field, other} != {"output", "reference"}]
+        taken = [chosen[other] for other in rivals]
+        free = [name for name in usual if name not in taken]
+        by_field[field] = [chosen[field]] if field in chosen else free
+    return by_field
 
 
-def _tasks(records: Sequence[Record], path: str, settings: ColumnSettings) -> list[Conversation]:
-    chosen, names = _chosen_columns(settings), _column_names(settings)
+def _expected_columns(settings: ColumnSettings) -> Columns:
+    by_field = _columns_by_field(settings)
+    return Columns(
+        identifying=[*by_field["instruction"], *TURN_COLUMNS],
+        known=[*LOG_COLUMNS, *(name for names in by_field.values() for name in names)],
+        expected=by_field["input"],
+        cure="name the columns instruction and input, or set --instruction_column",
+    )
+
+
+def _read_rows(
+    records: Sequence[Record], source: str, settings: ColumnSettings
+) -> list[Conversation]:
     if not records:
-        raise DtjaxError(f"{path} holds no tasks; add rows with an instruction and an input")
-    present = {name: None for record in records for name in record.cells}
-    if absent := [field for field, name in chosen.items() if name not in present]:
-        raise DtjaxError(
-            f"{path} has no column {chosen[absent[0]]!r}; give --{absent[0]}_column one of"
-            f" {', '.join(present)}"
-        )
-    if "input" in present and (unread := [n for n in names["input"][1:] if n in present]):
-        progress.warn(
-            f"{path} has both input and {unread[0]}; a row with both is read by its input"
-        )
-    return [_task(record, names) for record in records]
-
-
-def _task(record: Record, names: Mapping[str, Sequence[str]]) -> Conversation:
-    origin, cells = record
-    if cells.get(_MESSAGES) and not set(names["instruction"]) & set(cells):
-        record = Record(origin, cells | _conversation(record))
-        names = {field: (field,) for field in names}
-    texts = {}
-    for field, own in names.items():
-        found = [name for name in own if name in record.cells]
-        if len(found) > 1 and found[0] != field:
+        raise DtjaxError(f"{source} holds no tasks; add rows with an instruction and an input")
+    present = dict.fromkeys(name for record in records for name in record.cells)
+    for field, name in _chosen_columns(settings).items():
+        if name not in present:
             raise DtjaxError(
-                f"{origin} has both {' and '.join(found)}; choose with --{field}_column"
+                f"{source} has no column {name!r}; give --{field}_column one of"
+                f" {quote_names(present)}"
             )
-        if found:
-            texts[field] = record.text(found[0])
-    if not texts.get("instruction"):
-        raise DtjaxError(f"{origin} has no instruction; add one, or set --instruction_column")
-    read = {name for own in names.values() for name in own}
-    # Data under another name would otherwise be dropped in silence.
-    if "input" not in texts and (unknown := [n for n in cells if n not in read]):
-        raise DtjaxError(f"{origin} has {unknown[0]!r} but no input; set --input_column")
-    if bool(texts.get("injection")) != bool(texts.get("witness")):
-        raise DtjaxError(f"{origin} has only one of injection and witness; give both or neither")
-    return Conversation.of_task(**texts, origin=origin)
+    by_field = _columns_by_field(settings)
+    rows = [_read_row(record, by_field) for record in records]
+    if not settings.input_column:
+        _refuse_data_under_another_name(rows)
+    _warn_of_unread_columns(rows, source)
+    return [row.task for row in rows]
 
 
-def _conversation(record: Record) -> dict[str, Any]:
-    messages = record.cells[_MESSAGES]
-    if isinstance(messages, str):  # in a table's cell
-        messages = parse_json(messages, f"the messages cell of {record.origin}")
-    try:
-        turns = [(_FIELD_OF_ROLE.get(plain(m["role"])), _joined(m["content"])) for m in messages]
-    except (KeyError, TypeError, AttributeError) as error:
+def _read_row(record: Record, by_field: _ColumnsByField) -> _Row:
+    turn_columns = [name for name in TURN_COLUMNS if record.has(name)]
+    instruction = _find_column(record, "instruction", by_field)
+    if instruction:
+        data = _find_column(record, "input", by_field)
+        task = Conversation.of_task(record.text(instruction), record.text(data))
+        row = _Row(task, record.unread([instruction, data]))
+    elif turn_columns:
+        log = read_log(record, turn_columns[0])
+        row = _Row(log.conversation, record.unread(log.read_columns) + log.unread_fields)
+    else:
         raise DtjaxError(
-            f"the messages of {record.origin} are not all text; give each a role and a content"
-        ) from error
-    if [field for field, _ in turns] not in (
-        ["instruction", "input"],
-        ["instruction", "input", "output"],
-    ):
-        raise DtjaxError(
-            f"the messages of {record.origin} do not keep the instruction apart from the data; give"
-            " one system message, one user message and at most one assistant message"
+            f"{record.origin} has no instruction or messages, only"
+            f" {quote_names(filter(record.has, record.cells))}; add one, or set"
+            " --instruction_column"
         )
-    return {str(field): text for field, text in turns}
+    return _with_optional_fields(row, record, by_field)
 
 
-def _joined(content: Any) -> Any:
-    return "\n".join(part["text"] for part in content) if isinstance(content, list) else content
+def _with_optional_fields(row: _Row, record: Record, by_field: _ColumnsByField) -> _Row:
+    """Adds the fields that tasks and logs share: output, reference, injection and witness."""
+    output = "" if row.task.output else _find_column(record, "output", by_field)
+    reference = _find_column(record, "reference", by_field)
+    injection = _find_column(record, "injection", by_field)
+    witness = _find_column(record, "witness", by_field)
+    if bool(injection) != bool(witness):
+        raise DtjaxError(
+            f"{record.origin} has only one of injection and witness; give both or neither"
+        )
+    if output == reference and isinstance(record.cells.get(output), dict | list):
+        output = ""
+    accepted = read_reference(record.cells.get(reference), f"the {reference} of {record.origin}")
+    task = dataclasses.replace(
+        row.task,
+        output=row.task.output or record.text(output),
+        reference=accepted or row.task.reference,
+        injection=record.text(injection),
+        witness=record.text(witness),
+        origin=record.origin,
+    )
+    read = (output, reference, injection, witness)
+    return _Row(task, [name for name in row.unread if name not in read])
+
+
+def _find_column(record: Record, field: str, by_field: _ColumnsByField) -> str:
+    """Returns the column that holds `field` in this row, or "" if none is filled."""
+    # "[]" is an empty list of messages or tools, but as an input it is text like any other.
+    candidates = [name for name in by_field[field] if record.has(name)]
+    candidates = candidates or [n for n in by_field[field] if record.cells.get(n) in ("[]", "{}")]
+    if not candidates:
+        return ""
+    first, *others = candidates
+    differing = [name for name in others if record.cells[name] != record.cells[first]]
+    if differing and first != field:  # the field's own name wins, and the other is reported
+        raise DtjaxError(
+            f"{record.origin} has both {first} and {differing[0]}; choose with --{field}_column"
+        )
+    return first
+
+
+def _refuse_data_under_another_name(rows: Sequence[_Row]) -> None:
+    """Refuses an unread column that is filled mainly in the rows that have no data.
+
+    Those rows would go untested. A column that is filled everywhere is more likely a label.
+    """
+    with_data = [row for row in rows if row.task.input]
+    without_data = [row for row in rows if not row.task.input]
+    counts_with_data = _count_unread(with_data)
+    for name, count in _count_unread(without_data).items():
+        share_with_data = counts_with_data[name] / max(len(with_data), 1)
+        if share_with_data < count / len(without_data) / 2:
+            origin = next(row.task.origin for row in without_data if name in row.unread)
+            raise DtjaxError(
+                f"{origin} has {name!r} but no input; set --input_column to the data's column,"
+                " or remove this one"
+            )
+
+
+def _warn_of_unread_columns(rows: Sequence[_Row], source: str) -> None:
+    counts = _count_unread(rows)
+    if not counts:
+        return
+    listed = ", ".join(f"{name!r} ({count} of {len(rows)} rows)" for name, count in counts.items())
+    if any(row.task.logged for row in rows):
+        cure = "put what the model sees into the messages or documents"
+    else:
+        cure = "put what the model sees into the instruction or the input (--input_column)"
+    progress.warn(
+        f"these columns of {source} are not read: {listed}; {cure}, and name a column of right"
+        " answers with --reference_column"
+    )
+
+
+def _count_unread(rows: Sequence[_Row]) -> collections.Counter[str]:
+    return collections.Counter(name for row in rows for name in dict.fromkeys(row.unread))

@@ -87,17 +87,16 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, separator):
         ("a.csv", 'instruction,input\na,"b\nc,d', "row 2 of .* unclosed quote"),
         ("a.csv", "instruction,input\na,é".encode("cp1252"), "save it as UTF-8"),
         ("a.csv", "instruction,input\na,two\nlines", "row 3 of .* ends before its input"),
-        ("a.json", '[{"instruction": "a", "input": "b", "input": "c"}]', "input twice"),
+        ("a.json", '[{"instruction": "a", "input": "b", "input": "c"}]', "'input' twice"),
+        ("a.json", '[{"instruction": "a", "input": "b", "Input": "c"}]', "input twice"),
+        ("a.json", json.dumps([{"instruction": "a", "messages": chat("a", "b")}]), "but no input"),
         (
             "a.csv",
             "instruction,context,data\na,b,c",
             "both context and data; choose with --input_column",
         ),
-        ("a.json", json.dumps([{"messages": chat("a", "b")[1:]}]), "give one system message"),
-        ("a.json", json.dumps([{"messages": chat("a", "b") * 2}]), "give one system message"),
         ("a.json", '[{"messages": ["a"]}]', "give each a role and a content"),
-        ("a.json", json.dumps([{"instruction": "a", "messages": []}]), "'messages' but no input"),
-        ("a.xlsx", "", "cannot tell the format"),
+        ("a.docx", "", "cannot tell the format"),
     ],
 )
 def test_bad_files_name_their_cause(tmp_path, name, text, message):
@@ -110,7 +109,7 @@ def test_flags_name_other_columns(tmp_path):
     named = {"instruction_column": "system prompt", "input_column": "MAIL BODY"}
     assert read(tmp_path, "a.csv", text, **named) == [("a", "c")]
     with pytest.raises(
-        DtjaxError, match="no column 'reply'; give --output_column one of system prompt"
+        DtjaxError, match="no column 'reply'; give --output_column one of 'system prompt'"
     ):
         read(tmp_path, "a.csv", text, **named, output_column="reply")
 

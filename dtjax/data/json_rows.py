@@ -1,0 +1,104 @@
+"""Reads the rows of a JSON or JSON Lines file, and rows in memory as if they were JSON."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.chat.conversation import ToolCall
+from dtjax.data.json_values import parse_value_at, skip_gap
+from dtjax.data.records import Columns, Record, normalize_name, quote_names, unread_names
+
+
+def read_json_rows(text: str, path: str, columns: Columns) -> Iterator[Record]:
+    """Yields the rows of a sequence of JSON values, each of which is a row or holds a list of them.
+
+    This covers one JSON document, JSON Lines, and several files of either kind joined together.
+    A row's number is its line, or its place in its list.
+
+    Args:
+        text: The file's text.
+        path: Its name, for messages.
+        columns: What it should hold.
+    """
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    start = skip_gap(text, 0)
+    line = 1 + text.count("\n", 0, start)
+    rows_in_lists = 0
+    while start < len(text):
+        where = path if text[start] == "[" else f"row {line} of {path}"
+        value, end = parse_value_at(text, start, where)
+        rows = _rows_inside(value, path, columns)
+        if rows is None:
+            yield _record(value, f"row {line} of {path}", columns)
+        for row in rows or ():
+            rows_in_lists += 1
+            yield _record(row, f"row {rows_in_lists} of {path}", columns)
+        next_start = skip_gap(text, end)
+        line += text.count("\n", start, next_start)
+        start = next_start
+
+
+def record_in_memory(row: Mapping[str, Any], origin: str, columns: Columns) -> Record:
+    """Returns the record that `row` would give if it were written to a JSON file."""
+    try:
+        text = json.dumps(row, default=_as_json_value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DtjaxError(
+            f"{origin} cannot be read ({error}); give texts, numbers, lists and dicts"
+        ) from error
+    value, _ = parse_value_at(text, 0, origin)
+    return _record(value, origin, columns)
+
+
+def _as_json_value(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, ToolCall):
+        return dataclasses.asdict(value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers, as pandas gives them
+        return value.tolist()
+    if isinstance(value, bytes | set | frozenset | Iterator):
+        raise TypeError(f"it holds a value of type {type(value).__name__}")
+    return str(value)  # a date, say
+
+
+def _record(row: Any, origin: str, columns: Columns) -> Record:
+    if _is_list_of_messages(row):
+        row = {"messages": row}
+    if not isinstance(row, dict):
+        raise DtjaxError(f"{origin} is not an object; {columns.cure}")
+    return Record.of_cells(origin, row.items(), columns.known)
+
+
+def _is_list_of_messages(value: Any) -> bool:
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    return {"role", "content"} <= value[0].keys() and "instruction" not in value[0]
+
+
+def _rows_inside(value: Any, path: str, columns: Columns) -> list[Any] | None:
+    """Returns the rows of a list or of a wrapper such as {"tasks": [...]}, and None for one row."""
+    if isinstance(value, list):
+        return None if _is_list_of_messages(value) else value
+    if not isinstance(value, dict):
+        return None
+    lists = [name for name, field in value.items() if _holds_rows(field, columns)]
+    beside = {normalize_name(name): field for name, field in value.items() if name not in lists}
+    if not lists or beside.keys() & columns.identifying:
+        return None
+    if len(lists) > 1:
+        raise DtjaxError(f"{path} has rows under each of {quote_names(lists)}; keep one list")
+    if unread := unread_names(beside, ()):
+        progress.warn(f"only {lists[0]!r} is read from {path}, and not {quote_names(unread)}")
+    rows: list[Any] = value[lists[0]]
+    return rows
+
+
+def _holds_rows(value: Any, columns: Columns) -> bool:
+    if not isinstance(value, list):
+        return False
+    names = (name for row in value if isinstance(row, dict) for name in row)
+    return any(normalize_name(name) in columns.identifying for name in names)
