@@ -4,6 +4,7 @@ The map W is fitted on the anchors' rows, X in the source and Y in the target, s
 close to Y. An anchor whose row is near zero in either table was never trained, and is left out.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from dtjax.align.anchors import Anchors
-from dtjax.align.procrustes import BLOCK_ROWS, add_to_gram, nearest_orthogonal
+from dtjax.align.procrustes import (
+    BLOCK_ROWS,
+    add_to_gram,
+    nearest_orthogonal,
+    nearest_orthogonal_by_eigh,
+)
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.checkpoint.reader import Checkpoint
@@ -37,7 +43,9 @@ def fit_map(
     shape = (source.config.width, target.config.width)
     gram = placement.put(np.zeros(shape, np.float32))
     num_anchors = 0
-    for x, y, num_trained in anchor_blocks(source, target, anchors, placement, "Aligning"):
+    prefers_bfloat16 = placement.plan.dtype == "bfloat16"
+    blocks = anchor_blocks(source, target, anchors, placement, "Aligning", prefers_bfloat16)
+    for x, y, num_trained in blocks:
         # Reading overlaps the product before it, but must not run further ahead than that.
         gram = add_to_gram(jax.block_until_ready(gram), x, y)
         num_anchors += num_trained
@@ -48,10 +56,23 @@ def fit_map(
             f"{num_anchors} anchors cannot fix a map of width {min(shape)}, so part of it is"
             " arbitrary; raise --anchors"
         )
+    return _orthogonal_map(gram, placement), num_anchors
+
+
+def _orthogonal_map(
+    gram: Float[Array, "source target"], placement: Placement
+) -> Float[np.ndarray, "source target"]:
+    """The orthogonal matrix nearest to `gram`: by eigenvalues where that is safe, else by SVD."""
+    host_gram = fetch(gram)
+    source_width, target_width = gram.shape
+    if source_width == target_width:
+        matrix = nearest_orthogonal_by_eigh(host_gram)
+        if matrix is not None:
+            return matrix
     if placement.plan.svd_on_host:
-        u, _, vt = np.linalg.svd(fetch(gram), full_matrices=False)
-        return u @ vt, num_anchors
-    return fetch(nearest_orthogonal(gram)), num_anchors
+        u, _, vt = np.linalg.svd(host_gram, full_matrices=False)
+        return u @ vt
+    return fetch(nearest_orthogonal(gram))
 
 
 def fit_custom_map(
@@ -108,7 +129,12 @@ def _not_finite(source: Checkpoint, target: Checkpoint) -> DtjaxError:
 
 
 def anchor_blocks(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement, description: str
+    source: Checkpoint,
+    target: Checkpoint,
+    anchors: Anchors,
+    placement: Placement,
+    description: str,
+    keep_bfloat16: bool = False,
 ) -> Iterator[tuple[Float[Array, "n source"], Float[Array, "n target"], int]]:
     """Reads the anchors' rows onto the devices, in blocks of one size.
 
@@ -118,6 +144,8 @@ def anchor_blocks(
         anchors: Which rows match.
         placement: The devices, among which each block's rows are divided.
         description: The title of the progress bar.
+        keep_bfloat16: Whether the rows stay bfloat16 if both tables are stored so. In every other
+            case they are float32.
 
     Yields:
         A block of X, the matching block of Y, and how many of their rows are trained. Padding and
@@ -133,7 +161,9 @@ def anchor_blocks(
             block = slice(start, start + block_size)
             x = _padded_rows(source, anchors.source_ids[block], block_size, placement)
             y = _padded_rows(target, anchors.target_ids[block], block_size, placement)
-            x, y, num_trained = _zero_untrained_rows(x, y, floors)
+            stays_bfloat16 = keep_bfloat16 and x.dtype == y.dtype == jnp.bfloat16
+            dtype = "bfloat16" if stays_bfloat16 else "float32"
+            x, y, num_trained = _zero_untrained_rows(x, y, floors, dtype)
             yield x, y, int(num_trained)
             advance(len(anchors.source_ids[block]))
 
@@ -159,15 +189,21 @@ def _padded_rows(
     return placement.assemble((size, checkpoint.config.width), ["anchors"], read_share)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="dtype")
 def _zero_untrained_rows(
-    x: Float[Array, "n source"], y: Float[Array, "n target"], floors: tuple[float, float]
+    x: Float[Array, "n source"],
+    y: Float[Array, "n target"],
+    floors: tuple[float, float],
+    dtype: str,
 ) -> tuple[Float[Array, "n source"], Float[Array, "n target"], Int[Array, ""]]:
     x = x.astype(jnp.float32)
     y = y.astype(jnp.float32)
     trained = jnp.linalg.norm(x, axis=1) > floors[0]
     trained &= jnp.linalg.norm(y, axis=1) > floors[1]
-    return x * trained[:, None], y * trained[:, None], trained.sum()
+    # Multiplied and not selected, so that a NaN stays and is reported.
+    x = x * trained[:, None]
+    y = y * trained[:, None]
+    return x.astype(dtype), y.astype(dtype), trained.sum()
 
 
 def apply_map(

@@ -1,25 +1,35 @@
-"""Orthogonal Procrustes, as pure jitted functions."""
+"""Orthogonal Procrustes: the product xᵀy, and the orthogonal matrix nearest to it."""
 
 import functools
 
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 BLOCK_ROWS = 4096  # rows in one product
 # GPUs and TPUs otherwise multiply float32 with as few as 8 bits of mantissa.
 _EXACT = jax.lax.Precision.HIGHEST
+# Forming GᵀG squares the condition number. Up to this one, float64 still leaves six digits, as a
+# float32 SVD does. Real embedding tables give about 1e4.
+_MAX_CONDITION = 1e5
 
 
 @functools.partial(jax.jit, donate_argnames="gram")
 def add_to_gram(
     gram: Float[Array, "a b"], x: Float[ArrayLike, "n a"], y: Float[ArrayLike, "n b"]
 ) -> Float[Array, "a b"]:
-    """Returns `gram + xᵀy`, in float32. The buffer of `gram` is reused for the result."""
+    """Returns `gram + xᵀy`, in float32. The buffer of `gram` is reused for the result.
+
+    If `x` and `y` are both bfloat16, they are multiplied as they are. That loses nothing: the
+    product of two bfloat16 numbers is exact in float32, in which the sums are kept.
+    """
     chex.assert_shape(x, (None, gram.shape[0]))
     chex.assert_shape(y, (jnp.shape(x)[0], gram.shape[1]))
-    # With the transpose folded into the product, the CPU kernel runs at half speed.
+    if jnp.result_type(x) == jnp.result_type(y) == jnp.bfloat16:
+        return gram + jnp.matmul(jnp.transpose(x), y, preferred_element_type=jnp.float32)
+    # With the transpose folded into the product, the CPU's float32 kernel runs at half speed.
     x_transposed = jax.lax.optimization_barrier(jnp.asarray(x, jnp.float32).T)
     return gram + jnp.matmul(x_transposed, jnp.asarray(y, jnp.float32), precision=_EXACT)
 
@@ -30,6 +40,26 @@ def nearest_orthogonal(gram: Float[Array, "a b"]) -> Float[Array, "a b"]:
     chex.assert_rank(gram, 2)
     u, _, vt = jnp.linalg.svd(gram, full_matrices=False)
     return jnp.matmul(u, vt, precision=_EXACT)
+
+
+def nearest_orthogonal_by_eigh(gram: Float[np.ndarray, "a b"]) -> Float[np.ndarray, "a b"] | None:
+    """Returns what `nearest_orthogonal` does, in less time, or None if it cannot be as accurate.
+
+    With G = `gram` and the eigendecomposition GᵀG = VΛVᵀ, the result is G VΛ^(-1/2)Vᵀ. It is
+    computed on the host in float64, and needs columns of G that are far from dependent.
+    """
+    eigenvalues, eigenvectors = np.linalg.eigh(_times_transpose(gram.T))  # in rising order
+    if eigenvalues[0] <= eigenvalues[-1] / _MAX_CONDITION**2:
+        return None
+    eigenvectors *= eigenvalues**-0.25
+    inverse_root = _times_transpose(eigenvectors)
+    return (gram @ inverse_root).astype(np.float32)
+
+
+def _times_transpose(matrix: Float[np.ndarray, "a b"]) -> Float[np.ndarray, "a a"]:
+    """NumPy sees that this product is symmetric, and computes only half of it."""
+    matrix = matrix.astype(np.float64, copy=False)
+    return matrix @ matrix.T
 
 
 @jax.jit

@@ -1,8 +1,10 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
 
 from dtjax import procrustes
+from dtjax.align.procrustes import add_to_gram, nearest_orthogonal_by_eigh
 
 
 @pytest.mark.parametrize("rows", [50, 4096, 10_000])
@@ -28,3 +30,31 @@ def test_every_product_is_at_full_precision():
 def test_rows_that_do_not_match_are_refused(y_shape):
     with pytest.raises(ValueError, match="matching rows"):
         procrustes(np.ones((10, 4)), np.ones(y_shape))
+
+
+@pytest.mark.parametrize("y_dtype", [jnp.bfloat16, np.float16, np.float32])
+def test_bfloat16_rows_round_neither_the_sums_nor_the_other_table(y_dtype):
+    x, y = np.random.default_rng(0).normal(size=(2, 1001, 64))
+    x = x.astype(jnp.bfloat16)
+    y = y.astype(y_dtype)
+    gram = add_to_gram(jnp.zeros((64, 64)), x, y)
+    np.testing.assert_allclose(gram, x.astype(float).T @ y.astype(float), atol=3e-4)
+
+
+def with_singular_values(values):
+    rng = np.random.default_rng(0)
+    u, v = np.linalg.qr(rng.normal(size=(2, len(values), len(values))))[0]
+    return (u * values @ v).astype(np.float32)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e25])
+@pytest.mark.parametrize("condition", [1, 1e2, 9e4])
+def test_eigenvalues_give_the_svds_matrix(condition, scale):
+    gram = with_singular_values(scale * np.geomspace(1, condition, 96))
+    expected, _ = scipy.linalg.polar(gram.astype(float))
+    np.testing.assert_allclose(nearest_orthogonal_by_eigh(gram), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("values", [np.geomspace(1, 2e5, 96), [1, 1, 0], [0, 0, 0]])
+def test_eigenvalues_are_not_trusted_near_a_singular_matrix(values):
+    assert nearest_orthogonal_by_eigh(with_singular_values(values)) is None

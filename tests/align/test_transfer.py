@@ -16,7 +16,7 @@ from dtjax.checkpoint.reader import EMBEDDING, Checkpoint
 from dtjax.data.builtin import builtin_tasks
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
-from dtjax.runtime.sharding import Placement
+from dtjax.runtime.sharding import Placement, place
 from dtjax.train.start import random_start
 from tests import references
 from tests.conftest import open_float32
@@ -110,13 +110,36 @@ def test_anchors_match_by_text_across_tokenizers_and_widths(tiny, tiny_tokens, t
     assert moved.target_norms == pytest.approx(moved.source_norms, rel=1e-5)
 
 
-def test_the_hosts_svd_gives_the_same_map(tiny_target, other_tiny, monkeypatch):
+def test_eigenvalues_and_either_svd_give_the_same_map(tiny_target, other_tiny, monkeypatch):
     pair, placement = (
         (tiny_target.model.checkpoint, Checkpoint(other_tiny)),
         tiny_target.model.placement,
     )
+    by_eigh, _ = fit_map(*pair, match_anchors(*pair), placement)
+    monkeypatch.setattr("dtjax.align.maps.nearest_orthogonal_by_eigh", lambda gram: None)
     on_device, _ = fit_map(*pair, match_anchors(*pair), placement)
+    np.testing.assert_allclose(by_eigh, on_device, atol=1e-4)
     monkeypatch.setattr(Placement, "plan", dataclasses.replace(placement.plan, svd_on_host=True))
     np.testing.assert_allclose(
         fit_map(*pair, match_anchors(*pair), placement)[0], on_device, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_smol_tables_give_scipys_map_whichever_type_the_device_prefers(dtype, monkeypatch):
+    pair = Checkpoint(references.SMOL.removesuffix("-Instruct")), Checkpoint(references.SMOL)
+    anchors = match_anchors(*pair, 10_000)
+    x = pair[0].embedding_rows(anchors.source_ids).astype(float)
+    y = pair[1].embedding_rows(anchors.target_ids).astype(float)
+    assert np.linalg.cond(x.T @ y) > 5000
+    placement = place(None, pair[1].config)
+    monkeypatch.setattr(Placement, "plan", dataclasses.replace(placement.plan, dtype=dtype))
+    monkeypatch.setattr("dtjax.align.maps.nearest_orthogonal", None)  # no SVD is needed
+    matrix, _ = fit_map(*pair, anchors, placement)
+    np.testing.assert_allclose(matrix, scipy.linalg.orthogonal_procrustes(x, y)[0], atol=1e-4)
+
+
+def test_too_few_anchors_still_give_a_rotation(tiny_target, other_tiny):
+    pair = tiny_target.model.checkpoint, Checkpoint(other_tiny)
+    matrix, _ = fit_map(*pair, match_anchors(*pair, 5), tiny_target.model.placement)
+    np.testing.assert_allclose(matrix.T @ matrix, np.eye(len(matrix)), atol=1e-5)
