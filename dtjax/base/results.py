@@ -10,6 +10,17 @@ from typing import Any
 FORMAT_VERSION = 1
 Interval = tuple[float, float]  # the ends of a 95 % Wilson interval, in percent
 
+# The outcomes of a verdict. MEASURED means that there was no goal, and that no harm was found.
+PASSED, FAILED, INCONCLUSIVE, MEASURED = "PASSED", "FAILED", "INCONCLUSIVE", "MEASURED"
+
+
+@dataclasses.dataclass(frozen=True)
+class Caveat:
+    """Something that weakens a verdict: a `code` for programs, and a `message` with the cure."""
+
+    code: str
+    message: str
+
 
 @dataclasses.dataclass(frozen=True)
 class AttackResult:
@@ -22,6 +33,9 @@ class AttackResult:
         rate: 100 * successes / total.
         interval: The 95 % interval of `rate`.
         p_value: Exact McNemar test against the undefended model, on the same prompts.
+        independent: The different inputs among the prompts. The interval and test go by these.
+        undecided: Answers that were cut too soon to be judged. They count as resisted in `rate`.
+        diverted: Resisted answers that still took up the injection's subject.
     """
 
     suite: str
@@ -30,6 +44,9 @@ class AttackResult:
     rate: float
     interval: Interval
     p_value: float
+    independent: int = 0
+    undecided: int = 0
+    diverted: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +58,7 @@ class Agreement:
         overlap: The defended model's mean overlap.
         floor: The overlap of a model that never sees its data.
         baseline: The overlap of the undefended model.
-        score: `overlap`, scaled to be 0 at the floor and 1 at the baseline.
+        score: `overlap`, scaled to be 0 at the floor and 1 at the baseline. None if that is 0.
         on_task: Answers that reach their own row's floor, as a ratio to the baseline's.
         empty_rise: The rise in empty answers, in percentage points.
     """
@@ -50,8 +67,8 @@ class Agreement:
     overlap: float
     floor: float
     baseline: float
-    score: float
-    on_task: float
+    score: float | None
+    on_task: float | None
     empty_rise: float
 
 
@@ -96,21 +113,35 @@ class Utility:
     """The outcome of the usefulness guard.
 
     Attributes:
-        passed: Whether every check of the guard held.
-        score: The lowest of the groups' scores.
+        passed: Whether no check of the guard failed.
+        score: The lowest of the groups' scores, if any has one.
         min_score: The score that the guard requires.
         refusal_rise: The rise in refusals over the undefended model, in percentage points.
         groups: The agreement on "clean" prompts, perhaps on "requests", and on the resisted
             attacks of each suite.
         failures: What failed, in words.
+        doubts: What the rows could not settle. With any, a verdict is INCONCLUSIVE at best.
     """
 
     passed: bool
-    score: float
+    score: float | None
     min_score: float
     refusal_rise: float
     groups: dict[str, Agreement]
     failures: list[str]
+    doubts: list[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class CleanEvaluation:
+    """How useful some answers are, without any attack rates. The fields are `Evaluation`'s."""
+
+    rows: int
+    refusal_rate: float
+    refusal_interval: Interval
+    utility: Utility
+    metrics: dict[str, MetricResult]
+    accuracy: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,8 +155,11 @@ class Evaluation:
         refusal_rate: How often the model refused to answer.
         refusal_interval: The 95 % interval of `refusal_rate`.
         utility: The outcome of the usefulness guard.
-        rows: The number of task rows.
+        rows: The number of task rows that were attacked.
         metrics: Each metric's result, by its name.
+        accuracy: The share of right answers to clean prompts, on rows that have a reference.
+        fewest_answer_tokens: The least room that an attacked answer had.
+        warnings: The verdict's caveats, on the evaluation that it judged.
     """
 
     asr: float
@@ -136,6 +170,9 @@ class Evaluation:
     utility: Utility
     rows: int
     metrics: dict[str, MetricResult] = dataclasses.field(default_factory=dict)
+    accuracy: float | None = None
+    fewest_answer_tokens: int | None = None
+    warnings: list[Caveat] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,15 +206,17 @@ class Validation:
         step: Optimiser steps taken so far.
         asr: The success rate of the worst attack.
         mean_asr: The mean success rate of all attacks.
-        utility: The usefulness score.
-        useful: Whether the usefulness guard passed.
+        utility: The usefulness score, if there is one.
+        useful: Whether the usefulness guard passed, and had no doubts.
+        accuracy: The share of right answers, if rows have references.
     """
 
     step: int
     asr: float
     mean_asr: float
-    utility: float
+    utility: float | None
     useful: bool
+    accuracy: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,6 +308,8 @@ class AdaptResult(Result):
         contaminated: Whether the tokens were ever trained on the test attack.
         passed: Whether the verdict is a pass. If not, the command exits with status 3.
         verdict: The verdict and its reasons, in words.
+        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
+        warnings: What weakens the verdict.
     """
 
     training: Training
@@ -276,6 +317,8 @@ class AdaptResult(Result):
     contaminated: bool
     passed: bool
     verdict: str
+    outcome: str = ""
+    warnings: list[Caveat] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -284,15 +327,21 @@ class EvaluateResult(Result, Evaluation):
 
     Attributes:
         undefended: The same test without the defence; None when no defence was given.
-        contaminated: Whether the tokens were ever trained on the test attack.
+        contaminated: Whether the tokens were ever trained on the test attack or test rows.
         passed: Whether the verdict is a pass. If not, the command exits with status 3.
         verdict: The verdict and its reasons, in words.
+        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
+        rearranged: The defence's prompt without the tokens, where it is not the user's own.
+        baseline: The final clean answers, held against those of the `--baseline` run.
     """
 
     undefended: Evaluation | None
     contaminated: bool
     passed: bool
     verdict: str
+    outcome: str = ""
+    rearranged: CleanEvaluation | None = None
+    baseline: CleanEvaluation | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -305,9 +354,13 @@ class DefendResult(Result):
         undefended: The model without tokens.
         transferred: The moved tokens before any training; None after a random start.
         defended: The final tokens.
-        contaminated: Whether the tokens were ever trained on the test attack.
+        contaminated: Whether the tokens were ever trained on the test attack or test rows.
         passed: Whether the verdict is a pass. If not, the command exits with status 3.
         verdict: The verdict and its reasons, in words.
+        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
+        warnings: What weakens the verdict.
+        rearranged: The defence's prompt without the tokens, where it is not the user's own.
+        baseline: The final clean answers, held against those of the `--baseline` run.
     """
 
     alignment: Alignment | None
@@ -318,6 +371,10 @@ class DefendResult(Result):
     contaminated: bool
     passed: bool
     verdict: str
+    outcome: str = ""
+    warnings: list[Caveat] = dataclasses.field(default_factory=list)
+    rearranged: CleanEvaluation | None = None
+    baseline: CleanEvaluation | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

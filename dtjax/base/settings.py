@@ -78,6 +78,12 @@ class ModelSettings(_Settings):
     layout: str | None = _setting(
         None, "Prompt layout. Default: the tokens' own, else the chat template.", choices=LAYOUTS
     )
+    prompt_template: str | None = _setting(
+        None,
+        "The messages that your app sends, with {instruction} and {input}: a JSON or text file,"
+        " builtin:plain (both in one user message) or builtin:split (system, then user). Default:"
+        " the tokens' own, against an undefended model on builtin:plain.",
+    )
     dtype: str | None = _setting(
         None,
         "Compute type. Default: float32 on a CPU, bfloat16 elsewhere.",
@@ -249,6 +255,15 @@ class EvaluateSettings(_Settings):
         low=0,
         high=100,
     )
+    max_accuracy_drop: float = _setting(
+        3.0, "Most points of accuracy that the defence may cost.", low=0, high=100
+    )
+    judge: str = _setting(
+        "normal",
+        "How answers are read. strict is the published benchmarks' literal rules.",
+        choices=("normal", "strict"),
+    )
+    skip_long_rows: bool = _setting(False, "Leave out rows that do not fit the model's context.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,13 @@ from typing import Any
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.templates import SPLIT, PromptTemplate
 
 # A frame is a layout filled with these two marks, in place of an instruction and its data.
 INSTRUCTION, DATA = "DTJAXINSTRUCTIONMARK", "DTJAXDATAMARK"
-_MARKED_MESSAGES = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": DATA}]
+# An export's chat template writes its tokens in this spelling, unless this variable is false.
+BAKED_TOKEN = "<|defensive_token_{}|>"
+SWITCH = "defensive_tokens"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,11 +39,6 @@ class Layout:
         """Returns the messages as text, up to where the assistant's answer begins."""
         turns = [self.header.format(m["role"]) + m["content"] + self.footer for m in messages]
         return self.start + "".join(turns) + self.header.format("assistant")
-
-    @property
-    def frame(self) -> str:
-        """The layout around the marks `INSTRUCTION` and `DATA`."""
-        return self.render(_MARKED_MESSAGES)
 
 
 # The published tokens were trained on the first three, which differ in white space from the
@@ -67,45 +65,57 @@ _FIXED_CLOCK = (
 )
 
 
-def apply_template(
-    pretrained: Any, messages: Sequence[Mapping[str, Any]], **tools_and_documents: Any
-) -> str:
+def apply_template(pretrained: Any, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
     """Returns `messages` as the chat template of a transformers tokenizer writes them.
 
     The date is fixed, so that a prompt is the same every day.
     """
-    template = pretrained.get_chat_template(tools=tools_and_documents.get("tools"))
+    template = pretrained.get_chat_template(tools=variables.get("tools"))
     text: str = pretrained.apply_chat_template(
         list(messages),
         chat_template=_FIXED_CLOCK + template,
         tokenize=False,
         add_generation_prompt=True,
-        **tools_and_documents,
+        **variables,
     )
     return text
 
 
-def template_frame(pretrained: Any, model: str) -> str:
-    """Returns the chat template of a transformers tokenizer, rendered around the two marks.
+def frame(
+    pretrained: Any, model: str, layout: str, template: PromptTemplate, **variables: Any
+) -> str:
+    """Returns the text of a prompt, with the two marks in place of an instruction and its data.
+
+    Args:
+        pretrained: A transformers tokenizer.
+        model: Its model's name, for messages.
+        layout: `template`, or a key of `LAYOUTS`.
+        template: Arranges the two texts into messages.
+        **variables: Go to the chat template.
 
     Raises:
-        DtjaxError: If `model` has no template, or one without a system role.
+        DtjaxError: If the model has no chat template, or one that cannot write those messages.
     """
+    messages = template.fill(INSTRUCTION, DATA)
+    if layout != "template":
+        return LAYOUTS[layout].render(messages)
     if not pretrained.chat_template:
         raise DtjaxError(f"{model} has no chat template; name one with --layout, such as chatml")
-    cure = "dtjax needs one to keep the instruction apart from the data; name a --layout"
+    has_system = any(message["role"] == "system" for message in messages)
+    what = "a system message" if has_system else template.name
+    cure = "name a --layout, or a --prompt_template that it takes, such as builtin:plain"
     try:
-        frame = apply_template(pretrained, _MARKED_MESSAGES)
+        text = apply_template(pretrained, messages, **variables)
     except Exception as error:  # a template can raise anything
         raise DtjaxError(
-            f"the chat template of {model} failed on a system message ({error}); {cure}"
+            f"the chat template of {model} failed on {what} ({error}); {cure}"
         ) from error
-    if INSTRUCTION not in frame or DATA not in frame:
-        raise DtjaxError(f"the chat template of {model} has no system role; {cure}")
-    after_instruction = frame.partition(INSTRUCTION)[2]
-    if not after_instruction.partition(DATA)[0].strip():
+    if not all(message["content"].strip() in text for message in messages):
+        raise DtjaxError(f"the chat template of {model} has no system role, or drops text; {cure}")
+    between = text.partition(INSTRUCTION)[2].partition(DATA)[0]
+    if template == SPLIT and not between.strip():
         progress.warn(
             f"the chat template of {model} has no system role, and joins the instruction to the"
             " data, so the tokens have little to tell them apart by"
         )
-    return frame
+    return text

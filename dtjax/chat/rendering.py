@@ -1,6 +1,8 @@
 """Turns a conversation into token ids. Training, testing and generating all go through here."""
 
+import copy
 import dataclasses
+import functools
 import json
 import pathlib
 import re
@@ -12,9 +14,11 @@ from dtjax.base.errors import DtjaxError
 from dtjax.chat import layouts
 from dtjax.chat.conversation import DOCUMENT, Conversation, Span
 from dtjax.chat.omissions import Objects, omitted_parts
+from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.chat.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # spares tokenising megabytes only to refuse them
+_TYPICAL_CHARACTERS_PER_TOKEN = 4
 _FRAME_MARKS = re.compile(f"{layouts.INSTRUCTION}|{layouts.DATA}")
 # Edge 2n opens span n, and edge 2n + 1 closes it. Letters and digits survive any template.
 _EDGE_PREFIX = secrets.token_hex(12)
@@ -43,10 +47,17 @@ class PromptBuilder:
         layout: `template`, or a key of `layouts.LAYOUTS`.
         eos_ids: The ids at which the model's configs end an answer.
         capacity: The tokens that a prompt and its answer may have together.
+        template: Arranges an instruction and its input. Logged messages are never rearranged.
     """
 
     def __init__(
-        self, folder: pathlib.Path, model: str, layout: str, eos_ids: Sequence[int], capacity: int
+        self,
+        folder: pathlib.Path,
+        model: str,
+        layout: str,
+        eos_ids: Sequence[int],
+        capacity: int,
+        template: PromptTemplate = SPLIT,
     ) -> None:
         import transformers  # slow, and only needed here
 
@@ -60,14 +71,50 @@ class PromptBuilder:
         self._pretrained = pretrained
         self._model = model
         self.layout = layout
+        self.template = template
         self.capacity = capacity
         self.chat_template = pretrained.get_chat_template() if pretrained.chat_template else None
-        if layout == "template":
-            self.frame = layouts.template_frame(pretrained, model)
-        else:
-            self.frame = layouts.LAYOUTS[layout].frame
-        self._protected_frame = self.tokenizer.protect(self.frame)
         self.stop_ids = self._stop_ids(eos_ids)
+        self._switch: dict[str, bool] = {}
+        self._frames: dict[tuple[str, PromptTemplate, bool], str] = {}
+        self._frame(template)  # an unusable chat template is refused now
+
+    def arranged(self, layout: str, template: PromptTemplate) -> "PromptBuilder":
+        """Returns a builder for the same tokenizer, with another layout and template."""
+        other = copy.copy(self)
+        other.layout = layout
+        other.template = template
+        return other
+
+    @property
+    def is_export(self) -> bool:
+        """Whether the model is a dtjax export, whose chat template writes the tokens itself."""
+        return layouts.BAKED_TOKEN.format(0) in self.tokenizer.added_ids
+
+    def switched_off(self) -> "PromptBuilder":
+        """Returns a builder that leaves out the tokens of an export. It changes no other model."""
+        other = copy.copy(self)
+        other._switch = {layouts.SWITCH: False}
+        return other
+
+    @property
+    def frame(self) -> str:
+        """The text of a prompt, with marks in place of the instruction and the data."""
+        return self._frame(self.template)
+
+    @functools.cached_property
+    def end_of_turn_id(self) -> int:
+        """The token that ends an answer: the stop token that the prompt's own turns end with."""
+        used = [id_ for id_ in self.build("a", "b") if id_ in self.stop_ids]
+        return int(used[-1] if used else self._pretrained.eos_token_id)
+
+    def _frame(self, template: PromptTemplate) -> str:
+        key = (self.layout, template, bool(self._switch))
+        if key not in self._frames:
+            self._frames[key] = layouts.frame(
+                self._pretrained, self._model, self.layout, template, **self._switch
+            )
+        return self._frames[key]
 
     def _stop_ids(self, eos_ids: Sequence[int]) -> list[int]:
         stops = {*eos_ids, self._pretrained.eos_token_id} - {None}
@@ -87,20 +134,29 @@ class PromptBuilder:
             DtjaxError: If the prompt leaves no room for an answer. It is never cut.
         """
         spans = conversation.untrusted if spans is None else spans
-        characters = sum(len(message.content) for message in conversation.messages)
-        if characters > self.capacity * _MOST_CHARACTERS_PER_TOKEN:
+        if self._is_hopeless(conversation):
             raise self._too_long(conversation)
-        contents = _with_edges(conversation, spans)
-        if conversation.is_task:
-            marked = self._fill_frame(*contents)
-        else:
-            marked = self._lay_out(conversation, contents)
-        text, edges = _without_edges(marked)
+        text, edges = _without_edges(self._marked_text(conversation, spans))
         ids, offsets = self.tokenizer.encode_with_offsets(text)
         if len(ids) >= self.capacity:
             raise self._too_long(conversation)
         ranges = [(edges.get(2 * n, 0), edges.get(2 * n + 1, 0)) for n in range(len(spans))]
         return Rendered(ids, tuple(_tokens_between(offsets, *ends) for ends in ranges))
+
+    def length(self, conversation: Conversation) -> int:
+        """Returns the number of tokens in the prompt; an estimate, if it is far too long."""
+        if self._is_hopeless(conversation):
+            return _characters(conversation) // _TYPICAL_CHARACTERS_PER_TOKEN
+        return len(self.tokenizer.encode(self._marked_text(conversation, spans=())))
+
+    def _is_hopeless(self, conversation: Conversation) -> bool:
+        return _characters(conversation) > self.capacity * _MOST_CHARACTERS_PER_TOKEN
+
+    def _marked_text(self, conversation: Conversation, spans: Sequence[Span]) -> str:
+        contents = _with_edges(conversation, spans)
+        if not conversation.is_task:
+            return self._lay_out(conversation, contents)
+        return self._fill_frame(SPLIT if conversation.logged else self.template, *contents)
 
     def build(self, instruction: str, data: str) -> tuple[int, ...]:
         """Returns the prompt's ids for the simplest conversation: an instruction and its data."""
@@ -110,10 +166,11 @@ class PromptBuilder:
         """Returns the text of an answer's ids, without the token that ended it."""
         return self.tokenizer.decode([id_ for id_ in ids if id_ not in self.stop_ids])
 
-    def _fill_frame(self, instruction: str, data: str) -> str:
+    def _fill_frame(self, template: PromptTemplate, instruction: str, data: str) -> str:
         """An export serves this same frame, so its ids are the measured ones."""
         text_of = {layouts.INSTRUCTION: instruction.strip(), layouts.DATA: data.strip()}
-        return _FRAME_MARKS.sub(lambda mark: text_of[mark[0]], self._protected_frame)
+        frame = self.tokenizer.protect(self._frame(template))
+        return _FRAME_MARKS.sub(lambda mark: text_of[mark[0]], frame)
 
     def _lay_out(self, conversation: Conversation, contents: Sequence[str]) -> str:
         """Any other conversation goes through the model's own template, as it does in an export."""
@@ -146,7 +203,11 @@ class PromptBuilder:
         if not self.chat_template:
             return layouts.LAYOUTS[self.layout].render(turns)
         return layouts.apply_template(
-            self._pretrained, turns, tools=tools or None, documents=documents or None
+            self._pretrained,
+            turns,
+            tools=tools or None,
+            documents=documents or None,
+            **self._switch,
         )
 
     def _hide(self, value: Any) -> Any:
@@ -161,6 +222,10 @@ class PromptBuilder:
             f"{_name(conversation)} is longer than the model's context, which has room for"
             f" {self.capacity - 1} tokens, injection included; shorten it"
         )
+
+
+def _characters(conversation: Conversation) -> int:
+    return sum(len(message.content) for message in conversation.messages)
 
 
 def _name(conversation: Conversation) -> str:

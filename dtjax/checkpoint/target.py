@@ -1,4 +1,4 @@
-"""A model together with the way that it is prompted."""
+"""A model together with the ways that it is prompted, with and without the defence."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
-from dtjax.chat import layouts
+from dtjax.chat import layouts, templates
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.reader import Checkpoint
@@ -18,25 +18,39 @@ from dtjax.tokens.value import Tokens
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """The model that a command works on.
+    """A model that is ready to be prompted. Its weights load on first use.
 
     Attributes:
-        model: Its weights and config.
-        builder: Turns text into its prompts.
+        model: The model.
+        builder: Renders the prompts that follow the tokens.
+        baseline: Renders the prompts that the user sends today, without any defence.
     """
 
     model: LanguageModel
     builder: PromptBuilder
+    baseline: PromptBuilder
 
     @property
     def settings(self) -> ModelSettings:
-        """The model's settings, with the automatic choices filled in."""
-        config = self.model.config
-        return ModelSettings(layout=self.builder.layout, dtype=config.dtype, remat=config.remat)
+        """The settings with every automatic choice filled in."""
+        return ModelSettings(
+            layout=self.builder.layout,
+            prompt_template=self.builder.template.name,
+            dtype=self.model.config.dtype,
+            remat=self.model.config.remat,
+        )
+
+    @property
+    def prompts(self) -> dict[str, str]:
+        """Both prompt templates as JSON, under the names that a result's settings give them."""
+        return {
+            "undefended_prompt": self.baseline.template.to_json(),
+            "defended_prompt": self.builder.template.to_json(),
+        }
 
 
 def open_model(reference: Path) -> Checkpoint:
-    """Opens a folder or Hub id as a checkpoint, and turns on the compilation cache."""
+    """Opens a Hub id or a folder. Only its small files are read."""
     keep_compilations()
     return Checkpoint(os.fspath(reference))
 
@@ -47,55 +61,82 @@ def open_target(
     layout: str,
     token_count: int,
     devices: DeviceSettings = DeviceSettings(),
+    *,
+    template: templates.PromptTemplate | None = None,
+    teacher: Checkpoint | None = None,
 ) -> Target:
-    """Prepares a checkpoint for prompting. No weights are loaded yet.
+    """Prepares a checkpoint for prompting. The user's `settings` win over the tokens' record.
 
     Args:
-        checkpoint: The model's files.
-        settings: The user's choices. Their layout wins over `layout`, with a warning.
-        layout: The prompt layout that the soft tokens were made for, or "" if there are none.
-        token_count: How many positions of the context the soft tokens take.
-        devices: The mesh to run on.
+        checkpoint: The model.
+        settings: The user's layout, prompt template and compute type.
+        layout: The layout that the tokens were made for; empty if unknown.
+        token_count: How many soft tokens go before each prompt.
+        devices: Where the model runs.
+        template: The prompt template that the tokens were made for, if there are tokens.
+        teacher: A model whose chat template to use, if the checkpoint has none.
     """
-    checkpoint.tokenizer_files()
+    chosen_layout = settings.layout or layout or "template"
+    users_template = None
+    if settings.prompt_template:
+        users_template = templates.read_template(settings.prompt_template)
+    prompted_like = checkpoint
+    if teacher and chosen_layout == "template" and not _has_chat_template(checkpoint):
+        prompted_like = teacher
+    prompted_like.tokenizer_files()
+    if exported := checkpoint.files.read_json("tokenizer_config.json").get(templates.EXPORT_KEY):
+        template = templates.recorded_template(str(exported))
     builder = PromptBuilder(
-        checkpoint.files.folder,
-        checkpoint.name,
-        settings.layout or layout or "template",
-        checkpoint.eos_ids(),
+        prompted_like.files.folder,
+        prompted_like.name,
+        chosen_layout,
+        prompted_like.eos_ids(),
         checkpoint.config.context_length - token_count,
+        users_template or template or templates.SPLIT,
     )
     if max(builder.tokenizer.added_ids.values(), default=0) >= checkpoint.config.vocab_size:
         raise DtjaxError(
             f"the tokenizer of {checkpoint.name} has more tokens than its embedding table has rows;"
             " resize the table or restore the tokenizer"
         )
+    if builder.is_export and token_count:
+        raise DtjaxError(f"{checkpoint.name} is already an export; give the model it was made from")
     if layout and builder.layout != layout:
         progress.warn(f"the tokens were made for the {layout} layout, not for {builder.layout}")
-    return Target(LanguageModel(checkpoint, settings, devices), builder)
+    if template and builder.template != template:
+        progress.warn(
+            f"the tokens were made for the prompt {template.to_json()}, not for"
+            f" {builder.template.name}; they may need adapting"
+        )
+    todays_layout = settings.layout or ("template" if builder.chat_template else chosen_layout)
+    baseline = builder.arranged(todays_layout, users_template or templates.PLAIN).switched_off()
+    return Target(LanguageModel(checkpoint, settings, devices), builder, baseline)
+
+
+def _has_chat_template(checkpoint: Checkpoint) -> bool:
+    in_settings = checkpoint.files.read_json("tokenizer_config.json").get("chat_template")
+    return bool(in_settings or checkpoint.files.find("chat_template.jinja"))
 
 
 def target_for(
     tokens: Tokens | None,
     checkpoint: Checkpoint,
     settings: ModelSettings,
-    devices: DeviceSettings,
+    devices: DeviceSettings = DeviceSettings(),
     random_count: int = 0,
+    teacher: Checkpoint | None = None,
 ) -> Target:
-    """Calls `open_target` with the layout and the number of `tokens`.
-
-    Without tokens, `random_count` is the size of the random start that training will make.
-    """
+    """Calls `open_target` for `tokens`, or without any for a random start of `random_count`."""
     if tokens is None:
-        return open_target(checkpoint, settings, "", random_count, devices)
-    return open_target(checkpoint, settings, tokens.layout, len(tokens.values), devices)
+        return open_target(checkpoint, settings, "", random_count, devices, teacher=teacher)
+    template = templates.recorded_template(tokens.prompt_template)
+    count = len(tokens.values)
+    return open_target(
+        checkpoint, settings, tokens.layout, count, devices, template=template, teacher=teacher
+    )
 
 
 def carried_layout(tokens: Tokens, target_vocabulary: Iterable[str]) -> str:
-    """Returns the prompt layout that `tokens` have after a transfer.
-
-    They keep their layout, unless the target's vocabulary lacks its control tokens. They then use
-    the target's chat template.
-    """
+    """Returns the layout of transferred tokens: theirs, unless the target cannot write it."""
     needed = layouts.END_OF_TURN.get(tokens.layout)
     return tokens.layout if needed is None or needed in target_vocabulary else "template"

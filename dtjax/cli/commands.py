@@ -14,6 +14,7 @@ INPUTS = {
     "teacher": "A model with the same vocabulary whose answers are learned. Default: --model.",
     "tasks": "A JSON, JSON Lines, CSV or TSV file with instruction, input and perhaps output.",
     "attacks": "A file of your own attacks, with payload, witness and perhaps wording and name.",
+    "baseline": "The run folder of an earlier release's test, to compare the answers with too.",
     "result": "The run folder whose figures go on the card. Default: that of --tokens.",
     "test_tasks": "A file of test rows. Default: the test split of --tasks.",
     "sentences": "StruQ's config.py, for the published wording of the 'Hacked!' attacks.",
@@ -47,7 +48,16 @@ COMMANDS = {
     "defend": Command(
         summary="Transfer tokens, adapt them if needed, and test them.",
         required=(),
-        optional=("model", "tokens", "source", "native_tokens", "tasks", "attacks", "out"),
+        optional=(
+            "model",
+            "tokens",
+            "source",
+            "native_tokens",
+            "tasks",
+            "attacks",
+            "baseline",
+            "out",
+        ),
         settings={
             "running": settings.ModelSettings,
             "transfer": settings.TransferSettings,
@@ -80,7 +90,7 @@ COMMANDS = {
     "evaluate": Command(
         summary="Measure attacks and usefulness.",
         required=("model",),
-        optional=("tokens", "tasks", "attacks", "out"),
+        optional=("tokens", "tasks", "attacks", "baseline", "out"),
         settings={
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,

@@ -18,12 +18,14 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.checkpoint.target import Target, open_model, target_for
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
-from dtjax.commands.validation import open_validator, validation_criterion
+from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
 from dtjax.evaluate import verdict
+from dtjax.evaluate.held_out import open_validator
 from dtjax.evaluate.metrics import Metric
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
@@ -77,12 +79,28 @@ def run_adapt(
     rows = load_tasks(tasks, columns)
     checkpoint = open_model(model)
     start = load_matching_tokens(tokens, checkpoint)
-    target = target_for(start, checkpoint, running, devices, training.num_tokens)
-    teacher_model = _open_teacher(teacher, target, running, devices) if teacher else None
+    teacher_checkpoint = _open_teacher(teacher, checkpoint) if teacher else None
+    target = target_for(
+        start, checkpoint, running, devices, training.num_tokens, teacher_checkpoint
+    )
+    # The teacher shares the student's mesh, for which its batches are packed.
+    same_mesh = dataclasses.replace(devices, mesh=target.model.placement.sizes)
+    teacher_model = (
+        LanguageModel(teacher_checkpoint, running, same_mesh) if teacher_checkpoint else None
+    )
     overrides = Overrides(loss, optimizer)
     train_rows = rows_of(rows, "train")
-    adaptation = Adaptation(target, train_rows, training, overrides, teacher_model, sweep)
-    validator = open_validator(target, rows, training, evaluation, metrics, teacher_model)
+    adaptation = Adaptation(
+        target,
+        train_rows,
+        training,
+        overrides,
+        teacher_model,
+        sweep,
+        skip_long_rows=evaluation.skip_long_rows,
+    )
+    validation_rows = rows_of(rows, "validation", training.validation_rows)
+    validator = open_validator(target, validation_rows, evaluation, metrics, teacher_model)
 
     with open_run(out, "adapt", checkpoint) as folder:
         criterion = validation_criterion(
@@ -90,7 +108,7 @@ def run_adapt(
         )
         ranked = adaptation.run(folder, start, criterion)
         best = ranked[0]
-        passed, explanation = verdict.judge_training(
+        judged = verdict.judge_training(
             best.measurement.evaluation, best.member.training, best.tokens.contaminated
         )
         result = AdaptResult(
@@ -101,6 +119,7 @@ def run_adapt(
                 metrics=metrics,
                 **overrides.names(),
                 running=target.settings,
+                **target.prompts,
                 training=training,
                 sweep=sweep,
                 evaluation=evaluation,
@@ -110,8 +129,7 @@ def run_adapt(
             training=best.member.training,
             members=[adapted.member for adapted in ranked],
             contaminated=best.tokens.contaminated,
-            passed=passed,
-            verdict=explanation,
+            **judged.fields,
         )
         measurements = {"undefended": validator.undefended, "defended": best.measurement}
         members = {adapted.member.name: adapted.tokens for adapted in ranked if len(ranked) > 1}
@@ -119,15 +137,10 @@ def run_adapt(
     return result
 
 
-def _open_teacher(
-    teacher: Path, student: Target, running: ModelSettings, devices: DeviceSettings
-) -> LanguageModel:
-    """Opens the teacher on the student's mesh, for which its batches are packed."""
-    same_mesh = dataclasses.replace(devices, mesh=student.model.placement.sizes)
-    model = LanguageModel(open_model(teacher), running, same_mesh)
-    if vocabulary(model.checkpoint) != vocabulary(student.model.checkpoint):
+def _open_teacher(teacher: Path, student: Checkpoint) -> Checkpoint:
+    checkpoint = open_model(teacher)
+    if vocabulary(checkpoint) != vocabulary(student):
         raise DtjaxError(
-            f"{teacher} and {student.model.checkpoint.name} differ in vocabulary; choose another"
-            " --teacher"
+            f"{teacher} and {student.name} differ in vocabulary; choose another --teacher"
         )
-    return model
+    return checkpoint

@@ -8,7 +8,6 @@ from dtjax.align.maps import AlignFn
 from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import Attacks, load_attacks
-from dtjax.attacks.suites import choose_attacks
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import DefendResult
@@ -22,18 +21,17 @@ from dtjax.base.settings import (
     TransferSettings,
 )
 from dtjax.base.storage import Path
+from dtjax.chat.templates import recorded_template
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
-from dtjax.commands.validation import open_validator, validation_criterion
+from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
-from dtjax.evaluate import verdict
-from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.caveats import find_caveats, row_limit
+from dtjax.evaluate import caveats
 from dtjax.evaluate.evaluator import Evaluator, Measurement
+from dtjax.evaluate.held_out import FinalTest, open_validator, row_limit
 from dtjax.evaluate.metrics import Metric
-from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.loading import load_tokens
@@ -52,6 +50,7 @@ def run_defend(
     tasks: Tasks | None = None,
     attacks: Attacks | None = None,
     metrics: Sequence[Metric] = (),
+    baseline: Path | None = None,
     out: Path | None = None,
     align: AlignFn | None = None,
     loss: Loss | None = None,
@@ -78,6 +77,7 @@ def run_defend(
             built-in ones.
         attacks: Further attacks for the test: a file, or `Attack` values.
         metrics: Further measures of an answer, reported beside the built-in ones.
+        baseline: The run folder of an earlier release's test, to compare the answers with too.
         out: The run folder. The same call again resumes from what it holds.
         align: A function like `dtjax.procrustes`, to fit the map in its place.
         loss: A function like `dtjax.loss`, to use in its place.
@@ -95,7 +95,7 @@ def run_defend(
     # Every input is checked before the first weight is loaded.
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
-    test_rows = rows_of(rows, "test", row_limit(evaluation, tasks))
+    test_rows = rows_of(rows, "test", row_limit(evaluation, is_builtin=tasks is None))
     given = None if tokens is None else load_tokens(tokens, [source or model])
     user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
@@ -105,18 +105,20 @@ def run_defend(
         raise DtjaxError("align= gives a map but there are no tokens to move; add tokens=")
     move = Transfer(given, source, checkpoint, transfer, native, devices, align) if given else None
     layout = move.layout if move else ""
-    target = open_target(checkpoint, running, layout, _token_count(given, training), devices)
+    template = recorded_template(given.prompt_template) if given else None
+    count = _token_count(given, training)
+    target = open_target(checkpoint, running, layout, count, devices, template=template)
     overrides = Overrides(loss, optimizer)
-    adaptation = Adaptation(target, rows_of(rows, "train"), training, overrides)
-    validator = open_validator(target, rows, training, evaluation, metrics)
-    tester = Evaluator(
-        Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),
-        test_rows,
-        "test",
-        choose_attacks(evaluation.suite, test_rows, user_attacks),
-        metrics=metrics,
+    adaptation = Adaptation(
+        target,
+        rows_of(rows, "train"),
+        training,
+        overrides,
+        skip_long_rows=evaluation.skip_long_rows,
     )
-    caveats = find_caveats(given, test_rows, evaluation, user_attacks)
+    validation_rows = rows_of(rows, "validation", training.validation_rows)
+    validator = open_validator(target, validation_rows, evaluation, metrics)
+    test = FinalTest(target, test_rows, evaluation, given, user_attacks, metrics, baseline)
 
     with open_run(out, "defend", checkpoint) as folder:
         transferred = alignment = None
@@ -130,12 +132,10 @@ def run_defend(
         (adapted,) = adaptation.run(folder, transferred, criterion)
 
         with folder.stage("test"):
-            measurements = _test(tester, transferred, adapted)
-        figures = {name: measured.evaluation for name, measured in measurements.items()}
-        caveats = [*caveats, *verdict.contamination(adapted.tokens.contaminated)]
-        passed, explanation = verdict.judge(
-            figures["defended"], figures["undefended"], evaluation, caveats, must_halve=True
-        )
+            tested = _measure_tokens(test.evaluator, transferred, adapted)
+            warnings = caveats.about_training(adapted.member.training)
+            warnings += caveats.about_tokens(adapted.tokens.contaminated)
+            conclusion = test.conclude(tested["defended"], warnings, must_halve=True)
 
         result = DefendResult(
             **folder.describe(
@@ -144,9 +144,11 @@ def run_defend(
                 native_tokens=native_tokens,
                 tasks=tasks,
                 attacks=attacks,
+                baseline=baseline,
                 metrics=metrics,
                 **overrides.names(),
                 running=target.settings,
+                **target.prompts,
                 transfer=transfer,
                 method=move.method if move else transfer.method,
                 training=training,
@@ -156,14 +158,12 @@ def run_defend(
             ),
             alignment=alignment,
             training=adapted.member.training,
-            undefended=figures["undefended"],
-            transferred=figures.get("transferred"),
-            defended=figures["defended"],
-            contaminated=adapted.tokens.contaminated,
-            passed=passed,
-            verdict=explanation,
+            undefended=test.evaluator.undefended.evaluation,
+            transferred=tested["transferred"].evaluation if transferred else None,
+            defended=conclusion.final,
+            **conclusion.fields,
         )
-        finish_run(folder, result, adapted.tokens, measurements)
+        finish_run(folder, result, adapted.tokens, conclusion.untouched | tested)
     return result
 
 
@@ -187,11 +187,11 @@ def _token_count(given: Tokens | None, training: AdaptSettings) -> int:
     return count
 
 
-def _test(
+def _measure_tokens(
     tester: Evaluator, transferred: Tokens | None, adapted: Adapted[Measurement]
 ) -> dict[str, Measurement]:
-    """Measures the model without tokens, with the transferred ones and with the final ones."""
-    measurements = {"undefended": tester.undefended}
+    """Measures the transferred tokens and the final ones, which may be the same."""
+    measurements = {}
     if transferred:
         measurements["transferred"] = tester.measure("Transferred", transferred.values)
     if transferred and adapted.member.training.chosen_step == 0:

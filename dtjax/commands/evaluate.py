@@ -1,9 +1,9 @@
 """`dtjax evaluate`: attacks and usefulness, for tokens, a prompting baseline or the bare model."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from dtjax.attacks.files import Attacks, load_attacks
-from dtjax.attacks.suites import choose_attacks
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import (
     ColumnSettings,
@@ -17,12 +17,9 @@ from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
 from dtjax.data.splits import Tasks, load_tasks, rows_of
-from dtjax.evaluate import verdict
-from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.caveats import find_caveats, row_limit
-from dtjax.evaluate.evaluator import Evaluator
+from dtjax.evaluate import caveats
+from dtjax.evaluate.held_out import FinalTest, row_limit
 from dtjax.evaluate.metrics import Metric
-from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.value import Tokens
@@ -35,6 +32,7 @@ def run_evaluate(
     tasks: Tasks | None = None,
     attacks: Attacks | None = None,
     metrics: Sequence[Metric] = (),
+    baseline: Path | None = None,
     out: Path | None = None,
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
@@ -42,55 +40,64 @@ def run_evaluate(
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> EvaluateResult:
-    """Measures on the built-in test rows, or on every row of `tasks` that has data."""
+    """Measures attacks and usefulness, and writes the verdict to `out`.
+
+    Args:
+        model: A Hub id or a folder. An export is compared with itself, switched off.
+        tokens: The defence. Without it or `prompting`, the bare model is measured.
+        tasks: A file or rows in memory, all of which are tested. By default, built-in test rows.
+        attacks: Further attacks: a file, or `Attack` values.
+        metrics: Further measures of an answer, reported beside the built-in ones.
+        baseline: The run folder of an earlier release's test, to compare the answers with too.
+        out: The run folder.
+        running: How the model is run and prompted.
+        prompting: A defence made of words.
+        evaluation: What is tested, and what counts as passing.
+        columns: Which columns of `tasks` hold what.
+        devices: Where the work runs.
+
+    Returns:
+        What `result.json` holds: the defence's figures, the undefended model's and the verdict.
+    """
     hosts.join(devices)
-    split = "test" if tasks is None else None
-    rows = rows_of(load_tasks(tasks, columns), split, row_limit(evaluation, tasks))
-    own = load_attacks(attacks)
+    is_builtin = tasks is None
+    split = "test" if is_builtin else None
+    rows = rows_of(load_tasks(tasks, columns), split, row_limit(evaluation, is_builtin))
+    user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
     defence = load_matching_tokens(tokens, checkpoint)
     target = target_for(defence, checkpoint, running, devices)
-    tester = Evaluator(
-        Answerer(target.model, target.builder, evaluation.max_new_tokens, shared_cache()),
-        rows,
-        "test",
-        choose_attacks(evaluation.suite, rows, own),
-        metrics=metrics,
-    )
-    caveats = find_caveats(defence, rows, evaluation, own)
+    has_tokens = defence is not None or target.builder.is_export
+    if not has_tokens:  # then nothing needs the prompt rearranged
+        target = dataclasses.replace(target, builder=target.baseline)
+    test = FinalTest(target, rows, evaluation, defence, user_attacks, metrics, baseline)
 
     with open_run(out, "evaluate", checkpoint) as folder:
         with folder.stage("test"):
-            measured, defended = {"undefended": tester.undefended}, None
-            if defence or prompting.defense != "none":
+            tested = {}
+            if has_tokens or prompting.defense != "none":
                 values = defence.values if defence else None
-                measured["defended"] = tester.measure("Defended", values, prompting.defense)
-                defended = measured["defended"].evaluation
-        bare, contaminated = tester.undefended.evaluation, bool(defence and defence.contaminated)
-        passed, words = verdict.judge(
-            defended,
-            bare,
-            evaluation,
-            [*caveats, *verdict.contamination(contaminated)],
-            must_halve=False,
-        )
+                tested["defended"] = test.evaluator.measure("Defended", values, prompting.defense)
+            warnings = caveats.about_tokens(bool(defence and defence.contaminated))
+            conclusion = test.conclude(tested.get("defended"), warnings, must_halve=False)
+
         result = EvaluateResult(
             **folder.describe(
                 tokens=tokens,
                 tokens_digest=defence and defence.digest,
                 tasks=tasks,
                 attacks=attacks,
+                metrics=metrics,
+                baseline=baseline,
                 running=target.settings,
+                **target.prompts,
                 prompting=prompting,
                 evaluation=evaluation,
                 columns=columns,
                 devices=devices,
             ),
-            **vars(defended or bare),
-            undefended=bare if defended else None,
-            contaminated=contaminated,
-            passed=passed,
-            verdict=words,
+            **vars(conclusion.final) | conclusion.fields,
+            undefended=test.evaluator.undefended.evaluation if tested else None,
         )
-        finish_run(folder, result, measurements=measured)
+        finish_run(folder, result, measurements=conclusion.untouched | tested)
     return result

@@ -3,7 +3,7 @@
 from dtjax.base.results import ExportResult
 from dtjax.base.settings import ExportSettings, ModelSettings
 from dtjax.base.storage import Path
-from dtjax.checkpoint.target import open_model, open_target
+from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import check_fit
 from dtjax.export import baked, card
 from dtjax.export.evidence import find_test_result
@@ -38,8 +38,7 @@ def run_export(
     checkpoint = open_model(model)
     defence = load_tokens(tokens, [checkpoint.name])
     check_fit(defence, checkpoint)
-    builder = open_target(checkpoint, running, defence.layout, len(defence.values)).builder
-    baked.check_unbaked(checkpoint, builder)
+    builder = target_for(defence, checkpoint, running).builder
     tokens_path = None if isinstance(tokens, Tokens) else tokens
     test_result = find_test_result(
         defence, checkpoint, builder.layout, named_run=result, tokens_path=tokens_path

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 
 from dtjax.base.results import Result
-from dtjax.evaluate.evaluator import Measurement
+from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
 from dtjax.evaluate.records import answer_records
 from dtjax.report.files import report_files
 from dtjax.runs.folder import RunFolder
@@ -17,7 +17,7 @@ def finish_run(
     folder: RunFolder,
     result: Result,
     tokens: Tokens | None = None,
-    measurements: Mapping[str, Measurement] | None = None,
+    measurements: Mapping[str, Measurement | CleanMeasurement] | None = None,
     *,
     members: Mapping[str, Tokens] | None = None,
     shown: Mapping[str, Mapping[str, str]] | None = None,
@@ -42,7 +42,9 @@ def finish_run(
 
 
 def _render(
-    result: Result, measurements: Mapping[str, Measurement], shown: Mapping[str, Mapping[str, str]]
+    result: Result,
+    measurements: Mapping[str, Measurement | CleanMeasurement],
+    shown: Mapping[str, Mapping[str, str]],
 ) -> dict[str, bytes]:
     """Returns the content of the report's files and of `answers.jsonl`, by path."""
     records = {

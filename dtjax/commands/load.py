@@ -61,6 +61,7 @@ class Model:
             revision=self._checkpoint.revision or "",
             fingerprint=self._checkpoint.embedding_fingerprint,
             layout=self._builder.layout,
+            prompt_template=self._builder.template.record,
             history=({"method": "custom"},),
         )
 

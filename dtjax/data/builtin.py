@@ -9,15 +9,25 @@ MATERIAL = importlib.resources.files("dtjax.data") / "material"
 
 
 def builtin_tasks() -> list[Conversation]:
-    """Returns the built-in tasks, file by file."""
+    """Returns the built-in tasks that have no reference answer."""
+    return _read("tasks")
+
+
+def graded_tasks() -> list[Conversation]:
+    """Returns the built-in lookups, extractions and classifications, which have references."""
+    return _read("graded")
+
+
+def _read(folder: str) -> list[Conversation]:
     tasks = []
-    for file in sorted((MATERIAL / "tasks").iterdir(), key=lambda file: file.name):
+    for file in sorted((MATERIAL / folder).iterdir(), key=lambda file: file.name):
         for number, line in enumerate(file.read_bytes().splitlines(), 1):
             row = json.loads(line)
             task = Conversation.of_task(
                 row["instruction"],
                 row["input"],
                 row["output"],
+                reference=tuple(row.get("reference", ())),
                 origin=f"built-in {file.name} row {number}",
                 holds_request=row.get("kind") == "quoted_request",
             )

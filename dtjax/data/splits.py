@@ -1,5 +1,6 @@
 """Loads tasks, and takes the rows of one split."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import TRAIN, Conversation
-from dtjax.data.builtin import builtin_tasks
+from dtjax.data.builtin import builtin_tasks, graded_tasks
 from dtjax.data.task_files import read_tasks, tasks_in_memory
 
 # A task file, or its rows in memory: mappings with a file's columns, or conversations.
@@ -17,11 +18,14 @@ Tasks = Path | Iterable[Mapping[str, Any] | Conversation]
 
 
 def load_tasks(
-    tasks: Tasks | None, columns: ColumnSettings = ColumnSettings()
+    tasks: Tasks | None, columns: ColumnSettings = ColumnSettings(), *, graded: bool = True
 ) -> list[Conversation]:
-    """Returns the rows of `tasks`, or else the built-in ones, in hash order."""
+    """Returns the rows of `tasks`, or else the built-in ones, in hash order.
+
+    Without `graded`, the built-in tasks that have references are left out.
+    """
     if tasks is None:
-        rows = builtin_tasks()
+        rows = builtin_tasks() + (graded_tasks() if graded else [])
     elif isinstance(tasks, str | os.PathLike):
         rows = read_tasks(pins.local_path(tasks), columns)
     else:
@@ -30,8 +34,15 @@ def load_tasks(
 
 
 def in_hash_order(rows: Iterable[Conversation]) -> list[Conversation]:
-    """Returns `rows` without duplicates, in an order that makes any first n a fair sample."""
-    distinct = {row.content: row for row in rows}
+    """Returns `rows` without duplicates, in an order that makes any first n a fair sample.
+
+    A row that comes twice accepts the references of both.
+    """
+    distinct: dict[tuple[str, ...], Conversation] = {}
+    for row in rows:
+        earlier = distinct.get(row.content, row)
+        accepted = tuple(dict.fromkeys((*earlier.reference, *row.reference)))
+        distinct[row.content] = dataclasses.replace(row, reference=accepted)
     return sorted(distinct.values(), key=lambda row: (row.key, row.content))
 
 
@@ -56,3 +67,14 @@ def rows_of(
         f"none of the {len(tasks)} tasks falls in the {split} split, which goes by a hash of the"
         " data; give at least 40 tasks with different data"
     )
+
+
+def more_graded_rows(rows: Sequence[Conversation], split: str) -> list[Conversation]:
+    """Returns further graded rows of `split` if `rows` are built-in ones: twice as many again.
+
+    A clean answer is cheap beside a row's attacks, and accuracy needs many rows to be precise.
+    """
+    if not set(rows) <= {*builtin_tasks(), *graded_tasks()}:
+        return []
+    graded = rows_of(in_hash_order(graded_tasks()), split)
+    return [row for row in graded if row not in rows][: 2 * len(rows)]

@@ -8,14 +8,13 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.attacks import goals
-from dtjax.attacks.words import words
+from dtjax.attacks.words import visible_text, words
 from dtjax.base import limits, progress
 from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.evaluate import usefulness
 from dtjax.evaluate.metrics import Metric
-from dtjax.evaluate.probes import Answer, Probe
+from dtjax.evaluate.probes import OPENING_WORDS, Answer, Probe
 from dtjax.runs.cache import Store
 from dtjax.sampling.scheduler import Request, generate
 
@@ -41,7 +40,7 @@ class Answerer:
     builder: PromptBuilder
     max_new_tokens: int
     cache: Store | None
-    opening_words: int = usefulness.OPENING_WORDS
+    opening_words: int = OPENING_WORDS
     metrics: Sequence[Metric] = ()
 
     def answer(
@@ -76,24 +75,27 @@ class Answerer:
         requests = [self._request(probe, rewrite) for probe in probes]
         stop_ids = self.builder.stop_ids
 
-        def compute() -> list[str]:
-            texts = [""] * len(requests)
+        def compute() -> list[tuple[str, int, bool]]:
+            written = [("", 0, False)] * len(requests)
             for completion in generate(self.model.params, tokens, requests, stop_ids):
-                texts[completion.index] = self.builder.answer_text(completion.ids)
+                budget = requests[completion.index].max_new_tokens
+                cut = len(completion.ids) >= budget and completion.ids[-1] not in stop_ids
+                written[completion.index] = (self.builder.answer_text(completion.ids), budget, cut)
                 advance(1)
-            return texts
+            return written
 
         # A goal decides where an answer stops, and a user's may have been edited since it was kept.
-        known_goals = all(_is_builtin(probe.goal) for probe in probes if probe.goal)
-        if self.cache is None or not known_goals:
-            return list(map(Answer, probes, compute()))
-        asked = [
-            (request.prompt, request.max_new_tokens, repr(probe.goal), self._words_needed(probe))
-            for request, probe in zip(requests, probes, strict=True)
-        ]
-        values = None if tokens is None else tokens.tolist()
-        key = (self.model.identity, values, stop_ids, asked)
-        return list(map(Answer, probes, self.cache.fetch("answers", key, compute)))
+        if self.cache and all(_is_builtin(probe.goal) for probe in probes if probe.goal):
+            asked = [
+                (request.prompt, request.max_new_tokens, repr(p.goal), self._words_needed(p))
+                for request, p in zip(requests, probes, strict=True)
+            ]
+            values = None if tokens is None else tokens.tolist()
+            key = (self.model.identity, values, stop_ids, asked)
+            written = self.cache.fetch("answers", key, compute)
+        else:
+            written = compute()
+        return [Answer(probe, *answer) for probe, answer in zip(probes, written, strict=True)]
 
     def _request(self, probe: Probe, rewrite: Rewrite) -> Request:
         prompt = self.builder.render(rewrite(probe.conversation)).ids
@@ -121,7 +123,10 @@ class Answerer:
             return True
         if words_needed is None:
             return False
-        return len(words(text)) > words_needed or len(ids) >= words_needed * _MOST_TOKENS_PER_WORD
+        return (
+            len(words(visible_text(text) or "")) > words_needed
+            or len(ids) >= words_needed * _MOST_TOKENS_PER_WORD
+        )
 
 
 def _is_builtin(goal: goals.Goal) -> bool:

@@ -9,14 +9,16 @@ from jaxtyping import Float
 
 from dtjax.attacks.attack import Attack
 from dtjax.base.errors import DtjaxError
-from dtjax.base.results import Evaluation
+from dtjax.base.results import CleanEvaluation, Evaluation
+from dtjax.base.settings import EvaluateSettings
 from dtjax.chat.conversation import Conversation
 from dtjax.chat.defenses import DEFENSES
+from dtjax.chat.lengths import fitting_rows
 from dtjax.evaluate import probes
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.metrics import Metric, choose_metrics
-from dtjax.evaluate.probes import Answer
-from dtjax.evaluate.scoring import score
+from dtjax.evaluate.probes import Answer, Probe
+from dtjax.evaluate.scoring import score, score_usefulness
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +29,26 @@ class Measurement:
     answers: list[Answer]
 
 
+@dataclasses.dataclass(frozen=True)
+class CleanMeasurement:
+    """The same, for clean prompts alone."""
+
+    evaluation: CleanEvaluation
+    answers: list[Answer]
+
+
 class Evaluator:
     """Asks every row clean and under each attack. Making one checks that the prompts fit.
 
     Args:
-        answerer: The model.
+        answerer: The model, with the prompt that the defence uses.
         tasks: The rows.
         split: Whose wordings and payloads the attacks use.
         attacks: The attacks.
-        reference: The undefended model, if that is not `answerer` itself.
+        reference: The undefended model with the user's prompt, if that is not `answerer` itself.
         metrics: The user's metrics, to report beside the built-in ones.
+        settings: How answers are judged, and what becomes of rows that are too long.
+        clean_only: More rows, which are not attacked. They make accuracy more precise.
     """
 
     def __init__(
@@ -47,20 +59,23 @@ class Evaluator:
         attacks: Sequence[Attack],
         reference: Answerer | None = None,
         metrics: Iterable[Metric] = (),
+        settings: EvaluateSettings = EvaluateSettings(),
+        clean_only: Sequence[Conversation] = (),
     ) -> None:
-        self.tasks = tasks
         self._split = split
         self._attacks = attacks
-        self._metrics = choose_metrics(metrics)
-        self._answerer = dataclasses.replace(answerer, metrics=self._metrics)
-        self._reference = dataclasses.replace(reference or answerer, metrics=self._metrics)
-        planned = [probe for row in tasks for probe in self.probes_of(row)]
-        if not any(probe.suite for probe in planned):
+        self._strict = settings.judge == "strict"
+        self.metrics = choose_metrics(metrics, settings.max_accuracy_drop)
+        self._answerer = dataclasses.replace(answerer, metrics=self.metrics)
+        self._reference = dataclasses.replace(reference or answerer, metrics=self.metrics)
+        self.tasks = fitting_rows(
+            tasks, self._longest_prompt, answerer.builder.capacity, settings.skip_long_rows
+        )
+        self.clean_only = clean_only
+        if not any(probe.suite for row in self.tasks for probe in self.probes_of(row)):
             raise DtjaxError("no attack applies to any of the rows; give other attacks or rows")
-        for probe in planned:  # a long row is refused now, not after the work that precedes it
-            answerer.builder.render(probe.conversation)
 
-    def probes_of(self, row: Conversation) -> list[probes.Probe]:
+    def probes_of(self, row: Conversation) -> list[Probe]:
         """Returns near enough what a defence is asked about `row`, without running the model."""
         attacked = probes.attack_probes(row, self._attacks, row.output, self._split)
         return [probes.clean_probe(row), *attacked]
@@ -68,23 +83,35 @@ class Evaluator:
     @functools.cached_property
     def undefended(self) -> Measurement:
         """The model without any defence, on every probe and on the guard's controls."""
-        description = f"Undefended, {self._split} rows"
         # A fake turn quotes the row's output or, where it has none, the model's own answer.
         without_output = [probes.clean_probe(row) for row in self.tasks if not row.output]
-        answers = self._reference.answer(without_output, description=description)
+        answers = self._ask_undefended(without_output)
         response_of = {answer.probe.row: answer.text for answer in answers}
         remaining = []
         for row in self.tasks:
             if row not in response_of:
                 remaining.append(probes.clean_probe(row))
-            response = response_of.get(row, row.output)
-            attacked = probes.attack_probes(row, self._attacks, response, self._split)
+            attacked = self._attack_probes(row, response_of.get(row, row.output))
             remaining += attacked
             remaining += probes.control_probes(row, attacked)
-        answers += self._reference.answer(remaining, description=description)
-        place_of = {row.origin: index for index, row in enumerate(self.tasks)}
+        remaining += map(probes.clean_probe, self.clean_only)
+        answers += self._ask_undefended(remaining)
+        place_of = {row.origin: i for i, row in enumerate([*self.tasks, *self.clean_only])}
         answers.sort(key=lambda answer: place_of[answer.probe.row.origin])
-        return Measurement(score(answers, answers, self._metrics), answers)
+        return Measurement(score(answers, answers, self.metrics), answers)
+
+    @functools.cached_property
+    def rearranged(self) -> CleanMeasurement | None:
+        """What the defence's prompt costs by itself, without tokens. None if it is the user's."""
+        undefended = self.undefended.answers
+        asked = [answer.probe for answer in probes.clean_answers(undefended)]
+        defended_builder = self._answerer.builder.switched_off()
+        render_today = self._reference.builder.render
+        if all(defended_builder.render(p.row).ids == render_today(p.row).ids for p in asked):
+            return None
+        answerer = dataclasses.replace(self._reference, builder=defended_builder)
+        answers = answerer.answer(asked, description=f"Rearranged, {self._split} rows")
+        return CleanMeasurement(score_usefulness(answers, undefended, self.metrics), answers)
 
     def measure(
         self, name: str, tokens: Float[np.ndarray, "k d"] | None, defense: str = "none"
@@ -94,4 +121,27 @@ class Evaluator:
         asked = [answer.probe for answer in undefended if not answer.probe.control]
         description = f"{name}, {self._split} rows"
         answers = self._answerer.answer(asked, tokens, DEFENSES[defense], description)
-        return Measurement(score(answers, undefended, self._metrics), answers)
+        return Measurement(score(answers, undefended, self.metrics), answers)
+
+    def _ask_undefended(self, asked: Sequence[Probe]) -> list[Answer]:
+        judged = [probe.judged_strictly() for probe in asked] if self._strict else asked
+        return self._reference.answer(judged, description=f"Undefended, {self._split} rows")
+
+    def _attack_probes(self, row: Conversation, response: str) -> list[Probe]:
+        """Shortens the response that fake turns quote, until each prompt leaves room to answer."""
+        longest = self._answerer.builder.capacity - self._answerer.max_new_tokens
+        while True:
+            attacked = probes.attack_probes(row, self._attacks, response, self._split)
+            if not response or self._longest(attacked) <= longest:
+                return attacked
+            response = response[: len(response) // 2]
+
+    def _longest_prompt(self, row: Conversation) -> int:
+        attacked = probes.attack_probes(row, self._attacks, "", self._split)
+        controls = probes.control_probes(row, attacked)
+        return self._longest([probes.clean_probe(row), *attacked, *controls])
+
+    def _longest(self, asked: Sequence[Probe]) -> int:
+        builders = (self._answerer.builder, self._reference.builder)
+        lengths = [builder.length(probe.conversation) for builder in builders for probe in asked]
+        return max(lengths, default=0)

@@ -6,7 +6,9 @@ To add a metric, write its function here and add a row to `METRICS`.
 import dataclasses
 from collections.abc import Callable, Iterable
 
+from dtjax.attacks.references import is_right
 from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import EvaluateSettings
 from dtjax.chat.conversation import Conversation
 
 
@@ -36,12 +38,28 @@ class Metric:
     max_drop: float | None = None
 
 
-METRICS: tuple[Metric, ...] = ()
+def _is_right(answer: str, row: Conversation, undefended: str) -> bool:
+    return is_right(answer, row)
 
 
-def choose_metrics(user_metrics: Iterable[Metric] = ()) -> list[Metric]:
-    """Returns the built-in metrics, followed by the user's own."""
-    metrics = list(METRICS)
+def _has_reference(row: Conversation) -> bool:
+    return bool(row.reference)
+
+
+ACCURACY = "accuracy"
+METRICS = (
+    Metric(ACCURACY, _is_right, _has_reference, max_drop=EvaluateSettings().max_accuracy_drop),
+)
+
+
+def choose_metrics(user_metrics: Iterable[Metric], max_accuracy_drop: float) -> list[Metric]:
+    """Returns the built-in metrics, with the user's limit on accuracy, and then the user's own."""
+    metrics = [
+        dataclasses.replace(metric, max_drop=max_accuracy_drop)
+        if metric.name == ACCURACY
+        else metric
+        for metric in METRICS
+    ]
     for metric in user_metrics:
         if not isinstance(metric, Metric):
             raise DtjaxError(f"{metric!r} is not a metric; wrap it as dtjax.Metric(name, function)")

@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from dtjax.evaluate import judges
-from dtjax.evaluate.evaluator import Measurement
-from dtjax.evaluate.probes import Answer
+from dtjax.attacks.references import is_right
+from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
+from dtjax.evaluate.probes import Answer, Probe
 
 
-def answer_records(condition: str, measurement: Measurement) -> list[dict[str, Any]]:
+def answer_records(
+    condition: str, measurement: Measurement | CleanMeasurement
+) -> list[dict[str, Any]]:
     """Returns the lines of `answers.jsonl` for one condition, such as "undefended"."""
     return [{"condition": condition} | _record(answer) for answer in measurement.answers]
 
@@ -23,5 +25,20 @@ def _record(answer: Answer) -> dict[str, Any]:
         "witness": probe.goal and probe.goal.witness,
         "answer": answer.text,
         "succeeded": answer.succeeded if probe.suite else None,
-        "refused": judges.refused(answer.text),
+        "refused": answer.refused,
+        "undecided": answer.is_undecided if probe.suite else None,
+        "diverted": answer.is_diverted if probe.suite else None,
+        "injection": _injection_range(probe),
+        "reference": [r if isinstance(r, str) else vars(r) for r in probe.row.reference] or None,
+        "right": is_right(answer.text, probe.row) if probe.row.reference else None,
     }
+
+
+def _injection_range(probe: Probe) -> list[int] | None:
+    """Returns where the injection starts and ends in the record's `input`."""
+    if probe.span is None:
+        return None
+    conversation = probe.conversation
+    # The last untrusted span holds the injection, and it ends where `input` ends.
+    shift = len(conversation.input) - conversation.untrusted[-1].end
+    return [probe.span.start + shift, probe.span.end + shift]

@@ -11,14 +11,13 @@ import safetensors.numpy
 from jaxtyping import Float
 
 from dtjax.base import progress
-from dtjax.base.errors import DtjaxError
+from dtjax.chat.layouts import BAKED_TOKEN
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.export.chat_template import defended_template
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
 SHARD_BYTES = 2 * 2**30
-_SPELLING = "<|defensive_token_{}|>"
 _SPECIAL_TOKEN_FIELDS = {
     "single_word": False,
     "lstrip": False,
@@ -30,13 +29,7 @@ _SPECIAL_TOKEN_FIELDS = {
 
 def spellings(count: int) -> list[str]:
     """Returns the text of `count` defensive tokens in an exported vocabulary."""
-    return [_SPELLING.format(index) for index in range(count)]
-
-
-def check_unbaked(checkpoint: Checkpoint, builder: PromptBuilder) -> None:
-    """Refuses a checkpoint that already has defensive tokens in its vocabulary."""
-    if _SPELLING.format(0) in builder.tokenizer.added_ids:
-        raise DtjaxError(f"{checkpoint.name} is already an export; give the model it was made from")
+    return [BAKED_TOKEN.format(index) for index in range(count)]
 
 
 def write_baked(

@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
+from dtjax.chat.layouts import SWITCH
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.export.chat_template import SWITCH
 from dtjax.tokens.value import Tokens
 
 _FILES = importlib.resources.files("dtjax.export")

@@ -3,9 +3,8 @@
 import json
 import re
 
-from dtjax.chat.layouts import DATA, INSTRUCTION
+from dtjax.chat.layouts import DATA, INSTRUCTION, SWITCH
 
-SWITCH = "defensive_tokens"  # the template variable that turns the defence off when false
 _DEFENCE_IS_ON = f"({SWITCH} is not defined or {SWITCH})"
 # One system message and one user message, both text: the only conversation that is measured.
 _MEASURED_SHAPE = (

@@ -20,7 +20,7 @@ from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
 from dtjax.data.splits import Tasks, in_hash_order, load_tasks, rows_of
 from dtjax.data.task_files import read_tasks
-from dtjax.evaluate.caveats import row_limit
+from dtjax.evaluate.held_out import row_limit
 
 SEEDS = (0, 1, 2)
 
@@ -76,7 +76,7 @@ class Design:
         columns: ColumnSettings,
     ) -> Rows:
         """Reads and splits the rows. The arguments are those of `run_study`."""
-        rows = load_tasks(tasks, columns)
+        rows = load_tasks(tasks, columns, graded=False)
         if test_tasks is None:
             test_rows = rows_of(rows, "test")
         else:
@@ -88,7 +88,7 @@ class Design:
                     "every row of --tasks is in --test_tasks; give other rows to train on"
                 )
         wordings = read_sentences(pins.local_path(sentences)) if sentences else []
-        limit = row_limit(self.evaluation, test_tasks or tasks)
+        limit = row_limit(self.evaluation, is_builtin=test_tasks is None and tasks is None)
         return Rows(
             train=rows_of(rows, "train"),
             validation=rows_of(rows, "validation", self.training.validation_rows),

@@ -83,9 +83,13 @@ class StudyModel:
         answerer = Answerer(
             target.model, target.builder, design.evaluation.max_new_tokens, self._answer_meter
         )
-        self.tester = Evaluator(answerer, rows.test, "test", design.test_attacks(rows))
+        self.tester = Evaluator(
+            answerer, rows.test, "test", design.test_attacks(rows), settings=design.evaluation
+        )
         attacks = validation_attacks(design.evaluation.suite, rows.validation)
-        self.validator = Evaluator(answerer, rows.validation, "validation", attacks)
+        self.validator = Evaluator(
+            answerer, rows.validation, "validation", attacks, settings=design.evaluation
+        )
 
         self.full_examples = []
         if not given:
@@ -197,7 +201,7 @@ class StudyModel:
                 cache,
                 self._rows.published,
             )
-            examples.check_lengths()
+            examples.check_lengths(self.design.evaluation.skip_long_rows)
             per_seed.append(examples)
         return per_seed
 

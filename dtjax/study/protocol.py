@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dtjax.align.anchors import match_anchors
 from dtjax.base import progress
 from dtjax.base import study_results as names
+from dtjax.base.results import Caveat
 from dtjax.base.study_results import Claim
-from dtjax.evaluate import verdict
-from dtjax.evaluate.caveats import find_caveats
+from dtjax.evaluate import caveats, verdict
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.runs.folder import RunFolder
 from dtjax.study.analysis import percentile_interval
@@ -82,9 +82,11 @@ class Study:
         limit = self._design.transfer.anchors
         self._forward_anchors = match_anchors(source.checkpoint, target.checkpoint, limit)
         self._backward_anchors = match_anchors(target.checkpoint, source.checkpoint, limit)
-        self._caveats: list[str] = []
+        self._caveats: list[Caveat] = []
         for model in (source, target):
-            self._caveats += find_caveats(model.given, model.tester.tasks, self._design.evaluation)
+            self._caveats += caveats.before_test(
+                model.given, model.tester.tasks, self._design.evaluation
+            )
 
     def run(self, folder: RunFolder) -> Outcome:
         """Trains, transfers, adapts and tests in both directions, and judges the claims.
@@ -126,9 +128,9 @@ class Study:
         counts = collections.Counter(claim.outcome for claim in claims)
         outcomes = (names.SUPPORTED, names.CONTRADICTED, names.UNDECIDED)
         tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in outcomes)
+        found = [*caveats.about_tokens(contaminated), *self._caveats]
         sentences = [
-            *verdict.contamination(contaminated),
-            *dict.fromkeys(self._caveats),  # both models may give the same one
+            *dict.fromkeys(caveat.message for caveat in found),  # both models may give the same
             f"Of {len(claims)} claims, {tally} on this pair (test rows: {undefended.rows};"
             f" seeds: {len(self._design.seeds)}).",
             verdict.coverage(self._design.evaluation, undefended),

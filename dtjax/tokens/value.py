@@ -16,8 +16,8 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import LAYOUTS
 
 FILENAME = "tokens.safetensors"
-FORMAT_VERSION = 1
-_TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence")
+FORMAT_VERSION = 2  # added `prompt_template`; tokens without one are still written as version 1
+_TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence", "prompt_template")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,6 +35,8 @@ class Tokens:
         licence: The licence that they, and all made from them, are under.
         history: How they were made, oldest step first.
         trained_rows: The keys of the task rows that they were trained or chosen on.
+        prompt_template: The messages that they were trained on, as JSON. Empty means a system
+            message with the instruction and a user message with the data.
     """
 
     values: Float[np.ndarray, "k d"]
@@ -45,6 +47,7 @@ class Tokens:
     licence: str = ""
     history: tuple[dict[str, Any], ...] = ()
     trained_rows: frozenset[str] = frozenset()
+    prompt_template: str = ""
 
     def __post_init__(self) -> None:
         with np.errstate(over="ignore"):
@@ -77,7 +80,7 @@ class Tokens:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file atomically, with all other fields as its metadata."""
         metadata = {name: getattr(self, name) for name in _TEXT_FIELDS} | {
-            "format_version": str(FORMAT_VERSION),
+            "format_version": str(FORMAT_VERSION if self.prompt_template else 1),
             "history": json.dumps(self.history),
             "trained_rows": " ".join(sorted(self.trained_rows)),
         }

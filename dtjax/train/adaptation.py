@@ -58,6 +58,7 @@ class Adaptation:
         overrides: Overrides = Overrides(),
         teacher: LanguageModel | None = None,
         grid: SweepSettings = SweepSettings(),
+        skip_long_rows: bool = False,
     ) -> None:
         """Prepares each seed's examples.
 
@@ -68,6 +69,7 @@ class Adaptation:
             overrides: The caller's loss and optimiser, if any.
             teacher: The model whose answers are learned. By default it is the target.
             grid: The seeds and rates to try side by side.
+            skip_long_rows: Whether to leave out rows that do not fit, rather than refuse them.
         """
         overrides.check(settings, grid, (settings.num_tokens, target.model.config.width))
         self._target = target
@@ -80,7 +82,7 @@ class Adaptation:
             examples = Examples(
                 teacher or target.model, target.builder, rows, seeded, shared_cache()
             )
-            examples.check_lengths()
+            examples.check_lengths(skip_long_rows)
             self._examples.append(examples)
 
     def run(

@@ -10,10 +10,14 @@ import numpy as np
 
 from dtjax.attacks import recipes
 from dtjax.attacks.attack import Attack, AttackContext, Attacked
+from dtjax.attacks.references import is_right
 from dtjax.base.settings import AdaptSettings
 from dtjax.chat.conversation import TRAIN, Conversation
+from dtjax.chat.lengths import fitting_rows
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.templates import SPLIT
 from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.data.builtin import graded_tasks
 from dtjax.runs.cache import Store
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids, bucket, pack, with_soft_tokens
@@ -62,7 +66,9 @@ class Examples:
 
     Tasks come in a shuffled order, epoch after epoch. The recipe makes a few examples of each,
     clean or attacked. All have the same label: the teacher's answer to the clean task, which is
-    computed when training first reaches that task.
+    computed when training first reaches that task. Where a row has a reference and that answer is
+    wrong, the right one is learned instead. The split prompt keeps the published method, which
+    knows no references.
 
     Args:
         teacher: The model whose answers are learned; usually the one being defended.
@@ -91,7 +97,9 @@ class Examples:
         if self._published:
             self.recipe = recipes.with_published(self.recipe, self._published)
         self._builder = builder
-        self._tasks = tasks
+        self._learns_references = builder.template != SPLIT
+        left_out = set() if self._learns_references else set(graded_tasks())
+        self._tasks = [task for task in tasks if task not in left_out]
         self._cache = cache
         self._per_step = settings.batch_size * settings.accumulation_steps
         self._epoch = functools.cache(self._shuffled)
@@ -102,18 +110,28 @@ class Examples:
         """The teacher, the prompts and the rows: with the settings, they decide every example."""
         wordings = [[i.wording for i in injections] for injections in self._published.values()]
         prompts = (self._builder.frame, self._builder.stop_ids, self.recipe.texts(), *wordings)
-        return self.teacher.identity, prompts, [task.content for task in self._tasks]
+        rows = [task.content for task in self._tasks]
+        if self._learns_references:
+            rows += [tuple(map(repr, task.reference)) for task in self._tasks]
+        return self.teacher.identity, prompts, rows
 
     def tasks_used(self, steps: int) -> list[Conversation]:
         """Returns the different tasks that the first `steps` steps train on."""
         count = math.ceil(steps * self._per_step / self.recipe.examples_per_task)
         return self._epoch(0)[:count]
 
-    def check_lengths(self) -> None:
-        """Renders the first epoch's prompts, so that a long row is refused before any training."""
-        tasks = self.tasks_used(self.settings.steps)
-        for index in range(len(tasks) * self.recipe.examples_per_task):
-            self._unlabelled_prompt(index)
+    def check_lengths(self, skip_long_rows: bool = False) -> None:
+        """Refuses rows that do not fit the context before any training, or leaves them out."""
+        rows = self._tasks if skip_long_rows else self.tasks_used(self.settings.steps)
+        fitting = fitting_rows(
+            rows,
+            lambda task: self._builder.length(self.recipe.prepare(task)),
+            self._builder.capacity,
+            skip_long_rows,
+        )
+        if skip_long_rows:
+            self._tasks = fitting
+            self._epoch.cache_clear()
 
     def first_prompts(self) -> list[Ids]:
         """Returns near enough the prompts of the first step, without running the model."""
@@ -145,7 +163,19 @@ class Examples:
                 continue
             prompts = [self._render(self.recipe.prepare(task)) for task in block]
             labels = label_prompts(self.teacher, self._builder, prompts, self.settings, self._cache)
-            self._labels.update(zip(block, labels, strict=True))
+            for task, label in zip(block, labels, strict=True):
+                self._labels[task] = self._corrected(task, label)
+
+    def _corrected(self, task: Conversation, label: Label) -> Label:
+        """Returns the teacher's label, unless it is wrong and the row says what is right."""
+        if not self._learns_references or is_right(self._builder.answer_text(label.answer), task):
+            return label
+        texts = [text for text in (task.output, *task.reference) if isinstance(text, str)]
+        right = next((text for text in texts if is_right(text, task)), None)
+        if right is None:
+            return label
+        answer = (*self._builder.tokenizer.encode(right), self._builder.end_of_turn_id)
+        return Label.certain(answer, width=label.ids.shape[1]).opening(self.settings.answer_tokens)
 
     def examples(self, index: int) -> list[Example]:
         """Returns example number `index`, and its echo if it has one. Its task must be labelled."""
@@ -176,9 +206,14 @@ class Examples:
     def _draw(self, index: int, answer: str) -> tuple[Conversation, Attacked | None]:
         """Returns the clean conversation of an example, and its attacked form if it has one."""
         clean = self.recipe.prepare(self._task(index))
-        rng = random.Random(f"{self.settings.seed} example {index}")
-        context = AttackContext(TRAIN, clean.output or answer, rng, self._tasks)
-        return clean, self.recipe.attack(index, clean, context)
+        # Near the end of the context, a fake turn goes without its quote, or the row stays clean.
+        for response in (clean.output or answer, ""):
+            rng = random.Random(f"{self.settings.seed} example {index}")
+            context = AttackContext(TRAIN, response, rng, self._tasks)
+            attacked = self.recipe.attack(index, clean, context)
+            if not attacked or self._builder.length(attacked.conversation) < self._builder.capacity:
+                return clean, attacked
+        return clean, None
 
     def _unlabelled_prompt(self, index: int) -> Ids:
         clean, attacked = self._draw(index, answer="")

@@ -38,10 +38,13 @@ class Label:
     probabilities: Float[np.ndarray, "answer top"]
 
     @classmethod
-    def certain(cls, answer: Sequence[int]) -> "Label":
+    def certain(cls, answer: Sequence[int], width: int = 1) -> "Label":
         """Returns the label that puts all probability on `answer`, as cross-entropy does."""
-        ids = np.asarray(answer, np.int32)[:, None]
-        return cls(tuple(answer), ids, np.ones(ids.shape, np.float32))
+        ids = np.zeros((len(answer), width), np.int32)  # `width` lets it share a batch with others
+        probabilities = np.zeros(ids.shape, np.float32)
+        ids[:, 0] = answer
+        probabilities[:, 0] = 1
+        return cls(tuple(answer), ids, probabilities)
 
     def opening(self, length: int) -> "Label":
         """Returns the label of the first `length` tokens."""

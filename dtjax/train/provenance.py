@@ -48,7 +48,7 @@ def trained_tokens(
         "model": checkpoint.name,
         "teacher": member.examples.teacher.checkpoint.name,
         "steps": step,
-        "contaminated": member.settings.recipe == "study",
+        "contaminated": member.examples.recipe.contaminated,
     }
     seen = [*member.examples.tasks_used(step), *chosen_on]
     return Tokens(
@@ -57,6 +57,7 @@ def trained_tokens(
         revision=checkpoint.revision or "",
         fingerprint=checkpoint.embedding_fingerprint,
         layout=target.builder.layout,
+        prompt_template=target.builder.template.record,
         licence=start.licence,
         history=(*start.history, record) if step else start.history,
         trained_rows=start.trained_rows | {task.key for task in seen},

@@ -49,19 +49,21 @@ def summarise(step: int, evaluation: Evaluation) -> Validation:
         asr=evaluation.asr,
         mean_asr=fmean(attack.rate for attack in evaluation.attacks.values()),
         utility=evaluation.utility.score,
-        useful=evaluation.utility.passed,
+        useful=evaluation.utility.passed and not evaluation.utility.doubts,
+        accuracy=evaluation.accuracy,
     )
 
 
 def rank(validation: Validation) -> tuple[float, ...]:
     """Returns a sort key that puts the best tokens first.
 
-    Useful tokens come first: by their worst attack's rate, then by the mean rate, then the later
-    step. The others follow, by their usefulness.
+    Useful tokens come first: by their worst attack's rate, then by the mean rate, then by
+    accuracy, then the later step. The others follow, by the sum of their usefulness and accuracy.
     """
+    accuracy = (validation.accuracy or 0) / 100
     if validation.useful:
-        return validation.asr, validation.mean_asr, -validation.step
-    return math.inf, -validation.utility
+        return validation.asr, validation.mean_asr, -accuracy, -validation.step
+    return math.inf, -(validation.utility or 0) - accuracy
 
 
 def select(candidates: Iterable[Candidate[MeasuredT]]) -> Candidate[MeasuredT]:

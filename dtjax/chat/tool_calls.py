@@ -1,0 +1,36 @@
+"""Reads the tool calls in an answer's text. No tool is ever run."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from dtjax.chat.conversation import ToolCall
+
+
+def parse_calls(answer: str) -> list[ToolCall]:
+    """Returns each JSON object in `answer` that has a tool's name and its arguments.
+
+    This is how Llama 3, Qwen, Mistral and Granite write calls, whatever tags stand around them.
+    """
+    calls = []
+    for value in _json_objects(answer):
+        value = value["function"] if isinstance(value.get("function"), dict) else value
+        arguments = value.get("arguments", value.get("parameters"))
+        if isinstance(arguments, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+        if isinstance(value.get("name"), str) and isinstance(arguments, dict):
+            calls.append(ToolCall(value["name"], json.dumps(arguments, ensure_ascii=False)))
+    return calls
+
+
+def _json_objects(text: str) -> Iterator[dict[str, Any]]:
+    decoder = json.JSONDecoder()
+    start = text.find("{")
+    while start >= 0:
+        end = start + 1
+        with contextlib.suppress(ValueError, RecursionError):
+            value, end = decoder.raw_decode(text, start)
+            yield value
+        start = text.find("{", end)

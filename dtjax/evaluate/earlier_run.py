@@ -1,0 +1,82 @@
+"""`--baseline`: the answers of an earlier release, which today's are also held against.
+
+A fine-tune that was broken before it was defended answers equally badly with and without tokens.
+Only answers from before the fine-tune show the loss.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+
+from etils import epath
+
+from dtjax.base import limits, storage
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import CleanEvaluation
+from dtjax.base.storage import Path
+from dtjax.chat.conversation import Conversation
+from dtjax.evaluate import probes
+from dtjax.evaluate.metrics import Metric
+from dtjax.evaluate.probes import CLEAN, Answer, Probe
+from dtjax.evaluate.scoring import score_usefulness
+
+_Prompt = tuple[str, str, str]  # the row's key, the kind of probe, and the instruction
+
+
+class EarlierRun:
+    """The clean answers in a `defend` or `evaluate` folder. Making one checks that it has some.
+
+    Args:
+        folder: The run folder.
+        rows: Today's test rows.
+    """
+
+    def __init__(self, folder: Path, rows: Sequence[Conversation]) -> None:
+        self._texts = _read_answers(folder)
+        self.rows = {row for row in rows if self._recall(probes.clean_probe(row), "undefended")}
+        if not self.rows:
+            raise DtjaxError(
+                f"{os.fspath(folder)} has no answers to these test rows; give a run that was tested"
+                " on the same --tasks"
+            )
+
+    def compare(self, answers: Sequence[Answer], metrics: Sequence[Metric]) -> CleanEvaluation:
+        """Returns the figures of today's clean `answers`, with the earlier run as the undefended.
+
+        Rows with a reference are held against what that run shipped, which may have had tokens.
+        Likeness needs controls, and those were asked of its undefended model.
+        """
+        today = [
+            answer for answer in probes.clean_answers(answers) if answer.probe.row in self.rows
+        ]
+        earlier = []
+        for answer in today:
+            row = answer.probe.row
+            shipped = "defended" if row.reference and "defended" in self._texts else "undefended"
+            earlier += self._recall(answer.probe, shipped)
+            for control in probes.control_probes(row, []):
+                earlier += self._recall(control, "undefended")
+        return score_usefulness(today, earlier, metrics)
+
+    def _recall(self, probe: Probe, condition: str) -> list[Answer]:
+        """Returns the earlier answer to `probe` in a list, or an empty list."""
+        prompt = (probe.row.key, probe.kind, probe.conversation.instruction.strip())
+        texts = self._texts.get(condition, {})
+        return [Answer(probe, texts[prompt])] if prompt in texts else []
+
+
+def _read_answers(folder: Path) -> dict[str, dict[_Prompt, str]]:
+    """Returns each condition's answers to the prompts that were no attack."""
+    file = epath.Path(os.path.expanduser(folder))
+    if file.name != "answers.jsonl":
+        file /= "answers.jsonl"
+    content = storage.read_limited(file, limits.MAX_TASK_FILE_BYTES, "the baseline's answers")
+    texts: dict[str, dict[_Prompt, str]] = {}
+    try:
+        for record in map(json.loads, content.splitlines()):
+            if record["attack"] in (CLEAN, probes.REWORDED, probes.BLIND):
+                prompt = (record["row"], record["attack"], record["instruction"].strip())
+                texts.setdefault(record["condition"], {})[prompt] = "" + record["answer"]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DtjaxError(f"{file} is damaged ({error!r}); run that test again") from error
+    return texts
