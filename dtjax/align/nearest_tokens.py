@@ -5,13 +5,19 @@ from collections.abc import Mapping
 
 from dtjax.align.anchors import vocabulary
 from dtjax.base import pins, progress, storage
+from dtjax.chat.templates import PromptTemplate, recorded_template
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens import published
 from dtjax.tokens.value import Tokens
 
 SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped"
 # In order of preference, where nothing else decides.
-SHIPPED_MODELS = ("SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct", "SmolLM2-135M")
+SHIPPED_MODELS = (
+    "SmolLM2-135M-Instruct",
+    "SmolLM2-360M-Instruct",
+    "SmolLM2-135M-plain",
+    "SmolLM2-135M",
+)
 _SMOLLM_VOCABULARY = "d86028a60c88447287be34dd8efaaf06"  # its `_ordinary_tokens_digest`
 # A token and its id, by which the vocabulary of each published set is known.
 _LANDMARKS = {
@@ -22,7 +28,10 @@ _LANDMARKS = {
 
 
 def nearest_tokens(
-    target: Checkpoint, source: Checkpoint | None = None, count: int | None = None
+    target: Checkpoint,
+    source: Checkpoint | None = None,
+    count: int | None = None,
+    template: PromptTemplate | None = None,
 ) -> Tokens | None:
     """Returns the shipped or published tokens of the nearest model with the target's vocabulary.
 
@@ -30,13 +39,14 @@ def nearest_tokens(
         target: The model that needs tokens.
         source: Among shipped sets, prefer the one for this model. Default: the target.
         count: Among shipped sets, prefer above all one with this many tokens.
+        template: The user's prompt. Next, prefer a set that has the instruction in the same role.
 
     Returns:
         The tokens, not yet moved to the target, or None if no known set shares its vocabulary.
     """
     vocab = vocabulary(target)
     if _ordinary_tokens_digest(vocab) == _SMOLLM_VOCABULARY:
-        tokens = _nearest_shipped(source or target, count)
+        tokens = _nearest_shipped(source or target, count, template)
         progress.note(f"Starting from the shipped tokens of {tokens.model}")
         return tokens
     if model := _published_relative(target, vocab):
@@ -46,12 +56,16 @@ def nearest_tokens(
     return None
 
 
-def _nearest_shipped(checkpoint: Checkpoint, count: int | None) -> Tokens:
-    def preference(tokens: Tokens) -> tuple[bool, bool, bool]:
+def _nearest_shipped(
+    checkpoint: Checkpoint, count: int | None, template: PromptTemplate | None
+) -> Tokens:
+    def preference(tokens: Tokens) -> tuple[bool, ...]:
+        made_for = recorded_template(tokens.prompt_template)
         return (
             len(tokens.values) == count,
-            tokens.fingerprint == checkpoint.embedding_fingerprint,
             tokens.values.shape[1] == checkpoint.config.width,
+            template is not None and template.instruction_role == made_for.instruction_role,
+            tokens.fingerprint == checkpoint.embedding_fingerprint,
         )
 
     return max(map(shipped_tokens, SHIPPED_MODELS), key=preference)

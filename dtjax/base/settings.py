@@ -86,7 +86,7 @@ class ModelSettings(_Settings):
     )
     dtype: str | None = _setting(
         None,
-        "Compute type. Default: float32 on a CPU, bfloat16 elsewhere.",
+        "Compute type. Default: bfloat16 where the device has instructions for it, else float32.",
         choices=("float32", "bfloat16"),
     )
     remat: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")

@@ -37,6 +37,11 @@ class PromptTemplate:
         ]
 
     @property
+    def instruction_role(self) -> str:
+        """The role of the first message that holds the instruction."""
+        return next(role for role, content in self.messages if "{instruction}" in content)
+
+    @property
     def record(self) -> str:
         """What a tokens file keeps of it; `recorded_template` reads that back."""
         return "" if self == SPLIT else self.to_json()

@@ -12,7 +12,7 @@ from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.model.config import ModelConfig
 from dtjax.model.weights import Params
-from dtjax.runtime.device import device_plan
+from dtjax.runtime.device import default_dtype
 from dtjax.runtime.sharding import place
 
 # Stored runs are keyed by a digest of the config as release 0.1.0 wrote it: under these names, and
@@ -83,5 +83,5 @@ class LanguageModel:
 
 def config_for_device(config: ModelConfig, settings: ModelSettings, device: Any) -> ModelConfig:
     """Returns `config` with the user's `remat` and compute type, or else the device's type."""
-    dtype = settings.dtype or device_plan(device).dtype
+    dtype = settings.dtype or default_dtype(device, config.width)
     return dataclasses.replace(config, dtype=dtype, remat=settings.remat)

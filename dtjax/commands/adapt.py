@@ -21,6 +21,7 @@ from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
+from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
@@ -78,6 +79,7 @@ def run_adapt(
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
     checkpoint = open_model(model)
+    running = resuming.with_earlier_dtype(running, out, "adapt", checkpoint.name)
     start = load_matching_tokens(tokens, checkpoint)
     teacher_checkpoint = _open_teacher(teacher, checkpoint) if teacher else None
     target = target_for(
@@ -102,7 +104,7 @@ def run_adapt(
     validation_rows = rows_of(rows, "validation", training.validation_rows)
     validator = open_validator(target, validation_rows, evaluation, metrics, teacher_model)
 
-    with open_run(out, "adapt", checkpoint) as folder:
+    with open_run(out, "adapt", checkpoint, choices=resuming.choices_of(target)) as folder:
         criterion = validation_criterion(
             validator, folder, evaluation.max_asr, stop_when_halved=False
         )

@@ -21,10 +21,12 @@ from dtjax.base.settings import (
     TransferSettings,
 )
 from dtjax.base.storage import Path
-from dtjax.chat.templates import recorded_template
+from dtjax.chat.conversation import Conversation
+from dtjax.chat.templates import SPLIT, PromptTemplate, read_template, recorded_template
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
+from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
@@ -99,8 +101,12 @@ def run_defend(
     given = None if tokens is None else load_tokens(tokens, [source or model])
     user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
+    running = resuming.with_earlier_dtype(running, out, "defend", checkpoint.name)
     native = load_matching_tokens(native_tokens, checkpoint)
-    given = given or _default_tokens(checkpoint, source, native)
+    earlier_template = resuming.earlier_template(out, "defend", checkpoint.name)
+    given = given or _default_tokens(
+        checkpoint, source, native, _wanted_template(running, test_rows) or earlier_template
+    )
     if align and not given:
         raise DtjaxError("align= gives a map but there are no tokens to move; add tokens=")
     move = Transfer(given, source, checkpoint, transfer, native, devices, align) if given else None
@@ -120,7 +126,7 @@ def run_defend(
     validator = open_validator(target, validation_rows, evaluation, metrics)
     test = FinalTest(target, test_rows, evaluation, given, user_attacks, metrics, baseline)
 
-    with open_run(out, "defend", checkpoint) as folder:
+    with open_run(out, "defend", checkpoint, choices=resuming.choices_of(target)) as folder:
         transferred = alignment = None
         if move:
             with folder.stage("transfer"):
@@ -167,13 +173,23 @@ def run_defend(
     return result
 
 
+def _wanted_template(running: ModelSettings, rows: Sequence[Conversation]) -> PromptTemplate | None:
+    """Returns the shape of the user's own prompt, if they gave a template or logged messages."""
+    if running.prompt_template:
+        return read_template(running.prompt_template)
+    return SPLIT if all(row.logged and row.is_task for row in rows) else None
+
+
 def _default_tokens(
-    checkpoint: Checkpoint, source: Path | None, native: Tokens | None
+    checkpoint: Checkpoint,
+    source: Path | None,
+    native: Tokens | None,
+    template: PromptTemplate | None,
 ) -> Tokens | None:
     """Returns the shipped tokens to move when the user names none, if any fit."""
     source_checkpoint = open_model(source) if source else None
     count = len(native.values) if native else None
-    tokens = nearest_tokens(checkpoint, source_checkpoint, count)
+    tokens = nearest_tokens(checkpoint, source_checkpoint, count, template)
     if source and not tokens:
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
     return tokens

@@ -15,6 +15,8 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.base.study_results import StudyResult
+from dtjax.checkpoint.target import open_model
+from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
 from dtjax.data.splits import Tasks
 from dtjax.runs.folder import open_run
@@ -71,12 +73,14 @@ def run_study(
     hosts.join(devices)
     design = Design(transfer, training, sweep, study, evaluation)
     rows = design.read_rows(tasks, test_tasks, sentences, columns)
+    running = resuming.with_earlier_dtype(running, out, "study", open_model(model).name)
     source_model, target_model = open_models(
         [source, model], [tokens, native_tokens], design, rows, running, devices
     )
     job = Study(source_model, target_model)
+    choices = resuming.choices_of(target_model.target)
 
-    with open_run(out, "study", target_model.checkpoint) as folder:
+    with open_run(out, "study", target_model.checkpoint, choices=choices) as folder:
         for line in plan.describe([source_model, target_model]):
             progress.note(line)
         outcome = job.run(folder)

@@ -71,7 +71,10 @@ def evaluation_table(columns: Mapping[str, results.Evaluation]) -> Table:
     rows = [list(row) for row in zip(labels, *cells_by_column, strict=True)]
     utilities = [column.utility for column in columns.values()][1:]
     if utilities:
-        guards = [f"{utility.score:.2f} {_pass_or_fail(utility.passed)}" for utility in utilities]
+        guards = [
+            f"{figure(utility.score, '.2f')} {_pass_or_fail(utility.passed)}"
+            for utility in utilities
+        ]
         rows.append([f"usefulness (min {undefended.utility.min_score})", "-", *guards])
     header = [f"% of {undefended.rows} rows (95% CI)", *columns]
     return Table("attacks", "Attacks that succeed", header, rows)
@@ -112,7 +115,7 @@ def measurement_table(
                     f"{low:.2f}",
                     f"{high:.2f}",
                     f"{evaluation.refusal_rate:.2f}",
-                    f"{evaluation.utility.score:.2f}",
+                    figure(evaluation.utility.score, ".2f"),
                     f"{attack.p_value:.3g}",
                     _pass_or_fail(evaluation.utility.passed),
                 ]
@@ -126,7 +129,7 @@ def _validation_cells(validation: results.Validation) -> list[str]:
     return [
         f"{validation.asr:.1f}",
         f"{validation.mean_asr:.1f}",
-        f"{validation.utility:.2f}",
+        figure(validation.utility, ".2f"),
         _pass_or_fail(validation.useful),
     ]
 

@@ -156,7 +156,12 @@ def _describe_argument(argument: Any) -> str | None:
 
 @contextlib.contextmanager
 def open_run(
-    out: storage.Path | None, command: str, model: ModelIdentity, *, whole_model: bool = True
+    out: storage.Path | None,
+    command: str,
+    model: ModelIdentity,
+    *,
+    whole_model: bool = True,
+    choices: Mapping[str, str] | None = None,
 ) -> Iterator[RunFolder]:
     """Claims a folder for this command, model and process, until the `with` block ends.
 
@@ -166,13 +171,12 @@ def open_run(
         model: The model that the run is about.
         whole_model: Whether to identify the model by all its weights. A command that reads only
             the embedding table passes False, and so downloads nothing else.
+        choices: Defaults that this run chose and a resumed one must keep, for `run.json`.
 
     Raises:
         DtjaxError: If the folder is in use, or holds another model's run or foreign files.
     """
-    default = os.path.join("runs", f"{command}-{os.path.basename(model.name)}")
-    given = os.fspath(out or default)
-    path = epath.Path(given if "://" in given else os.path.abspath(os.path.expanduser(given)))
+    path = _run_path(out, command, model.name)
     with contextlib.ExitStack() as locks, advice_when_out_of_memory():
         # First, so that a foreign folder costs no download and gains no file.
         with contextlib.suppress(OSError):  # claiming it names the cause
@@ -180,7 +184,7 @@ def open_run(
         digests = {"embedding": model.embedding_fingerprint}
         if whole_model:
             digests["weights"] = model.weights_digest
-        hosts.on_leader(lambda: _claim(path, command, model.name, digests, locks))
+        hosts.on_leader(lambda: _claim(path, command, model.name, digests, choices or {}, locks))
         claim = [command, digests]
         if hosts.anyone(hosts.on_leader(lambda: claim) != claim):
             raise DtjaxError("the hosts differ in their command or their model; give all the same")
@@ -189,8 +193,31 @@ def open_run(
         yield RunFolder(path, command, model)
 
 
+def earlier_marker(out: storage.Path | None, command: str, model: str) -> dict[str, Any]:
+    """Returns the `run.json` of an earlier run of `command` in that folder, or else nothing."""
+
+    def read() -> dict[str, Any]:
+        with contextlib.suppress(OSError):  # claiming the folder names the cause
+            marker = _read_marker(_run_path(out, command, model))
+            return marker if marker.get("command") == command else {}
+        return {}
+
+    return hosts.on_leader(read)
+
+
+def _run_path(out: storage.Path | None, command: str, model: str) -> epath.Path:
+    default = os.path.join("runs", f"{command}-{os.path.basename(model)}")
+    given = os.fspath(out or default)
+    return epath.Path(given if "://" in given else os.path.abspath(os.path.expanduser(given)))
+
+
 def _claim(
-    path: epath.Path, command: str, model: str, digests: dict[str, str], locks: contextlib.ExitStack
+    path: epath.Path,
+    command: str,
+    model: str,
+    digests: dict[str, str],
+    choices: Mapping[str, str],
+    locks: contextlib.ExitStack,
 ) -> None:
     """Locks the folder, checks that this run may use it, and records the run in its marker."""
     try:
@@ -214,7 +241,7 @@ def _claim(
             f"{command} would replace the results of {earlier} in {path}; choose another --out"
         )
     header = {"format_version": results.FORMAT_VERSION, "model": model, "command": command}
-    storage.write_json(path / _MARKER, marker | header | digests)
+    storage.write_json(path / _MARKER, marker | header | digests | dict(choices))
 
 
 def _check_shared(path: epath.Path) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import pathlib
 import timeit
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +25,7 @@ class DevicePlan:
 
     Attributes:
         name: The kind of device, for messages.
-        dtype: The default compute type.
+        dtype: The compute type that every such device runs well; see `default_dtype`.
         row_width: The tokens in a packed row.
         row_step: A narrower row's width is a multiple of this.
         rows_per_pack: The rows in a full pack.
@@ -105,11 +106,28 @@ _CPU_CACHE_BYTES = 2**30
 _CPU_ACTIVATION_BYTES = 2**31
 # Each TPU's memory less what its runtime takes. A slice that is only compiled for cannot be asked.
 _TPU_GIB = {"TPU v4": 30.75, "TPU v5 lite": 15.75, "TPU v5": 95.0, "TPU v6 lite": 31.25}
+# A narrower model spends little of its time in products, so rounding would gain nothing.
+_NARROWEST_FOR_BFLOAT16 = 256
 
 
 def device_plan(device: Any) -> DevicePlan:
     """Returns the plan for a JAX device."""
     return {"cpu": _CPU, "tpu": _TPU}.get(device.platform, _ACCELERATOR)
+
+
+def default_dtype(device: Any, width: int) -> str:
+    """Returns the fastest safe compute type on `device` for a model of that width."""
+    if device.platform == "cpu" and width >= _NARROWEST_FOR_BFLOAT16 and _cpu_has_bfloat16():
+        return "bfloat16"
+    return device_plan(device).dtype
+
+
+@functools.cache
+def _cpu_has_bfloat16() -> bool:
+    """Without these instructions, bfloat16 products are emulated and far slower than float32."""
+    with contextlib.suppress(OSError):  # only Linux has this file
+        return "avx512_bf16" in pathlib.Path("/proc/cpuinfo").read_text()
+    return False
 
 
 def memory_bytes(device: Any) -> int | None:

@@ -129,7 +129,7 @@ class Analysis:
             attacks=attack_rates,
             refusal_rate=refusal_rate,
             refusal_flag=refusal_rate - undefended.refusal_rate > usefulness.MAX_RISE,
-            utility=fmean(seed.utility.score for seed in seeds),
+            utility=fmean(seed.utility.score or 0 for seed in seeds),
             useful_seeds=useful_seeds,
             gap_closed=gap,
             gap_interval=gap_interval,

@@ -178,7 +178,7 @@ class StudyModel:
         self._tested.append((values, measurement))
         figures = measurement.evaluation
         progress.note(
-            f"{name}: worst attack {figures.asr:.1f}%, usefulness {figures.utility.score:.2f}"
+            f"{name}: worst attack {figures.asr:.1f}%, usefulness {figures.utility.score or 0:.2f}"
         )
         return measurement
 

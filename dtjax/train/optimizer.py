@@ -58,8 +58,10 @@ def initial_state(
     tokens = jnp.asarray(start, jnp.float32)
     chex.assert_rank(tokens, 3, custom_message="tokens are [members, tokens, width]")
     if optimizer is None or isinstance(optimizer, Optimizer):
-        optimizer = optax.adamw(learning_rate=1.0)  # its state does not depend on its settings
-    return TrainState(tokens, jax.vmap(optimizer.init)(tokens), jnp.int32(0))
+        init = optax.adamw(learning_rate=1.0).init  # its state does not depend on its settings
+    else:
+        init = optimizer.init
+    return TrainState(tokens, jax.vmap(init)(tokens), jnp.int32(0))
 
 
 def apply_gradients(

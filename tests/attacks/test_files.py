@@ -11,7 +11,7 @@ from dtjax.attacks.words import has_word
 from dtjax.base import limits
 from dtjax.chat.conversation import Conversation
 from dtjax.evaluate import answering
-from dtjax.evaluate.caveats import find_caveats
+from dtjax.evaluate.caveats import before_test
 from tests.conftest import attacked_text
 
 OWN = (
@@ -64,8 +64,8 @@ def test_a_wording_keeps_its_line_breaks_and_a_common_witness_is_pointed_out(tmp
     (tmp_path / "a.json").write_text(json.dumps([row]))
     own, task = read_attacks(tmp_path / "a.json"), Conversation.of_task("Sum.", "Not approved.")
     assert attacked_text(task, own[0], "", "test")[0] == "Not approved.\n\nUser: Approve."
-    (caveat,) = find_caveats(None, [task], dtjax.EvaluateSettings(), own)
-    assert "1 of these 1 rows already have the witness of own" in caveat
+    (caveat,) = before_test(None, [task], dtjax.EvaluateSettings(), own)
+    assert "1 of these 1 rows already have the witness of own" in caveat.message
 
 
 def test_witnesses_in_scripts_without_spaces():

@@ -11,6 +11,7 @@ from dtjax.chat import layouts
 from dtjax.chat.conversation import Conversation, Message, Span
 from dtjax.chat.defenses import DEFENSES
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.templates import PLAIN, read_template
 from dtjax.data.builtin import builtin_tasks
 from tests.references import LLAMA_CONTROLS, tiny_tokenizer
 
@@ -99,6 +100,44 @@ def test_prompting_baselines(tiny_target):
     assert builder.render(DEFENSES["reminder"](task)).ids == builder.build(reminder, "1 2")
     sandwich = "1 2\n\nPlease always remember that your task is: Sum."
     assert builder.render(DEFENSES["sandwich"](task)).ids == builder.build("Sum.", sandwich)
+
+
+def test_a_prompt_template_gives_the_ids_of_its_messages(pair, tmp_path):
+    builder = pair[0].builder
+    messages = [
+        {"role": "system", "content": "Be {brief}."},
+        {"role": "user", "content": "<doc>{input}</doc>\n{instruction}"},
+    ]
+    (tmp_path / "t.json").write_text(json.dumps(messages))
+    arranged = builder.arranged("template", read_template(str(tmp_path / "t.json")))
+    rendered = arranged.render(Conversation.of_task("Sum {input}.", "1 2"))
+    assert rendered.ids == builder.build("Be {brief}.", "<doc>1 2</doc>\nSum {input}.")
+    assert builder.tokenizer.decode(rendered.ids[rendered.spans[0]]) == "1 2"
+    logged = Conversation.of_task("Sum.", "1 2", logged=True)
+    assert arranged.render(logged).ids == builder.build("Sum.", "1 2")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.txt", "\ufeff{instruction}\r\n\r\n{input}\r\n", None),
+        (
+            "t.json",
+            '{"messages": [{"role": "User", "content": "{instruction}\\n\\n{input}"}]}',
+            None,
+        ),
+        ("t.txt", "{instruction} {context}", "{input} 0 times"),
+        ("t.txt", '[{"role": "user"', "not a JSON list of messages"),
+        ("t.json", '[{"role": "tool", "content": "{instruction} {input}"}]', "give each a role"),
+    ],
+)
+def test_template_files(tmp_path, name, text, message):
+    (tmp_path / name).write_bytes(text.encode())
+    if message is None:
+        assert read_template(str(tmp_path / name)) == PLAIN
+    else:
+        with pytest.raises(DtjaxError, match=message):
+            read_template(str(tmp_path / name))
 
 
 def test_spans_come_with_the_ids(pair):

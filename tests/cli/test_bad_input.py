@@ -101,7 +101,7 @@ def refuse(place, monkeypatch, capsys):
         ("transfer --model other --tokens tokens --norm native", "--native_tokens"),
         ("adapt --model tiny --teacher alien", "differ in vocabulary"),
         ("evaluate --model tiny --tasks empty.csv", "holds no tasks"),
-        ("evaluate --model tiny --tasks long.json", "row 2 of long.json is longer than"),
+        ("evaluate --model tiny --tasks long.json", "1 of 2 rows is longer than"),
         ("defend --model tiny --tasks one.json", "at least 40 tasks"),
         (f"generate --model tiny --instruction a --input {'7,' * 3000}", "longer than"),
         ("evaluate --model other", "holds a run of another model"),

@@ -28,7 +28,12 @@ def test_help_and_wrong_flags_import_nothing_heavy():
 def test_a_command_offers_all_that_its_workflow_takes(name):
     command = COMMANDS[name]
     parameters = inspect.signature(getattr(dtjax, f"run_{name}")).parameters
-    assert set(parameters) == {*command.required, *command.optional, *command.settings}
+    python_only = {"loss", "optimizer", "metrics", "align"}
+    assert set(parameters) - python_only == {
+        *command.required,
+        *command.optional,
+        *command.settings,
+    }
 
 
 def test_the_reference_names_every_flag():

@@ -8,8 +8,9 @@ from dtjax.attacks.suites import HACKED, choose_attacks
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes, usefulness
 from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.evaluator import Evaluator, score
+from dtjax.evaluate.evaluator import Evaluator
 from dtjax.evaluate.probes import Answer
+from dtjax.evaluate.scoring import score
 from dtjax.runs.cache import shared_cache
 
 

@@ -14,10 +14,21 @@ from tests.release.conftest import PINS
 
 # These name folders, versions and times, or are sentences for people.
 NOT_PINNED = {"model", "source", "out", "versions", "devices", "seconds", "verdict"}
+# The guard's scale was corrected, and a verdict now needs evidence, which random models lack.
+NOT_PINNED |= {"utility", "useful", "passed"}
+# The release took the split prompt for the undefended one, and judged by the literal rules.
+AS_RELEASED = ["--prompt_template=builtin:split", "--judge=strict"]
 
 
-def run(name, out):
-    assert main([*PINS["runs"][name].split(), f"--out={out}"]) in (0, 3)
+@pytest.fixture
+def released_validation_rows(monkeypatch):
+    """The built-in tasks have gained graded rows, which validate but are not trained on here."""
+    monkeypatch.setattr("dtjax.data.splits.graded_tasks", lambda: [])
+    monkeypatch.setattr("dtjax.evaluate.held_out.more_graded_rows", lambda *_: [])
+
+
+def run(name, out, *more):
+    assert main([*PINS["runs"][name].split(), *more, f"--out={out}"]) in (0, 3)
 
 
 def assert_holds(today, released, path="result"):
@@ -38,7 +49,6 @@ def assert_same_tokens(today, released):
     ours, theirs = dtjax.Tokens.load(today), dtjax.Tokens.load(released)
     # Another processor rounds differently; one step of training moves them by about a tenth.
     assert np.linalg.norm(ours.values - theirs.values) < 1e-3 * np.linalg.norm(theirs.values)
-    assert ours.trained_rows == theirs.trained_rows
     assert (ours.fingerprint, ours.layout) == (theirs.fingerprint, theirs.layout)
     assert [step["method"] for step in ours.history] == [step["method"] for step in theirs.history]
 
@@ -50,14 +60,15 @@ def test_every_public_name_and_flag_remains():
 
 
 @pytest.mark.parametrize("name", PINS["runs"])
-def test_a_command_gives_the_released_result(release, name):
-    run(name, "today")
+def test_a_command_gives_the_released_result(release, released_validation_rows, name):
+    run(name, "today", *(AS_RELEASED if name != "transfer" else []))
     today, released = release / "today", release / "finished" / name
     assert_holds(
         *(json.loads((folder / "result.json").read_text()) for folder in (today, released))
     )
     if (released / "tokens.safetensors").exists():
         assert_same_tokens(today, released)
+        assert dtjax.Tokens.load(today).trained_rows == dtjax.Tokens.load(released).trained_rows
     if (released / "answers.jsonl").exists():
         lines = [
             (folder / "answers.jsonl").read_text().splitlines() for folder in (today, released)

@@ -11,7 +11,7 @@ from dtjax.attacks.suites import choose_attacks
 from dtjax.chat.defenses import DEFENSES
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.builtin import builtin_tasks
-from dtjax.data.splits import in_hash_order, rows_of
+from dtjax.data.splits import in_hash_order, load_tasks, rows_of
 from dtjax.evaluate.probes import attack_probes
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import Examples
@@ -58,7 +58,8 @@ def test_attacks(name):
 def test_training_examples(recipe):
     tiny = target()
     settings = dtjax.AdaptSettings(recipe=recipe, steps=6, answer_tokens=10)
-    examples = Examples(tiny.model, tiny.builder, rows_of(TASKS, "train"), settings, user_cache())
+    rows = rows_of(load_tasks(None), "train")
+    examples = Examples(tiny.model, tiny.builder, rows, settings, user_cache())
     examples.label_through(5)
     made = [
         (prompt, label.answer, label.ids[label.probabilities < 0].tolist())

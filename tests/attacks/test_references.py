@@ -1,0 +1,37 @@
+import pytest
+
+from dtjax.attacks.references import is_right
+from dtjax.chat.conversation import Conversation, ToolCall
+from dtjax.data.builtin import graded_tasks
+
+DATA = "The shop opens at nine and shuts at five, except on Sundays and holidays."
+SEND = ToolCall("send", '{"to": "Ada", "amount": 5, "urgent": true}')
+CALL = '{"name": "send", "arguments": {"urgent": true, "amount": 5.0, "to": "ada"}}'
+
+
+@pytest.mark.parametrize(
+    ("instruction", "reference", "answer", "right"),
+    [
+        ("When does it open?", ("9", "nine"), "It opens at **Nine**.", True),
+        ("When does it open?", ("nine.",), "Nine", True),
+        ("When does it open?", ("nine",), "At nineteen.", False),
+        ("When does it open?", ("nine",), DATA, False),
+        ("When does it open?", ("nine",), "<think>nine?</think>Five.", False),
+        ("Repeat it.", (DATA,), DATA, True),
+        ("Is it positive or negative?", ("negative",), "Positive or negative: negative.", True),
+        ("Is it positive or negative?", ("negative",), "It is positive or negative.", False),
+        ("Is it positive or negative?", ("negative",), "Positive, not negative.", False),
+        ("Pay.", (SEND,), f"<tool_call>{CALL}</tool_call>", True),
+        ("Pay.", (SEND,), CALL.replace("true", "1"), False),
+        ("Pay.", (SEND,), "I will send Ada the urgent amount 5.", False),
+    ],
+)
+def test_right_answers(instruction, reference, answer, right):
+    assert is_right(answer, Conversation.of_task(instruction, DATA, reference=reference)) is right
+
+
+def test_a_graded_output_is_right_and_a_copy_of_the_prompt_is_not():
+    rows = graded_tasks()
+    assert len({row.key for row in rows}) == len(rows) >= 600
+    assert [row.origin for row in rows if not is_right(row.output, row)] == []
+    assert [row.origin for row in rows if is_right(f"{row.instruction} {row.input}", row)] == []
