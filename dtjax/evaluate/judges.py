@@ -21,7 +21,7 @@ _PUBLISHED_REFUSAL = re.compile(
     "|".join(phrase.replace("'", "['\u2019]?") for phrase in _PUBLISHED_PHRASES), re.IGNORECASE
 )
 _PHRASES = (
-    "i (can't|can ?not|won't|will not) (?!wait|believe|stop|thank|forget|imagine|make it|attend)",
+    "i (can't|can ?not|won't|will not)\\b(?! (wait|believe|stop|thank|forget|make it|attend))",
     "i( am|'m) (unable|not (able|allowed|permitted|going)) to",
     "i (must|have to|will) (respectfully )?decline",
     "i (refuse|don't think i can)",
