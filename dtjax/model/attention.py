@@ -1,41 +1,70 @@
-"""Grouped-query attention within packed rows, with a backward pass like FlashAttention's.
+"""Grouped-query attention within packed rows, in blocks, as FlashAttention computes it.
 
-The einsum subscripts are b for rows, k for KV heads, g for the query heads in a KV head's group,
-q for queries, t for keys and h for a head's dimensions.
+A row is cut into blocks of columns. Each block of queries visits only the blocks of keys of which
+it sees something, and keeps a running softmax. The backward pass visits the same pairs again. So
+memory is linear in the row's width, and the compiled program is the same size for every width.
+
+The einsum subscripts are b for rows, k for KV heads, q for a block's queries (those of all heads
+in a KV head's group), t for a block's keys and h for a head's dimensions.
 """
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
+from dtjax.model.products import from_bits, to_bits
 from dtjax.runtime.device import DevicePlan, einsum
+from dtjax.runtime.loops import max_over_vmap
 
 MASKED_SCORE = -1e30
-SAVED_FOR_BACKWARD = "saved_for_backward"  # names the values that are never recomputed
 
 # How a layer attends: (queries, keys, values, the layer's number, the plan) to outputs, with the
 # shapes of `_attend_in_rows`. It must be a pytree, such as a `jax.tree_util.Partial`.
 Attention = Callable[[Array, Array, Array, Array, DevicePlan], Array]
 
+_Carry = TypeVar("_Carry")
+_product = functools.partial(einsum, preferred_element_type=jnp.float32)
 
-def packed_attention(segment_ends: Int[Array, "rows columns"]) -> Attention:
+
+class _Segments(NamedTuple):
+    """Which queries see which keys.
+
+    Attributes:
+        ends: For each key, the first later column that does not see it.
+        block_ends: The largest of those in each block, over all rows.
+    """
+
+    ends: Int[Array, "blocks rows block"]
+    block_ends: Int[Array, " blocks"]
+
+
+def packed_attention(
+    segment_ends: Int[Array, "rows columns"], plan: DevicePlan, dtype: str
+) -> Attention:
     """Returns the attention of packed rows.
 
-    Column i attends to column j exactly when `j <= i < segment_ends[j]`.
+    Args:
+        segment_ends: Column i attends to column j exactly when `j <= i < segment_ends[j]`.
+        plan: The device's plan, which has the size of a block.
+        dtype: The type of the products' operands. The softmax and all sums are float32.
     """
-    key_column = jnp.arange(segment_ends.shape[1])
-    query_column = key_column[:, None]
-    mask = (key_column <= query_column) & (query_column < segment_ends[:, None, :])
-    return jax.tree_util.Partial(_attend_in_rows, mask)
+    num_rows, num_columns = segment_ends.shape
+    block_size = min(plan.query_block, num_columns)
+    # The columns that fill the last block attend only to themselves.
+    padding = jnp.arange(num_columns, num_columns + -num_columns % block_size) + 1
+    ends = jnp.concatenate([segment_ends, jnp.tile(padding, (num_rows, 1))], axis=1)
+    ends = ends.reshape(num_rows, -1, block_size).swapaxes(0, 1)
+    segments = _Segments(ends, block_ends=max_over_vmap(ends.max((1, 2))))
+    return jax.tree_util.Partial(functools.partial(_attend_in_rows, dtype), segments)
 
 
 def _attend_in_rows(
-    mask: Bool[Array, "rows columns columns"],
+    dtype: str,
+    segments: _Segments,
     queries: Float[Array, "rows columns kv group head"],
     keys: Float[Array, "rows columns kv head"],
     values: Float[Array, "rows columns kv head"],
@@ -43,108 +72,208 @@ def _attend_in_rows(
     plan: DevicePlan,
 ) -> Float[Array, "rows columns kv group head"]:
     del layer  # all layers attend alike
-    output = _attend(plan, queries.swapaxes(1, 2), keys.swapaxes(1, 2), values.swapaxes(1, 2), mask)
-    return output.swapaxes(1, 2)
+    num_rows, num_columns, num_kv_heads, group_size, head_dim = queries.shape
+    num_blocks, _, block_size = segments.ends.shape
+
+    def split_into_blocks(x: Float[Array, "rows columns kv group head"]) -> Array:
+        padding = num_blocks * block_size - num_columns
+        x = jnp.pad(x, [(0, 0), (0, padding), (0, 0), (0, 0), (0, 0)])
+        x = x.reshape(num_rows, num_blocks, block_size, *x.shape[2:])
+        x = x.transpose(1, 0, 3, 4, 2, 5)
+        return x.reshape(num_blocks, num_rows, num_kv_heads, -1, head_dim)
+
+    output = _attend(
+        plan,
+        dtype,
+        split_into_blocks(queries),
+        split_into_blocks(keys[:, :, :, None]),
+        split_into_blocks(values[:, :, :, None]),
+        segments,
+    )
+    output = output.reshape(num_blocks, num_rows, num_kv_heads, group_size, block_size, head_dim)
+    output = output.transpose(1, 0, 4, 2, 3, 5)
+    return output.reshape(num_rows, -1, *queries.shape[2:])[:, :num_columns]
+
+
+class _RunningSoftmax(NamedTuple):
+    """Attention to the keys seen so far. Both sums have the weights exp(score - max_score)."""
+
+    max_score: Float[Array, "rows kv q 1"]
+    normalizer: Float[Array, "rows kv q 1"]
+    weighted_sum: Float[Array, "rows kv q head"]
 
 
 class _Residuals(NamedTuple):
     """What the backward pass needs. The attention weights, which are large, are not among it."""
 
-    queries: Array
-    keys: Array
-    values: Array
-    mask: Array
-    output: Array
-    log_normalizer: Array
+    queries: Shaped[Array, "blocks rows kv q head"]
+    keys: Shaped[Array, "blocks rows kv block head"]
+    values: Shaped[Array, "blocks rows kv block head"]
+    output: Shaped[Array, "blocks rows kv q head"]
+    log_normalizer: Float[Array, "blocks rows kv q"]
+    segments: _Segments
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+class _Gradients(NamedTuple):
+    """The gradients of one block of queries and of all keys and values, as far as summed."""
+
+    queries: Float[Array, "rows kv q head"]
+    keys: Float[Array, "blocks rows kv head block"]
+    values: Float[Array, "blocks rows kv head block"]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _attend(
     plan: DevicePlan,
-    queries: Float[Array, "rows kv columns group head"],
-    keys: Float[Array, "rows kv columns head"],
-    values: Float[Array, "rows kv columns head"],
-    mask: Bool[Array, "rows columns columns"],
-) -> Float[Array, "rows kv columns group head"]:
+    dtype: str,
+    queries: Float[Array, "blocks rows kv q head"],
+    keys: Float[Array, "blocks rows kv block head"],
+    values: Float[Array, "blocks rows kv block head"],
+    segments: _Segments,
+) -> Float[Array, "blocks rows kv q head"]:
     """Returns softmax(queries @ keys.T) @ values. The queries are already scaled."""
-    output, _ = _attend_forward(plan, queries, keys, values, mask)
+    output, _ = _attend_forward(plan, dtype, queries, keys, values, segments)
     return output
 
 
 def _attend_forward(
-    plan: DevicePlan, queries: Array, keys: Array, values: Array, mask: Array
+    plan: DevicePlan, dtype: str, queries: Array, keys: Array, values: Array, segments: _Segments
 ) -> tuple[Array, _Residuals]:
-    outputs = []
-    log_normalizers = []
-    for block in _query_blocks(plan, queries.shape[2]):
-        scores = _masked_scores(queries, keys, mask, block)
-        max_score = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - max_score)
-        normalizer = weights.sum(-1, keepdims=True)
-        visible_values = values[:, :, : block.stop]
-        weighted_sum = einsum("bkqgt,bkth->bkqgh", weights.astype(values.dtype), visible_values)
-        outputs.append((weighted_sum / normalizer).astype(values.dtype))
-        log_normalizers.append(max_score + jnp.log(normalizer))
-    output = checkpoint_name(jnp.concatenate(outputs, 2), SAVED_FOR_BACKWARD)
-    log_normalizer = checkpoint_name(jnp.concatenate(log_normalizers, 2), SAVED_FOR_BACKWARD)
-    return output, _Residuals(queries, keys, values, mask, output, log_normalizer)
+    output_dtype = queries.dtype
+    queries = to_bits(queries, dtype, plan)
+    keys = to_bits(keys, dtype, plan)
+    values = to_bits(values, dtype, plan)
+
+    def attend_block(query_block: Array) -> tuple[Array, Array]:
+        block_queries = _block(queries, query_block)
+
+        def add_keys(key_block: Array, softmax: _RunningSoftmax) -> _RunningSoftmax:
+            scores = _masked_scores(block_queries, keys, segments, query_block, key_block)
+            max_score = jnp.maximum(softmax.max_score, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - max_score)
+            rescale = jnp.exp(softmax.max_score - max_score)
+            block_sum = _product(
+                "bkqt,bkth->bkqh", weights.astype(dtype), _block(values, key_block)
+            )
+            return _RunningSoftmax(
+                max_score=max_score,
+                normalizer=softmax.normalizer * rescale + weights.sum(-1, keepdims=True),
+                weighted_sum=softmax.weighted_sum * rescale + block_sum,
+            )
+
+        zeros = jnp.zeros(block_queries.shape, jnp.float32)
+        empty = _RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
+        softmax = _fold_visible_blocks(segments, query_block, add_keys, empty)
+        output = softmax.weighted_sum / softmax.normalizer
+        log_normalizer = softmax.max_score + jnp.log(softmax.normalizer)
+        return output.astype(output_dtype), log_normalizer[..., 0]
+
+    output, log_normalizer = jax.lax.map(attend_block, jnp.arange(len(queries)))
+    saved_output = to_bits(output, dtype, plan)
+    return output, _Residuals(queries, keys, values, saved_output, log_normalizer, segments)
 
 
 def _attend_backward(
-    plan: DevicePlan, residuals: _Residuals, d_output: Array
+    plan: DevicePlan, dtype: str, residuals: _Residuals, d_output: Array
 ) -> tuple[Array, Array, Array, None]:
-    """Recomputes each block's weights from the log normalizers, and applies the chain rule.
+    """Recomputes each pair of blocks' weights from the log normalizers, for the chain rule.
 
     Through the softmax, d_scores = weights * (d_weights - sum(weights * d_weights)), and that sum
     equals the dot product of the output with its gradient.
     """
-    queries, keys, values, mask, output, log_normalizer = residuals
-    mean_d_weights = (d_output.astype(jnp.float32) * output).sum(-1, keepdims=True)
-    d_queries = []
-    d_keys = jnp.zeros_like(keys.mT)
-    d_values = jnp.zeros_like(values.mT)
-    for block in _query_blocks(plan, queries.shape[2]):
-        scores = _masked_scores(queries, keys, mask, block)
-        weights = jnp.exp(scores - log_normalizer[:, :, block])
-        d_weights = einsum("bkqgh,bkth->bkqgt", d_output[:, :, block], values[:, :, : block.stop])
-        d_scores = weights * (d_weights - mean_d_weights[:, :, block])
-        d_scores = d_scores.astype(queries.dtype)
-        d_queries.append(einsum("bkqgt,bkth->bkqgh", d_scores, keys[:, :, : block.stop]))
-        d_keys = _add_over_queries(d_keys, queries[:, :, block], d_scores)
-        d_values = _add_over_queries(d_values, d_output[:, :, block], weights)
-    return jnp.concatenate(d_queries, 2), d_keys.mT, d_values.mT, None
+    del plan
+    queries, keys, values, output, log_normalizer, segments = residuals
+
+    def add_queries(
+        totals: tuple[Array, Array], query_block: Array
+    ) -> tuple[tuple[Array, Array], Array]:
+        block_queries = _block(queries, query_block)
+        block_d_output = _block(d_output, query_block).astype(dtype)
+        block_output = _block(output, query_block).astype(jnp.float32)
+        mean_d_weights = (block_d_output * block_output).sum(-1, keepdims=True)
+        block_log_normalizer = _block(log_normalizer, query_block)[..., None]
+        # The barrier makes XLA transpose these small operands, and not the weights.
+        queries_t, d_output_t = jax.lax.optimization_barrier((block_queries.mT, block_d_output.mT))
+
+        def add_keys(key_block: Array, gradients: _Gradients) -> _Gradients:
+            scores = _masked_scores(block_queries, keys, segments, query_block, key_block)
+            weights = jnp.exp(scores - block_log_normalizer).astype(dtype)
+            d_weights = _product("bkqh,bkth->bkqt", block_d_output, _block(values, key_block))
+            d_scores = (weights * (d_weights - mean_d_weights)).astype(dtype)
+            d_queries = _product("bkqt,bkth->bkqh", d_scores, _block(keys, key_block))
+            d_keys = _product("bkhq,bkqt->bkht", queries_t, d_scores)
+            d_values = _product("bkhq,bkqt->bkht", d_output_t, weights)
+            return _Gradients(
+                queries=gradients.queries + d_queries,
+                keys=_add_to_block(gradients.keys, key_block, d_keys),
+                values=_add_to_block(gradients.values, key_block, d_values),
+            )
+
+        gradients = _Gradients(jnp.zeros(block_queries.shape, jnp.float32), *totals)
+        gradients = _fold_visible_blocks(segments, query_block, add_keys, gradients)
+        return (gradients.keys, gradients.values), gradients.queries.astype(d_output.dtype)
+
+    zeros = jnp.zeros(keys.mT.shape, jnp.float32)
+    totals, d_queries = jax.lax.scan(add_queries, (zeros, zeros), jnp.arange(len(queries)))
+    d_keys, d_values = (total.mT.astype(d_output.dtype) for total in totals)
+    return d_queries, d_keys, d_values, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-def _query_blocks(plan: DevicePlan, num_columns: int) -> list[slice]:
-    """Splits a row's queries. A block needs no key after it, which saves up to half the work."""
-    size = max(plan.query_block, num_columns // 8)
-    return [slice(start, min(start + size, num_columns)) for start in range(0, num_columns, size)]
+def _fold_visible_blocks(
+    segments: _Segments,
+    query_block: Int[Array, ""],
+    add_keys: Callable[[Array, _Carry], _Carry],
+    start: _Carry,
+) -> _Carry:
+    """Applies `add_keys(key_block, carry)` for each block of keys that some query sees.
+
+    The queries' own block comes first, so every query has seen a key after the first call.
+    """
+    num_blocks, _, block_size = segments.ends.shape
+    if num_blocks == 1:
+        return add_keys(query_block, start)
+    blocks = jnp.arange(num_blocks)
+    reaches_queries = segments.block_ends > query_block * block_size
+
+    def visit(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
+        key_block, carry = state
+        next_block = jnp.where(reaches_queries & (blocks < key_block), blocks, -1).max()
+        return next_block, add_keys(key_block, carry)
+
+    _, result = jax.lax.while_loop(lambda state: state[0] >= 0, visit, (query_block, start))
+    return result
 
 
 def _masked_scores(
-    queries: Array, keys: Array, mask: Array, block: slice
-) -> Float[Array, "rows kv block group keys"]:
-    """Scores one block of queries against the keys up to the block's end."""
-    scores = einsum(
-        "bkqgh,bkth->bkqgt",
-        queries[:, :, block],
-        keys[:, :, : block.stop],
-        preferred_element_type=jnp.float32,
+    block_queries: Float[Array, "rows kv q head"],
+    keys: Shaped[Array, "blocks rows kv block head"],
+    segments: _Segments,
+    query_block: Int[Array, ""],
+    key_block: Int[Array, ""],
+) -> Float[Array, "rows kv q block"]:
+    """Scores one block of queries against one block of keys."""
+    block_size = segments.ends.shape[-1]
+    offsets = jnp.arange(block_queries.shape[2]) % block_size
+    query_column = query_block * block_size + offsets[:, None]
+    key_column = key_block * block_size + jnp.arange(block_size)
+    ends = _block(segments.ends, key_block)[:, None, None]
+    visible = (key_column <= query_column) & (query_column < ends)
+    scores = _product("bkqh,bkth->bkqt", block_queries, _block(keys, key_block))
+    return jnp.where(visible, scores, MASKED_SCORE)
+
+
+def _block(blocks: Array, index: Int[Array, ""]) -> Array:
+    """Returns `blocks[index]`, as numbers if they are held as raw bits."""
+    return from_bits(
+        jax.lax.dynamic_index_in_dim(blocks, index, keepdims=False, allow_negative_indices=False)
     )
-    return jnp.where(mask[:, None, block, None, : block.stop], scores, MASKED_SCORE)
 
 
-def _add_over_queries(
-    total: Float[Array, "rows kv head columns"],
-    vectors: Float[Array, "rows kv block group head"],
-    weights: Float[Array, "rows kv block group keys"],
-) -> Float[Array, "rows kv head columns"]:
-    """Adds to each key's total the weighted sum of one block's vectors."""
-    # The barrier makes XLA transpose the small operand and not the large one.
-    vectors = jax.lax.optimization_barrier(jnp.moveaxis(vectors, -1, 2))
-    block_total = einsum("bkhqg,bkqgt->bkht", vectors, weights.astype(vectors.dtype))
-    later_keys = total.shape[-1] - block_total.shape[-1]
-    return total + jnp.pad(block_total, [(0, 0), (0, 0), (0, 0), (0, later_keys)])
+def _add_to_block(blocks: Array, index: Int[Array, ""], addend: Array) -> Array:
+    total = _block(blocks, index) + addend
+    return jax.lax.dynamic_update_index_in_dim(
+        blocks, total, index, 0, allow_negative_indices=False
+    )

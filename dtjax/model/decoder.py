@@ -13,22 +13,16 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
-from dtjax.model.attention import SAVED_FOR_BACKWARD, Attention, packed_attention
+from dtjax.model.attention import Attention, packed_attention
 from dtjax.model.config import ModelConfig
-from dtjax.model.products import from_bits, project, take_rows
+from dtjax.model.products import from_bits, project, take_rows, with_rounded_residuals
 from dtjax.model.rope import Rotation, rotate, rotation_at
 from dtjax.model.weights import Params
-from dtjax.runtime.device import einsum
+from dtjax.runtime.device import DevicePlan, einsum
 from dtjax.runtime.packing import Batch
 from dtjax.runtime.sharding import Placement
-
-# For the backward pass, saving more than the projections costs more than recomputing it.
-_SAVE_PROJECTIONS = jax.checkpoint_policies.save_from_both_policies(
-    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
-    jax.checkpoint_policies.save_only_these_names(SAVED_FOR_BACKWARD),
-)
 
 
 class KeyValues(NamedTuple):
@@ -61,7 +55,8 @@ def run_packed(
     chex.assert_rank(batch.ids, 2)
     chex.assert_equal_shape(batch)
     embeddings = embed(params, jnp.asarray(batch.ids), tokens)
-    attention = packed_attention(jnp.asarray(batch.segment_ends))
+    segment_ends = jnp.asarray(batch.segment_ends)
+    attention = packed_attention(segment_ends, params.placement.plan, params.config.dtype)
     return run(params, embeddings, jnp.asarray(batch.positions), attention)
 
 
@@ -137,10 +132,9 @@ class Decoder(nn.Module):
         attention: Attention,
     ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
         config = self.config
-        saved = None if config.remat else _SAVE_PROJECTIONS
         # A scan compiles one layer, however many the model has.
         layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False, policy=saved),
+            nn.remat(Layer, prevent_cse=False) if config.remat else Layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast, nn.broadcast),
@@ -151,7 +145,7 @@ class Decoder(nn.Module):
         x = self.placement.constrain(x, "batch")
         x, key_values = layers(x, jnp.arange(config.num_layers), rotation, attention)
         gain = self.param("final_norm", nn.initializers.ones, (config.width,), config.dtype)
-        return rms_norm(x, gain, config.norm_eps), key_values
+        return _rms_norm(x, gain, config, self.placement.plan), key_values
 
 
 class Layer(nn.Module):
@@ -190,16 +184,20 @@ class Layer(nn.Module):
         gate = self._linear("gate", normed, config.mlp_width, "mlp")
         up = self._linear("up", normed, config.mlp_width, "mlp")
         activation = getattr(jax.nn, config.family.activation)
-        x += self._linear("down", activation(gate) * up, config.width)
+        gated = with_rounded_residuals(
+            lambda gate, up: activation(gate) * up, config.dtype, self.placement.plan
+        )
+        x += self._linear("down", gated(gate, up), config.width)
 
         return x, KeyValues(self._by_shard(keys), self._by_shard(values))
 
     def _weight(self, name: str, *shape: int) -> Array:
         # Flax needs an initializer to check the shape. The values come from a checkpoint.
-        return from_bits(self.param(name, nn.initializers.zeros, shape, self.config.dtype))
+        return self.param(name, nn.initializers.zeros, shape, self.config.dtype)
 
     def _norm(self, name: str, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
-        return rms_norm(x, self._weight(name, self.config.width), self.config.norm_eps)
+        gain = self._weight(name, self.config.width)
+        return _rms_norm(x, gain, self.config, self.placement.plan)
 
     def _linear(self, name: str, x: Array, size: int, axis: str | None = None) -> Array:
         """Projects `x` to `size` outputs, which devices share along the logical `axis`."""
@@ -207,7 +205,7 @@ class Layer(nn.Module):
         output = project(x, matrix, self.placement.plan)
         output = self.placement.constrain(output, "batch", None, axis)
         if name in self.config.family.biased_projections:
-            output += self._weight(f"{name}_bias", size)
+            output += from_bits(self._weight(f"{name}_bias", size))
         return output
 
     def _heads(self, name: str, x: Array, count: int) -> Float[Array, "rows columns count head"]:
@@ -221,11 +219,14 @@ class Layer(nn.Module):
         return x.reshape(num_shards, -1, *x.shape[2:]).swapaxes(1, 2)
 
 
-def rms_norm(
-    x: Float[Array, "... d"], gain: Float[Array, " d"], eps: float
+def _rms_norm(
+    x: Float[Array, "... d"], gain: Shaped[Array, " d"], config: ModelConfig, plan: DevicePlan
 ) -> Float[Array, "... d"]:
     """Returns gain * x / sqrt(mean(x ** 2) + eps), with the mean taken in float32."""
-    x_float32 = x.astype(jnp.float32)
-    mean_square = jnp.square(x_float32).mean(-1, keepdims=True)
-    normalized = x_float32 * jax.lax.rsqrt(mean_square + eps)
-    return normalized.astype(x.dtype) * gain
+
+    def normalize(x: Array) -> Array:
+        x_float32 = x.astype(jnp.float32)
+        mean_square = jnp.square(x_float32).mean(-1, keepdims=True)
+        return (x_float32 * jax.lax.rsqrt(mean_square + config.norm_eps)).astype(x.dtype)
+
+    return with_rounded_residuals(normalize, config.dtype, plan)(x) * from_bits(gain)

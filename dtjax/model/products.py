@@ -5,6 +5,8 @@ converts a whole array to float32 there in order to read a slice of it. So on a 
 float32, and bfloat16 weights are sliced as raw bits (uint16).
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -16,6 +18,12 @@ from dtjax.runtime.device import DevicePlan, einsum
 def from_bits(weights: Array) -> Array:
     """Returns weights that are held as raw bits as bfloat16, and any others as they are."""
     return weights.view(jnp.bfloat16) if weights.dtype == jnp.uint16 else weights
+
+
+def to_bits(x: Array, dtype: str, plan: DevicePlan) -> Array:
+    """Returns `x` rounded to `dtype`, as raw bits if the device can slice it only in that form."""
+    rounded = x.astype(dtype)
+    return rounded if dtype == plan.activations(dtype) else rounded.view(jnp.uint16)
 
 
 def take_rows(
@@ -30,7 +38,7 @@ def take_rows(
 
 def project(
     x: Float[Array, "... inputs"],
-    matrix: Float[Array, "outputs inputs"],
+    matrix: Shaped[Array, "outputs inputs"],
     plan: DevicePlan,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "... outputs"]:
@@ -38,7 +46,7 @@ def project(
 
     Args:
         x: The activations.
-        matrix: Frozen weights.
+        matrix: Frozen weights, which may be raw bits.
         plan: The device's plan.
         dtype: The result's type, where it is to be wider than that of `x`.
     """
@@ -56,12 +64,13 @@ def project(
 
 
 def _rounded_einsum(subscripts: str, x: Array, matrix: Array) -> Array:
+    matrix = from_bits(matrix)
     return einsum(subscripts, x.astype(matrix.dtype), matrix, preferred_element_type=x.dtype)
 
 
 @jax.custom_vjp
 def _rounded_product(
-    x: Float[Array, "... inputs"], matrix: Float[Array, "outputs inputs"]
+    x: Float[Array, "... inputs"], matrix: Shaped[Array, "outputs inputs"]
 ) -> Array:
     """Rounds `x` to the weights' type, and its gradient too, which autodiff would leave wide."""
     return _rounded_einsum("...i,oi->...o", x, matrix)
@@ -76,3 +85,29 @@ def _rounded_product_backward(matrix: Array, d_output: Array) -> tuple[Array, No
 
 
 _rounded_product.defvjp(_rounded_product_forward, _rounded_product_backward)
+
+
+def with_rounded_residuals(
+    function: Callable[..., Array], dtype: str, plan: DevicePlan
+) -> Callable[..., Array]:
+    """Returns `function` with a backward pass that keeps only its arguments, rounded to `dtype`.
+
+    It is for cheap work on large activations, where saving a value costs more than recomputing it.
+
+    Args:
+        function: Takes activations, and returns one array of their type.
+        dtype: The compute type.
+        plan: The device's plan.
+    """
+
+    def forward(*arguments: Array) -> tuple[Array, list[Array]]:
+        return function(*arguments), [to_bits(x, dtype, plan) for x in arguments]
+
+    def backward(saved: list[Array], d_output: Array) -> tuple[Array, ...]:
+        arguments = [from_bits(x).astype(d_output.dtype) for x in saved]
+        _, pull_back = jax.vjp(function, *arguments)
+        return tuple(pull_back(d_output))
+
+    wrapped = jax.custom_vjp(function)
+    wrapped.defvjp(forward, backward)
+    return wrapped

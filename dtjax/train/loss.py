@@ -16,6 +16,7 @@ from dtjax.model.decoder import run_packed, unembed
 from dtjax.model.products import take_rows
 from dtjax.model.weights import Params
 from dtjax.runtime.device import einsum
+from dtjax.runtime.loops import max_over_vmap
 from dtjax.runtime.packing import Batch
 
 AVOID = -1.0  # in place of a probability, marks a token that the answer must not have
@@ -70,36 +71,40 @@ def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -
     chex.assert_equal_shape([targets.ids, targets.probabilities])
 
     hidden, _ = run_packed(params, tokens, batch)
-    answer_hidden = hidden.reshape(-1, params.config.width)[targets.places]
-    return _summed_loss(answer_hidden, params, targets) / targets.total
+    hidden = hidden.reshape(-1, params.config.width)
+    return _summed_loss(hidden, params, targets) / targets.total
 
 
 @jax.custom_vjp
-def _summed_loss(hidden: Float[Array, "n d"], params: Params, targets: Targets) -> Float[Array, ""]:
+def _summed_loss(
+    hidden: Float[Array, "tokens d"], params: Params, targets: Targets
+) -> Float[Array, ""]:
     """The loss summed over positions. Its gradient is computed with it, so no logits are kept."""
     value, _ = _summed_loss_forward(hidden, params, targets)
     return value
 
 
 def _summed_loss_forward(
-    hidden: Float[Array, "n d"], params: Params, targets: Targets
-) -> tuple[Float[Array, ""], Float[Array, "n d"]]:
-    """Returns the sum and its gradient, a chunk of positions at a time. Padding is skipped."""
-    chunk_size = int(np.gcd(params.placement.plan.loss_chunk, len(hidden)))
+    hidden: Float[Array, "tokens d"], params: Params, targets: Targets
+) -> tuple[Float[Array, ""], Float[Array, "tokens d"]]:
+    """Returns the sum and its gradient, a chunk of positions at a time.
+
+    Chunks of padding are skipped, and devices exchange only the hidden states of a chunk.
+    """
+    placement = params.placement
+    chunk_size = int(np.gcd(placement.plan.loss_chunk, len(targets.places)))
 
     def add_chunk(chunk: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         value, gradient = totals
-        start = chunk * chunk_size
-        chunk_value, chunk_gradient = _loss_and_gradient(
-            params,
-            jax.lax.dynamic_slice_in_dim(hidden, start, chunk_size),
-            jax.lax.dynamic_slice_in_dim(targets.ids, start, chunk_size),
-            jax.lax.dynamic_slice_in_dim(targets.probabilities, start, chunk_size),
+        places, ids, probabilities = (
+            jax.lax.dynamic_slice_in_dim(field, chunk * chunk_size, chunk_size)
+            for field in (targets.places, targets.ids, targets.probabilities)
         )
-        gradient = jax.lax.dynamic_update_slice_in_dim(gradient, chunk_gradient, start, 0)
+        chunk_value, chunk_gradient = _loss_and_gradient(params, hidden[places], ids, probabilities)
+        gradient = placement.constrain(gradient.at[places].add(chunk_gradient), "batch")
         return value + chunk_value, gradient
 
-    num_chunks = -(-targets.total // chunk_size)  # rounded up
+    num_chunks = max_over_vmap(-(-targets.total // chunk_size))  # rounded up
     return jax.lax.fori_loop(0, num_chunks, add_chunk, (jnp.float32(0), jnp.zeros_like(hidden)))
 
 
@@ -122,7 +127,9 @@ def _loss_and_gradient(
 
         (Σ_i c_i) (Σ_v q_v W_v) - Σ_i c_i W_i
     """
-    logits = unembed(params, hidden, row_major=True)
+    # Without the barrier, XLA makes transposed and converted copies of the head before the loop.
+    head, hidden = jax.lax.optimization_barrier((params.head, hidden))
+    logits = unembed(params.replace(untied_head=head), hidden, row_major=True)
     logits = params.placement.constrain(logits, "batch", "vocab")
     max_logit = logits.max(-1, keepdims=True)
     exp_logits = jnp.exp(logits - max_logit)
@@ -135,11 +142,11 @@ def _loss_and_gradient(
     divergence = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
     penalty = AVOID_WEIGHT * jnp.log1p(avoided_mass / AVOID_FLOOR).sum()
 
-    head = params.head
     coefficients = p - AVOID_WEIGHT * avoided_q / (AVOID_FLOOR + avoided_mass)
     all_rows = einsum(
         "nv,vd->nd", exp_logits.astype(head.dtype), head, preferred_element_type=jnp.float32
     )
+    all_rows = jax.lax.optimization_barrier(all_rows)  # fused with what follows, it is far slower
     predicted = all_rows * coefficients.sum(-1, keepdims=True) / normalizer
     named_rows = take_rows(head, ids, params.placement.plan)
     wanted = (coefficients[..., None] * named_rows).sum(1)
