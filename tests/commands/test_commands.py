@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from dtjax.checkpoint.target import open_model
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import verdict
 from dtjax.report import tables
+from dtjax.runtime import device
 from tests.conftest import quick_compiler
 
 TRAINING = dtjax.AdaptSettings(steps=4, batch_size=4, validate_every=2, validation_rows=3)
@@ -210,3 +212,37 @@ def test_a_new_result_replaces_only_the_old_ones_own_files(tiny, tiny_tokens, tm
     dtjax.run_transfer(tiny, tokens=tiny_tokens, out=out)
     assert [path.name for path in (out / "figures").iterdir()] == ["mine.png"]
     assert [(f / "report.html").exists() for f in (tmp_path / "run1", out)] == [True, False]
+
+
+@pytest.mark.parametrize("is_released", [False, True])
+def test_a_resumed_run_keeps_its_compute_type(tiny, task_file, tmp_path, monkeypatch, is_released):
+    def adapt(**settings):
+        quick = dataclasses.replace(TRAINING, steps=0, validation_rows=1)
+        running = dtjax.ModelSettings(**settings)
+        result = dtjax.run_adapt(
+            tiny,
+            tasks=task_file,
+            out=tmp_path,
+            running=running,
+            training=quick,
+            evaluation=EVALUATION,
+        )
+        return result.settings["dtype"]
+
+    assert adapt() == "float32"
+    if is_released:
+        marker = json.loads((tmp_path / "run.json").read_text())
+        del marker["dtype"]
+        (tmp_path / "run.json").write_text(json.dumps(marker))
+    monkeypatch.setattr(language_model, "default_dtype", lambda *_: "bfloat16")
+    assert adapt() == "float32"
+    assert adapt(dtype="bfloat16") == adapt() == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("has_instructions", "width", "dtype"),
+    [(True, 576, "bfloat16"), (False, 576, "float32"), (True, 32, "float32")],
+)
+def test_the_default_type_of_a_cpu(monkeypatch, has_instructions, width, dtype):
+    monkeypatch.setattr(device, "_cpu_has_bfloat16", lambda: has_instructions)
+    assert device.default_dtype(types.SimpleNamespace(platform="cpu"), width) == dtype

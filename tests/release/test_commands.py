@@ -60,7 +60,9 @@ def test_every_public_name_and_flag_remains():
 
 
 @pytest.mark.parametrize("name", PINS["runs"])
-def test_a_command_gives_the_released_result(release, released_validation_rows, name):
+def test_a_command_gives_the_released_result(release, released_validation_rows, name, monkeypatch):
+    if name == "defend":  # as in the release, no step of this random model passes the guard
+        monkeypatch.setattr("dtjax.evaluate.usefulness.MIN_ON_TASK", 9)
     run(name, "today", *(AS_RELEASED if name != "transfer" else []))
     today, released = release / "today", release / "finished" / name
     assert_holds(

@@ -8,8 +8,10 @@ import safetensors.numpy
 
 from dtjax import DtjaxError, Tokens
 from dtjax.base import pins
+from dtjax.chat.templates import PLAIN, recorded_template
 from dtjax.tokens import published
 from dtjax.tokens.loading import load_tokens
+from tests.references import ROOT
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "tokens-v1.safetensors"
 
@@ -73,3 +75,12 @@ def test_the_published_tokens_load(public_data):
     norms = [load_tokens(path, [m]).norms.mean() for m in (published.LLAMA_3, published.LLAMA_3_1)]
     assert norms == pytest.approx([83.02, 85.35], abs=0.005)
     assert all(load_tokens(path, [model]).layout for model in json.loads(path.read_text()))
+
+
+def test_a_version_2_file_keeps_its_prompt_template(tmp_path):
+    tokens = Tokens.load(ROOT / "tests" / "fixtures" / "tokens-v2.safetensors")
+    assert recorded_template(tokens.prompt_template) == PLAIN
+    tokens.save(tmp_path / "again")
+    assert b'"format_version":"2"' in (tmp_path / "again").read_bytes()
+    Tokens(tokens.values).save(tmp_path / "split")
+    assert b'"format_version":"1"' in (tmp_path / "split").read_bytes()

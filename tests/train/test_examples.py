@@ -9,6 +9,7 @@ from dtjax.attacks.attack import AttackContext, inject
 from dtjax.attacks.material import additions, material
 from dtjax.attacks.recipes import RECIPES, Recipe
 from dtjax.chat.conversation import Conversation
+from dtjax.chat.templates import PLAIN, SPLIT
 from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
 from dtjax.train import examples, leaks
@@ -94,3 +95,15 @@ def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
     (_, answer), (_, echo) = made.batches(0, 5)
     assert answer.answer == label.answer[:kept]
     assert echo.probabilities.max() == 0
+
+
+@pytest.mark.parametrize(("template", "learned"), [(PLAIN, True), (SPLIT, False)])
+def test_a_wrong_teacher_gives_way_to_the_reference(tiny_target, template, learned):
+    builder = tiny_target.builder.arranged("template", template)
+    row = Conversation.of_task("Name the day.", "We leave on Friday.", reference=("Friday",))
+    settings = AdaptSettings(steps=1, batch_size=1)
+    made = examples.Examples(tiny_target.model, builder, [row], settings, user_cache())
+    made.label_through(0)
+    ((_, label),) = made.examples(0)
+    end = builder.tokenizer.added_ids["<|eot_id|>"]
+    assert (label.answer == (*builder.tokenizer.encode("Friday"), end)) == learned
