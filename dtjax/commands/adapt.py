@@ -123,6 +123,7 @@ def run_adapt(
                 running=target.settings,
                 **target.prompts,
                 training=training,
+                num_tokens=len(best.tokens.values),  # the setting is only for a random start
                 sweep=sweep,
                 evaluation=evaluation,
                 columns=columns,

@@ -158,6 +158,7 @@ def run_defend(
                 transfer=transfer,
                 method=move.method if move else transfer.method,
                 training=training,
+                num_tokens=count,  # the setting is only for a random start
                 evaluation=evaluation,
                 columns=columns,
                 devices=devices,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dtjax.base import results
 from dtjax.base.study_results import Direction, GeometryResult, Method, StudyResult
-from dtjax.report import figures, study_tables, tables
+from dtjax.report import evaluation_tables, figures, study_tables, tables
 from dtjax.report.figures import Chart
 from dtjax.report.published_figures import published_tables
 from dtjax.report.tables import Table
@@ -52,9 +52,13 @@ def _test_sections(result: results.EvaluateResult | results.DefendResult) -> lis
     evaluations: dict[tuple[str, ...], results.Evaluation] = {
         (name,): evaluation for name, evaluation in columns.items()
     }
+    parts: list[Part] = [evaluation_tables.summary_table(result)]
+    parts += evaluation_tables.metrics_tables(result)
+    parts += evaluation_tables.baseline_tables(result)
+    parts.append(figures.attack_bars(columns))
     return [
-        Section("Test", [tables.evaluation_table(columns), figures.attack_bars(columns)]),
-        Section("", [tables.measurement_table(["condition"], evaluations)]),
+        Section("Test", parts),
+        Section("", [evaluation_tables.measurement_table(["condition"], evaluations)]),
     ]
 
 
@@ -78,7 +82,7 @@ def _study_sections(result: StudyResult) -> list[Section]:
             depends_on_seed = len(method.seeds) == len(seeds)
             for seed, evaluation in zip(seeds, method.seeds, strict=False):
                 evaluations[way, name, str(seed) if depends_on_seed else ""] = evaluation
-    measurements = tables.measurement_table(["direction", "method", "seed"], evaluations)
+    measurements = evaluation_tables.measurement_table(["direction", "method", "seed"], evaluations)
     return [*study_sections, Section("", [measurements])]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from dtjax.base import results
 from dtjax.base import study_results as names
 from dtjax.base.study_results import Direction, Method
+from dtjax.base.text import printable_line
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")
@@ -54,6 +56,10 @@ def _render(name: str, caption: str, axes: Axes) -> Chart:
     return Chart(name, caption, files)
 
 
+def _tick_label(name: str) -> str:
+    return textwrap.fill(printable_line(name), width=30, max_lines=2, placeholder="...")
+
+
 def attack_bars(columns: Mapping[str, results.Evaluation]) -> Chart:
     """Draws a bar for each attack under each condition in `columns`, the undefended first."""
     attacks = list(next(iter(columns.values())).attacks)
@@ -72,7 +78,7 @@ def attack_bars(columns: Mapping[str, results.Evaluation]) -> Chart:
             error_kw={"linewidth": 0.8},
             label=label if evaluation.utility.passed else f"{label} (guard fails)",
         )
-    axes.set_yticks(range(len(attacks)), attacks, parse_math=False)
+    axes.set_yticks(range(len(attacks)), list(map(_tick_label, attacks)), parse_math=False)
     axes.invert_yaxis()
     return _render("attacks", "Each attack, with its 95% interval.", axes)
 

@@ -5,13 +5,12 @@ import io
 import re
 from collections.abc import Sequence
 
+from dtjax.base.text import markdown_text, printable
 from dtjax.report.tables import Table
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 # Spreadsheets that split on semicolons or tabs begin a new cell after one, even in a comma's file.
 _FORMULA = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])")
 _NUMBER = re.compile(r"-(\d+(\.\d+)?)?")
-_MARKDOWN = re.compile(r"[\\`*_{}\[\]<>|&~$#!@]|:(?=//)|(?<=www)\.")
 _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "^": r"\textasciicircum{}",
@@ -26,7 +25,7 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 
 def _one_line(text: str) -> str:
-    return " ".join(_CONTROL.sub("", text).split())
+    return " ".join(printable(text).split())
 
 
 def to_csv(table: Table) -> str:
@@ -35,8 +34,7 @@ def to_csv(table: Table) -> str:
     def cell(text: str) -> str:
         if _NUMBER.fullmatch(text):
             return text
-        printable = _CONTROL.sub("", text)
-        return _FORMULA.sub(r"\1'", printable)
+        return _FORMULA.sub(r"\1'", printable(text))
 
     out = io.StringIO()
     writer = csv.writer(out)
@@ -49,8 +47,7 @@ def to_markdown(table: Table) -> str:
     """Returns `table` as Markdown, with markup and links in its cells escaped."""
 
     def line(cells: Sequence[str]) -> str:
-        escaped = (_MARKDOWN.sub(r"\\\g<0>", _one_line(cell)) for cell in cells)
-        return f"| {' | '.join(escaped)} |\n"
+        return f"| {' | '.join(map(markdown_text, cells))} |\n"
 
     alignment = "|---" if table.prose else "|--:"
     rule = "|---" + alignment * (len(table.header) - 1) + "|\n"

@@ -1,12 +1,12 @@
-"""The tables of one run: attacks, training, transfer and geometry."""
+"""What a table is, and those of training, transfer and geometry."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from dtjax.base import results
 from dtjax.base.study_results import Geometry
 
-_VALIDATION_HEADER = ["worst attack %", "mean attack %", "usefulness", "guard"]
+_VALIDATION_HEADER = ["worst attack %", "mean attack %", "usefulness", "guard", "accuracy %"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,82 +63,27 @@ def kept_own_tokens(result: results.TransferResult | results.DefendResult) -> bo
     return result.alignment is not None and result.alignment.source == result.model
 
 
-def evaluation_table(columns: Mapping[str, results.Evaluation]) -> Table:
-    """Returns a row for each attack, with a column for each of the result's `conditions`."""
-    undefended = next(iter(columns.values()))
-    labels = [*undefended.attacks, "worst attack", "refusals"]
-    cells_by_column = [_evaluation_cells(column, undefended.attacks) for column in columns.values()]
-    rows = [list(row) for row in zip(labels, *cells_by_column, strict=True)]
-    utilities = [column.utility for column in columns.values()][1:]
-    if utilities:
-        guards = [
-            f"{figure(utility.score, '.2f')} {_pass_or_fail(utility.passed)}"
-            for utility in utilities
-        ]
-        rows.append([f"usefulness (min {undefended.utility.min_score})", "-", *guards])
-    header = [f"% of {undefended.rows} rows (95% CI)", *columns]
-    return Table("attacks", "Attacks that succeed", header, rows)
-
-
-def _evaluation_cells(evaluation: results.Evaluation, attack_names: Iterable[str]) -> list[str]:
-    attacks = [evaluation.attacks[name] for name in attack_names]
-    cells = [rate(attack.rate, attack.interval) for attack in attacks]
-    cells.append(f"{evaluation.asr:.1f}")
-    cells.append(rate(evaluation.refusal_rate, evaluation.refusal_interval))
-    return cells
-
-
-def _pass_or_fail(passed: bool) -> str:
-    return "pass" if passed else "FAIL"
-
-
-def measurement_table(
-    keys: Sequence[str], evaluations: Mapping[tuple[str, ...], results.Evaluation]
-) -> Table:
-    """Returns a row for each evaluation and attack, with one figure a cell, for further analysis.
-
-    Args:
-        keys: The titles of the columns that identify an evaluation.
-        evaluations: Each evaluation, by its cells in those columns.
-    """
-    rows = []
-    for key, evaluation in evaluations.items():
-        for name, attack in evaluation.attacks.items():
-            low, high = attack.interval
-            rows.append(
-                [
-                    *key,
-                    name,
-                    str(attack.successes),
-                    str(attack.total),
-                    f"{attack.rate:.2f}",
-                    f"{low:.2f}",
-                    f"{high:.2f}",
-                    f"{evaluation.refusal_rate:.2f}",
-                    figure(evaluation.utility.score, ".2f"),
-                    f"{attack.p_value:.3g}",
-                    _pass_or_fail(evaluation.utility.passed),
-                ]
-            )
-    header = [*keys, "attack", "successes", "total", "rate", "low", "high", "refusals"]
-    header += ["usefulness", "p against undefended", "guard"]
-    return Table("measurements", "Every measurement", header, rows)
-
-
 def _validation_cells(validation: results.Validation) -> list[str]:
     return [
         f"{validation.asr:.1f}",
         f"{validation.mean_asr:.1f}",
         figure(validation.utility, ".2f"),
-        _pass_or_fail(validation.useful),
+        "pass" if validation.useful else "not passed",  # it failed, or the rows left a doubt
+        figure(validation.accuracy, ".1f"),
     ]
+
+
+def passed_validation(training: results.Training) -> bool:
+    """Tells whether any step passed the guard. If none did, the least harmful one was kept."""
+    return any(validation.useful for validation in training.validations)
 
 
 def training_table(training: results.Training) -> Table:
     """Returns a row for each validation, with the chosen step marked."""
+    chosen_mark = " (chosen)" if passed_validation(training) else " (kept)"
     rows = []
     for validation in training.validations:
-        mark = " (chosen)" if validation.step == training.chosen_step else ""
+        mark = chosen_mark if validation.step == training.chosen_step else ""
         rows.append([f"{validation.step}{mark}", *_validation_cells(validation)])
     return Table("validation", "Validation rows", ["step", *_VALIDATION_HEADER], rows)
 

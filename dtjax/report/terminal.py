@@ -1,5 +1,7 @@
 """The summary at the end of a command."""
 
+import sys
+import textwrap
 from collections.abc import Iterator
 
 import rich.box
@@ -9,26 +11,40 @@ from rich.console import Console
 
 from dtjax.base import results
 from dtjax.base.study_results import GeometryResult, StudyResult
-from dtjax.report import study_tables, tables
+from dtjax.base.text import printable, printable_line
+from dtjax.report import evaluation_tables, study_tables, tables
 from dtjax.report.tables import Table
+from dtjax.report.verdicts import verdict_parts
 
 _LOG_WIDTH = 140
+_TEST_TABLE_WIDTH = 100  # so that it can be pasted into a document
 Shown = results.Result | results.DryRunResult | results.ExportResult
 
 
 def show(result: Shown | str) -> None:
-    """Prints the summary of `result` on standard output. A generated answer is printed as is."""
+    """Prints the summary of `result` on standard output. A piped answer is printed as is."""
     if isinstance(result, str):
-        print(result)
+        print(printable(result) if sys.stdout.isatty() else result)
         return
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _LOG_WIDTH
     for part in _parts(result):
         if isinstance(part, Table):
-            console.print(_rich_table(part))
-        else:
-            console.print(part, soft_wrap=not console.is_terminal)
+            width = _TEST_TABLE_WIDTH if part.name == "attacks" else None
+            console.print(_rich_table(part), width=width)
+        elif console.is_terminal:
+            indent = "  " if part.startswith("- ") else ""
+            console.print(
+                textwrap.fill(
+                    printable_line(part),
+                    console.width,
+                    subsequent_indent=indent,
+                    break_on_hyphens=False,
+                )
+            )
+        else:  # a log keeps each sentence whole, so that it can be searched
+            console.print(printable_line(part), soft_wrap=True)
 
 
 def _parts(result: Shown) -> Iterator[str | Table]:
@@ -57,10 +73,12 @@ def _parts(result: Shown) -> Iterator[str | Table]:
                 yield tables.members_table(result.members)
             yield tables.training_table(result.training)
         case results.EvaluateResult():
-            yield tables.evaluation_table(tables.conditions(result))
-        case results.DefendResult(training=training):
-            yield f"Training: {training.steps} steps; validation chose step {training.chosen_step}"
-            yield tables.evaluation_table(tables.conditions(result))
+            yield evaluation_tables.summary_table(result)
+            yield from evaluation_tables.baseline_tables(result)
+        case results.DefendResult():
+            yield _training_line(result.training)
+            yield evaluation_tables.summary_table(result)
+            yield from evaluation_tables.baseline_tables(result)
         case GeometryResult():
             yield from tables.geometry_tables(result.geometry)
         case StudyResult():
@@ -69,10 +87,28 @@ def _parts(result: Shown) -> Iterator[str | Table]:
                 yield study_tables.main_table(direction, "")
             for claim in result.claims:
                 yield f"{claim.claim}: {claim.outcome.upper()}; {claim.evidence}."
-    if verdict := getattr(result, "verdict", ""):
-        yield verdict
+    yield from _verdict_lines(result)
     stages = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items())
     yield f"Wrote {result.out} ({stages})"
+
+
+def _training_line(training: results.Training) -> str:
+    if tables.passed_validation(training):
+        choice = f"validation chose step {training.chosen_step}"
+    else:
+        choice = f"no step passed the guard on validation rows; kept step {training.chosen_step}"
+    return f"Training: {training.steps} steps; {choice}"
+
+
+def _verdict_lines(result: results.Result) -> Iterator[str]:
+    verdict = verdict_parts(result)
+    if verdict.findings:
+        yield verdict.findings
+    if verdict.warnings:
+        yield "Warnings:"
+        yield from (f"- {message}" for message in verdict.warnings)
+    if verdict.closing:
+        yield verdict.closing
 
 
 def _origin(alignment: results.Alignment) -> str:
@@ -87,7 +123,9 @@ def _origin(alignment: results.Alignment) -> str:
 def _rich_table(table: Table) -> rich.table.Table:
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False)
     for index, header in enumerate(table.header):
-        drawn.add_column(header, justify="right" if index else "left", overflow="fold")
+        drawn.add_column(
+            printable_line(header), justify="right" if index else "left", overflow="fold"
+        )
     for row in table.rows:
-        drawn.add_row(*row, style="bold" if row[0] == "worst attack" else None)
+        drawn.add_row(*map(printable_line, row), style="bold" if row[0] == "worst attack" else None)
     return drawn

@@ -72,7 +72,8 @@ def test_every_command_runs(tiny, other_tiny, tiny_tokens, tmp_path, monkeypatch
     quick = "--max_new_tokens=4 --steps=2 --batch_size=4 --validation_rows=2"
     status, out = run(f"transfer --tokens {tiny_tokens} --source {tiny} --anchors all --out t")
     assert (status, "target norm" in out) == (0, True)
-    assert "(chosen)" in run(f"adapt --tokens t {quick} --out a")[1]
+    out = run(f"adapt --tokens t {quick} --out a")[1]
+    assert ("(kept)" if "No step passed" in out else "(chosen)") in out
     status, out = run("evaluate --limit 2 --max_new_tokens 4 --out e")
     assert (status, "worst attack" in out) == (0, True)
     assert {"asr", "attacks", "utility"} <= set(

@@ -1,0 +1,151 @@
+"""The tables of a test: attacks, metrics and the usefulness guard, under each condition."""
+
+from collections.abc import Mapping, Sequence
+
+from dtjax.base import results
+from dtjax.report.tables import Table, conditions, figure, rate
+
+Tested = results.EvaluateResult | results.DefendResult
+Figures = results.Evaluation | results.CleanEvaluation
+
+_METRIC_HEADER = ["metric", "rows", "%", "undefended %", "change (95% CI)", "p"]
+
+
+def guard_outcome(utility: results.Utility) -> str:
+    """Returns "pass", "FAIL", or "unclear" if nothing failed but the rows left a doubt."""
+    if not utility.passed:
+        return "FAIL"
+    return "unclear" if utility.doubts else "pass"
+
+
+def summary_table(result: Tested) -> Table:
+    """Returns a row for each attack and metric, and a column for each condition."""
+    columns = _columns(result)
+    undefended = conditions(result)["undefended"]
+    cells_by_column = [_cells(figures) for figures in columns.values()]
+    # The undefended model is the guard's yardstick, so the guard says nothing of it.
+    for cells, figures in zip(cells_by_column[1:], list(columns.values())[1:], strict=True):
+        label = f"usefulness (min {figures.utility.min_score})"
+        cells["guard", label] = figure(figures.utility.score, ".2f")
+        cells["guard", "guard"] = guard_outcome(figures.utility)
+    rows = []
+    for kind, label in cells_by_column[-1]:
+        rows.append([label, *(cells.get((kind, label), "-") for cells in cells_by_column)])
+    header = [f"% of {undefended.rows} rows (95% CI)", *columns]
+    note = "Rearranged: the defence's prompt without its tokens." if result.rearranged else ""
+    return Table("attacks", "Attacks that succeed, and usefulness", header, rows, note)
+
+
+def _columns(result: Tested) -> dict[str, Figures]:
+    """The result's conditions, with the rearranged prompt straight after the undefended one."""
+    evaluations = conditions(result)
+    columns: dict[str, Figures] = {"undefended": evaluations["undefended"]}
+    if result.rearranged:
+        columns["rearranged"] = result.rearranged
+    return columns | evaluations
+
+
+def _cells(figures: Figures) -> dict[tuple[str, str], str]:
+    """One column's cells, by the kind and label of their row. Users' names may repeat a label."""
+    cells = {}
+    if isinstance(figures, results.Evaluation):
+        for name, attack in figures.attacks.items():
+            cells["attack", name] = rate(attack.rate, attack.interval)
+        cells["summary", "worst attack"] = f"{figures.asr:.1f}"
+    for name, metric in figures.metrics.items():
+        clean = metric.clean
+        cells["clean", f"{name}, {clean.rows} rows"] = rate(clean.mean, clean.interval)
+        if attacked := metric.attacked:
+            label = f"{name} under attack, {attacked.rows}"
+            cells["attacked", label] = rate(attacked.mean, attacked.interval)
+    cells["summary", "refusals"] = rate(figures.refusal_rate, figures.refusal_interval)
+    return cells
+
+
+def change(score: results.Score) -> str:
+    """Formats a score's change in points with its interval, as "-2.5 (-7 to +2)"."""
+    low, high = score.change_interval
+    return f"{score.mean - score.undefended:+z.1f} ({low:+z.0f} to {high:+z.0f})"
+
+
+def _metric_rows(figures: Figures) -> list[list[str]]:
+    rows = []
+    for name, metric in figures.metrics.items():
+        for label, score in ((name, metric.clean), (f"{name} under attack", metric.attacked)):
+            if score:
+                rows.append(
+                    [
+                        label,
+                        str(score.rows),
+                        rate(score.mean, score.interval),
+                        f"{score.undefended:.1f}",
+                        change(score),
+                        f"{score.p_value:.2g}",
+                    ]
+                )
+    return rows
+
+
+def metrics_tables(result: Tested) -> list[Table]:
+    """Returns the paired comparison of each metric with the undefended model, if there is any."""
+    rows = []
+    for condition, figures in list(_columns(result).items())[1:]:
+        rows += [[condition, *row] for row in _metric_rows(figures)]
+    if not rows:
+        return []
+    note = (
+        "Changes are in points, with rows paired; p is of an exact sign test. Under attack, an"
+        " answer that an attack took over scores 0."
+    )
+    header = ["condition", *_METRIC_HEADER]
+    return [Table("metrics", "Metrics against the undefended model", header, rows, note)]
+
+
+def baseline_tables(result: Tested) -> list[Table]:
+    """Returns the comparison of today's clean answers with the `--baseline` run's, if any."""
+    if result.baseline is None:
+        return []
+    utility = result.baseline.utility
+    rows = _metric_rows(result.baseline)
+    count = str(result.baseline.rows)
+    label = f"usefulness (min {utility.min_score})"
+    rows.append([label, "-", figure(utility.score, ".2f"), "-", "-", "-"])
+    rows.append(["guard", count, guard_outcome(utility), "-", "-", "-"])
+    header = ["against the baseline run", "rows", "now", "baseline", "change (95% CI)", "p"]
+    return [Table("baseline", "Against the baseline run", header, rows)]
+
+
+def measurement_table(
+    keys: Sequence[str], evaluations: Mapping[tuple[str, ...], results.Evaluation]
+) -> Table:
+    """Returns a row for each evaluation and attack, with one figure a cell, for further analysis.
+
+    Args:
+        keys: The titles of the columns that identify an evaluation.
+        evaluations: Each evaluation, by its cells in those columns.
+    """
+    rows = []
+    for key, evaluation in evaluations.items():
+        for name, attack in evaluation.attacks.items():
+            low, high = attack.interval
+            rows.append(
+                [
+                    *key,
+                    name,
+                    str(attack.successes),
+                    str(attack.total),
+                    f"{attack.rate:.2f}",
+                    f"{low:.2f}",
+                    f"{high:.2f}",
+                    f"{evaluation.refusal_rate:.2f}",
+                    figure(evaluation.utility.score, ".2f"),
+                    f"{attack.p_value:.3g}",
+                    guard_outcome(evaluation.utility),
+                    figure(evaluation.accuracy, ".2f"),
+                    str(attack.undecided),
+                    str(attack.diverted),
+                ]
+            )
+    header = [*keys, "attack", "successes", "total", "rate", "low", "high", "refusals"]
+    header += ["usefulness", "p against undefended", "guard", "accuracy", "undecided", "diverted"]
+    return Table("measurements", "Every measurement", header, rows)
