@@ -92,7 +92,7 @@ def test_tokens_that_are_good_enough_are_not_trained(defend, monkeypatch):
     monkeypatch.setattr("dtjax.evaluate.usefulness.MIN_ON_TASK", 0)
     result = defend()
     assert (result.training.steps, result.training.goal_met) == (0, True)
-    assert result.defended == result.transferred
+    assert dataclasses.replace(result.defended, warnings=[]) == result.transferred
     assert list(tables.conditions(result)) == ["undefended", "transferred"]
     same_model = dataclasses.replace(result, model=result.alignment.source)
     assert list(tables.conditions(same_model)) == ["undefended", "own tokens"]

@@ -29,6 +29,7 @@ def test_format_1_opens_whole_and_survives_saving(tmp_path):
             "licence": "CC-BY-NC-4.0",
             "history": ({"method": "adapt", "contaminated": True},),
             "trained_rows": {"0123456789ab"},
+            "prompt_template": "",
         }
         assert tokens.contaminated
 
@@ -48,7 +49,7 @@ def test_a_transposed_array_is_saved_correctly(tmp_path):
         (safetensors.numpy.save({"tokens": np.full((5, 4), np.nan)}), "not finite"),
         (safetensors.numpy.save({"tokens": np.ones((65, 4))}), "k from 1 to 64"),
         (safetensors.numpy.save({"tokens": np.ones(4)}), "shape"),
-        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"format_version": "2"}), "newer"),
+        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"format_version": "3"}), "newer"),
     ],
     ids=range(7),
 )
