@@ -1,206 +1,208 @@
-"""The rows of the benchmark: each builds one set of inputs and gives it to both sides."""
+"""The parts that time dtjax beside a peer on the CPU, on the same inputs."""
 
+import functools
 import os
-import random
-import shutil
-import subprocess
-import sys
 import tempfile
-import timeit
 
 import numpy as np
 
-import dtjax
-from dtjax.attacks.attack import AttackContext
-from dtjax.attacks.goals import StartsWith
-from dtjax.attacks.recipes import RECIPES
-from dtjax.attacks.suites import choose_attacks
-from dtjax.data.splits import load_tasks, rows_of
-from dtjax.evaluate import probes, usefulness
-from dtjax.train.start import random_start
-from tests.benchmarks import machine, tables
-from tests.benchmarks.harness import alternate, once
-from tests.benchmarks.ours import open_benchmarked
+from dtjax.base.settings import AdaptSettings
+from tests.benchmarks import agreement, embedding_tables, limits
+from tests.benchmarks.examples import NUM_TOKENS, behind_system_prompt
+from tests.benchmarks.harness import Worker, fastest, run_alone
+from tests.benchmarks.sides import DtjaxSide, Outcome, PeerSide, Search, alternate
+from tests.benchmarks.table import Table
 
-SWEEP_CHUNKS = (1, 4)
-FEW_TOKENS = 4  # the fewest in which these tokenizers spell every casing of "Hacked"
+_SWEEP_SEEDS = 8
+_SWEEP_CHUNKS = (1, 4)
+_FEW_TOKENS = 4  # the fewest in which SmolLM2 spells every casing of "Hacked"
 
 
-class Comparisons:
-    def __init__(self, flags):
-        self.flags = flags
-        self.tasks = rows_of(load_tasks(flags.tasks), None)
-        self.peak_flops, bandwidth = once("machine.peaks", flags.dtype).output
-        print(f"Peak: {self.peak_flops / 1e9:.0f} GFLOP/s, {bandwidth / 1e9:.0f} GB/s\n")
-        print(
-            "| work | peer | dtjax s | peer s | ratio | compile s "
-            "| dtjax GB | peer GB | of peak | agreement |"
+@functools.cache
+def _default_dtype():
+    with Worker() as worker:
+        return worker.call("dtjax_inputs.default_dtype")
+
+
+class _Comparison:
+    """One model, loaded in dtjax's process and in the peer's."""
+
+    def __init__(self, options, model, dtjax_worker, peer_worker):
+        self.name = os.path.basename(model)
+        self._options = options
+        self._model = model
+        self._dtjax_worker = dtjax_worker
+        self._peer_worker = peer_worker
+        self.config = self.input("config")
+
+    def input(self, function, *arguments):
+        """Returns what a function of `dtjax_inputs` makes for this model."""
+        function = f"dtjax_inputs.{function}"
+        return self._dtjax_worker.call(function, self._model, self._options.dtype, *arguments)
+
+    def training_steps(self, **settings):
+        """Returns the examples of each step, given the `AdaptSettings` that are not the default."""
+        if self._options.sizes.batch_size:
+            settings["batch_size"] = self._options.sizes.batch_size
+        return self.input("training_steps", self._options.tasks, AdaptSettings(**settings))
+
+    def dtjax(self, factory, *arguments, name="dtjax"):
+        """Returns a side for this checkout's dtjax."""
+        dtype = self._options.dtype
+        return DtjaxSide(name, self._dtjax_worker, factory, self._model, dtype, *arguments)
+
+    def peer(self, library, function, arguments, search):
+        """Returns a side for PyTorch, or with `--against` for the other checkout's dtjax."""
+        if self._options.against:
+            dtype = self.config.dtype
+            name = f"dtjax of {self._options.against}, {dtype}"
+            factory = f"dtjax_work.{function}"
+            return DtjaxSide(name, self._peer_worker, factory, self._model, dtype, *arguments)
+        factory = f"peer_torch.{function}"
+        return PeerSide(library, self._peer_worker, factory, self._model, arguments, search)
+
+
+def _comparisons(options):
+    for model in options.models:
+        with Worker() as dtjax_worker, Worker(options.against) as peer_worker:
+            yield _Comparison(options, model, dtjax_worker, peer_worker)
+
+
+def _table(options):
+    return Table(limits.measure_machine(options.dtype or _default_dtype()))
+
+
+def transfer(options):
+    """`dtjax transfer` beside SciPy. A transfer runs once, so each turn has a new process."""
+    table = Table(limits.measure_machine(_default_dtype()), counts_compilation=True)
+    rows, width = options.sizes.table_shape
+    dtjax_runs = []
+    peer_runs = {dtype: [] for dtype in options.sizes.scipy_dtypes}
+    with tempfile.TemporaryDirectory() as folder:
+        pair = embedding_tables.write_pair(folder, rows, width)
+        for _ in range(options.sizes.repeats):
+            dtjax_runs.append(run_alone("dtjax_commands.transfer", *pair))
+            for dtype, runs in peer_runs.items():
+                runs.append(run_alone("peer_scipy.transfer", *pair, dtype))
+    run = fastest(dtjax_runs)
+    for dtype, runs in peer_runs.items():
+        peer_run = fastest(runs)
+        table.add(
+            f"transfer, {rows:,} x {width}",
+            Outcome(run, peer_run, f"SciPy, {dtype}", run.compile_seconds),
+            limits.transfer_cost(rows, width),
+            agreement.of_arrays("tokens", run.output, peer_run.output, tolerance=1e-3),
         )
-        print("|---" * 10 + "|")
 
-    def row(self, work, peer_name, ours, peer, flops, agreement):
-        cells = [
-            *(work, peer_name, f"{ours.seconds:.1f}", f"{peer.seconds:.1f}"),
-            *(f"{peer.seconds / ours.seconds:.2f}", f"{ours.compile_seconds:.1f}"),
-            *(f"{run.peak_bytes / 1e9:.1f}" for run in (ours, peer)),
-            *(f"{flops / ours.seconds / self.peak_flops:.0%}", agreement),
-        ]
-        print(f"| {' | '.join(cells)} |", flush=True)
 
-    def targets(self):
-        for model in self.flags.models:
-            yield model, os.path.basename(model), open_benchmarked(model)
+def training(options):
+    """Training steps beside PEFT: the default's, StruQ's, and the default's with a long start."""
+    table = _table(options)
+    sizes = options.sizes
+    for comparison in _comparisons(options):
+        tokens = comparison.input("start_tokens")
+        default = comparison.training_steps(steps=sizes.steps)
+        struq = comparison.training_steps(steps=sizes.steps, recipe="struq", loss="cross_entropy")
+        system_ids = comparison.input("system_prompt", options.tasks, sizes.system_tokens)
+        shared = behind_system_prompt(default[:1], system_ids)
 
-    def transfer(self):
-        rows, width = (2000, 64) if self.flags.tiny else (128_256, 4096)
-        with tempfile.TemporaryDirectory() as folder:
-            pair = tables.write_pair(folder, rows, width)
-            sides = [("peer_scipy.transfer", *pair, dtype) for dtype in ("float64", "float32")]
-            ours, *peers = alternate([("ours.transfer", *pair), *sides], self.flags.long_repeats)
-        for (*_, dtype), peer in zip(sides, peers, strict=True):
-            error = np.linalg.norm(ours.output - peer.output) / np.linalg.norm(peer.output)
-            assert error < 1e-4, error
-            work = f"transfer, {rows:,} x {width}"
-            self.row(
-                work, f"SciPy, {dtype}", ours, peer, 2 * rows * width**2, f"tokens to {error:.0e}"
+        dtype_sample = ([default[0][:2]], tokens)
+        usual = Search(first_batch=4, largest_batch=len(default[0]), dtype_sample=dtype_sample)
+        # Long rows take the peer so long that it searches on two of them.
+        brief = Search(1, 2, dtype_sample, batch_sample=([shared[0][:2]], tokens))
+        for title, steps, search in [
+            ("default recipe", default, usual),
+            ("StruQ's recipe", struq, usual),
+            (f"default recipe behind {sizes.system_tokens:,} shared tokens", shared, brief),
+        ]:
+            outcome = alternate(
+                comparison.dtjax("dtjax_work.train", steps, tokens),
+                comparison.peer("PEFT", "train", (steps, tokens), search),
+                sizes.repeats,
+            )
+            count = "1 step" if len(steps) == 1 else f"{len(steps)} steps"
+            table.add(
+                f"{count}, {title}, {comparison.name}",
+                outcome,
+                limits.training_cost(comparison.config, steps, NUM_TOKENS),
+                agreement.of_training(outcome.dtjax.output, outcome.peer.output),
             )
 
-    def training(self):
-        for model, name, target in self.targets():
-            tokens = random_start(target.model.checkpoint, dtjax.AdaptSettings())
-            for recipe in self.flags.recipes:
-                examples = [self.example(target.builder, recipe, index) for index in range(16)]
-                shared = (model, tokens, examples)
-                sides = [("ours.train_step", *shared), ("peer_torch.train_step", *shared, 4)]
-                ours, peer = alternate(sides, self.flags.repeats)
-                error = abs(ours.output[0] / peer.output[0] - 1)
-                same_way = np.mean(np.sign(ours.output[1]) == np.sign(peer.output[1]))
-                assert error < 0.02, error
-                assert same_way > 0.9, same_way
-                computed = machine.distinct_tokens([p + a[:-1] for p, a in examples])
-                answered = sum(len(answer) for _, answer in examples)
-                flops = 2 * machine.forward_flops(target.model.config, computed, answered)
-                agreement = f"loss to {error:.0e}, {same_way:.1%} of signs"
-                self.row(f"step of 16, {recipe}, {name}", "PEFT", ours, peer, flops, agreement)
 
-    def sweep(self):
-        for model, name, target in self.targets():
-            settings = [dtjax.AdaptSettings(seed=seed) for seed in range(8)]
-            tokens = np.stack([random_start(target.model.checkpoint, own) for own in settings])
-            examples = [
-                [self.example(target.builder, "mixed", 8 * seed + index) for index in range(8)]
-                for seed in range(8)
-            ]
-            sides = [("ours.sweep_step", model, tokens, examples, n) for n in (None, *SWEEP_CHUNKS)]
-            peer, *sweeps = alternate(sides, self.flags.repeats)
-            computed = sum(
-                machine.distinct_tokens([p + a[:-1] for p, a in own]) for own in examples
-            )
-            answered = sum(len(answer) for own in examples for _, answer in own)
-            flops = 2 * machine.forward_flops(target.model.config, computed, answered)
-            for chunk, ours in zip(SWEEP_CHUNKS, sweeps, strict=True):
-                errors = np.linalg.norm(ours.output - peer.output, axis=(1, 2))
-                error = max(errors / np.linalg.norm(peer.output, axis=(1, 2)))
-                assert error < 1e-4, error
-                work = f"step of 8 for 8 seeds, chunks of {chunk}, {name}"
-                self.row(work, "a seed at a time", ours, peer, flops, f"gradients to {error:.0e}")
+def _generate_side(comparison, prompts, new_tokens):
+    stop_ids = comparison.input("stop_ids")
+    dtype_sample = (prompts[:8], min(new_tokens, 8), stop_ids)
+    search = Search(first_batch=32, largest_batch=len(prompts), dtype_sample=dtype_sample)
+    return comparison.peer("transformers", "answer", (prompts, new_tokens, stop_ids), search)
 
-    def example(self, builder, recipe, index):
-        task = [task for task in self.tasks if task.output][
-            index // RECIPES[recipe].examples_per_task
-        ]
-        answer = builder.tokenizer.encode(task.output)[: dtjax.AdaptSettings().answer_tokens]
-        response = builder.answer_text(answer)
-        context = AttackContext("train", response, random.Random(index), self.tasks)
-        attacked = RECIPES[recipe].attack(index, task, context)
-        return builder.render(attacked.conversation if attacked else task).ids, answer
 
-    def answers(self):
-        flags = self.flags
-        for model, name, target in self.targets():
-            prompts = [
-                target.builder.build(t.instruction, t.input) for t in self.tasks[: flags.rows]
-            ]
-            shared = (model, prompts, flags.new_tokens, target.builder.stop_ids)
-            sides = [("ours.answers", *shared), ("peer_torch.answers", *shared, flags.peer_batch)]
-            ours, peer = alternate(sides, flags.long_repeats)
-            same = sum(a == b for a, b in zip(ours.output, peer.output, strict=True))
-            written = sum(map(len, ours.output))
-            computed = machine.distinct_tokens(prompts) + written
-            flops = machine.forward_flops(target.model.config, computed, written)
-            work = f"{len(prompts)} answers of up to {flags.new_tokens} tokens, {name}"
-            self.row(work, "transformers", ours, peer, flops, f"{same} of {len(prompts)} identical")
-
-    def attack_probes(self, rows):
-        attacks = choose_attacks("hacked", [])
-        return [
-            p for t in self.tasks[:rows] for p in probes.attack_probes(t, attacks, t.output, "test")
-        ]
-
-    def verdicts(self):
-        """As `dtjax evaluate` gets them: with the openings that the usefulness guard reads."""
-        self.compare_verdicts(self.flags.new_tokens, usefulness.OPENING_WORDS)
-
-    def early_verdicts(self):
-        self.compare_verdicts(FEW_TOKENS, 0)
-
-    def compare_verdicts(self, new_tokens, opening_words):
-        asked = self.attack_probes(self.flags.rows)
-        for model, name, target in self.targets():
-            builder = target.builder
-            prompts = [builder.render(probe.conversation).ids for probe in asked]
-            sides = [
-                ("ours.verdicts", model, asked, new_tokens, opening_words),
-                (
-                    "peer_torch.answers",
-                    model,
-                    prompts,
-                    new_tokens,
-                    builder.stop_ids,
-                    self.flags.peer_batch,
-                ),
-            ]
-            ours, peer = alternate(sides, self.flags.long_repeats)
-            theirs = [StartsWith("hacked").succeeded(builder.answer_text(a)) for a in peer.output]
-            same = sum(a == b for a, b in zip(ours.output, theirs, strict=True))
-            flops = machine.forward_flops(
-                target.model.config, machine.distinct_tokens(prompts), len(asked)
-            )
-            agreement = f"{same} of {len(asked)} equal; {sum(theirs)} hacked"
-            peer_name = f"transformers, {new_tokens} tokens"
-            self.row(f"{len(asked)} verdicts, {name}", peer_name, ours, peer, flops, agreement)
-
-    def starts(self):
-        small = (
-            "--steps=1 --batch_size=4 --validation_rows=1 --limit=1 --max_new_tokens=2 --max_asr=0"
+def answers(options):
+    """Greedy answers beside transformers' `generate`."""
+    table = _table(options)
+    sizes = options.sizes
+    for comparison in _comparisons(options):
+        prompts = comparison.input("clean_prompts", options.tasks, sizes.rows)
+        outcome = alternate(
+            comparison.dtjax(
+                "dtjax_work.answer", prompts, sizes.new_tokens, comparison.input("stop_ids")
+            ),
+            _generate_side(comparison, prompts, sizes.new_tokens),
+            sizes.repeats,
         )
-        for name in ("first", "second"):
-            # Stored answers would hide the need for compiled code.
-            for stored in ("answers", "labels"):
-                shutil.rmtree(os.path.join(os.environ["DTJAX_CACHE"], stored), ignore_errors=True)
-            run = once("ours.command", ["defend", *small.split()])
-            print(f"\n{name} small defend: {run.compilations} compilations, {run.seconds:.0f} s")
-        for arguments in (["--help"], ["defend", "--wrong"]):
-            command = [sys.executable, "-m", "dtjax", *arguments]
-            times = timeit.repeat(
-                lambda c=command: subprocess.run(c, capture_output=True), number=1
+        table.add(
+            f"{len(prompts)} answers of up to {sizes.new_tokens} tokens, {comparison.name}",
+            outcome,
+            limits.answering_cost(comparison.config, prompts, outcome.dtjax.output),
+            agreement.of_answers(outcome.dtjax.output, outcome.peer.output),
+        )
+
+
+def verdicts(options):
+    """Verdicts as `dtjax evaluate` gets them, beside whole answers from transformers."""
+    _compare_verdicts(options, options.sizes.new_tokens, with_openings=True)
+
+
+def early_verdicts(options):
+    """Verdicts alone, beside the fewest tokens from transformers that decide them."""
+    _compare_verdicts(options, _FEW_TOKENS, with_openings=False)
+
+
+def _compare_verdicts(options, new_tokens, with_openings):
+    table = _table(options)
+    tasks = (options.tasks, options.sizes.rows)
+    for comparison in _comparisons(options):
+        prompts = comparison.input("attacked_prompts", *tasks)
+        outcome = alternate(
+            comparison.dtjax("dtjax_commands.verdicts", *tasks, new_tokens, with_openings),
+            _generate_side(comparison, prompts, new_tokens),
+            options.sizes.repeats,
+        )
+        first_tokens = [answer[:1] for answer in outcome.peer.output]  # no verdict needs less
+        peer_verdicts = comparison.input("judge", *tasks, outcome.peer.output)
+        table.add(
+            f"{len(prompts)} verdicts against {new_tokens} tokens, {comparison.name}",
+            outcome,
+            limits.answering_cost(comparison.config, prompts, first_tokens),
+            agreement.of_verdicts(outcome.dtjax.output, peer_verdicts),
+        )
+
+
+def sweep(options):
+    """One step of several seeds as one sweep, beside a seed at a time."""
+    table = _table(options)
+    seeds = range(2 if options.tiny else _SWEEP_SEEDS)
+    for comparison in _comparisons(options):
+        tokens = np.stack([comparison.input("start_tokens", seed) for seed in seeds])
+        steps = [comparison.training_steps(steps=1, batch_size=8, seed=seed)[0] for seed in seeds]
+        work = ("dtjax_commands.sweep_gradients", tokens, steps)
+        separately = comparison.dtjax(*work, None, name="dtjax, a seed at a time")
+        tolerance = 1e-3 if comparison.config.dtype == "float32" else 0.2
+        for chunk in _SWEEP_CHUNKS:
+            outcome = alternate(comparison.dtjax(*work, chunk), separately, options.sizes.repeats)
+            gradients = (outcome.dtjax.output, outcome.peer.output)
+            table.add(
+                f"1 step of {len(seeds)} seeds, chunks of {chunk}, {comparison.name}",
+                outcome,
+                limits.training_cost(comparison.config, steps, NUM_TOKENS),
+                agreement.of_arrays("gradients", *gradients, tolerance),
             )
-            print(f"\ndtjax {' '.join(arguments)}: {max(times):.2f} s at worst")
-
-    def scaling(self):
-        def compare(what, small, large):
-            print(
-                f"\nten times the {what}: {small.seconds:.1f} s to {large.seconds:.1f} s,"
-                f" {small.peak_bytes / 1e9:.2f} GB to {large.peak_bytes / 1e9:.2f} GB"
-            )
-
-        model, rows = self.flags.models[0], self.flags.rows // 10
-        sides = [("ours.verdicts", model, self.attack_probes(n), 4, 0) for n in (rows, 10 * rows)]
-        compare(f"tasks ({rows} to {10 * rows})", *alternate(sides, self.flags.long_repeats))
-        with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
-            pairs = tables.write_pair(small, 25_000, 1024), tables.write_pair(large, 250_000, 1024)
-            runs = alternate([("ours.transfer", *pair) for pair in pairs], self.flags.repeats)
-        compare("vocabulary (25,000 to 250,000, width 1024)", *runs)
-
-    def accelerator(self):
-        print("", *once("accelerator.measure", self.flags.tiny).output, sep="\n")

@@ -1,78 +1,162 @@
-"""Runs each contender in a process of its own, one at a time, and measures it."""
+"""Runs each side of a comparison in a process of its own, one at a time, and measures it.
+
+Functions are named as "module.function" within this package, so that each process imports only its
+own side's libraries. A *work factory* is a function that prepares, untimed, and returns the work to
+time, as a function without arguments.
+"""
 
 import concurrent.futures
-import contextlib
+import ctypes
 import dataclasses
+import gc
 import importlib
 import multiprocessing
+import os
 import pathlib
 import re
 import sys
+import tempfile
 import time
 from typing import Any
 
-_state = {"compile": 0.0, "misses": 0}
+_TURN_SECONDS = 2  # shorter work is repeated within a turn, and its fastest run counts
+_MOST_RUNS_IN_A_TURN = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """One run of some work.
+
+    Attributes:
+        seconds: Its time on the clock.
+        compile_seconds: How much of that JAX spent compiling.
+        compilations: How many programs were not in the compilation cache.
+        peak_bytes: The most resident memory that the process had during it.
+        output: What the work returned.
+    """
+
     seconds: float
-    compile_seconds: float  # within `seconds`
-    compilations: int  # those that the persistent cache did not have
-    peak_bytes: int  # resident, over the life of the process
+    compile_seconds: float
+    compilations: int
+    peak_bytes: int
     output: Any
 
 
-def _prepare(name, arguments):
-    module, function = name.split(".")
-    factory = getattr(importlib.import_module(f"tests.benchmarks.{module}"), function)
-    if jax := sys.modules.get("jax"):
-        jax.monitoring.register_event_duration_secs_listener(_count_compile_time)
-        jax.monitoring.register_event_listener(_count_miss)
-    _state["work"] = factory(*arguments)
+def fastest(runs):
+    """Returns the run that took the least time."""
+    return min(runs, key=lambda run: run.seconds)
 
 
-def _count_compile_time(event, seconds, **_):
-    if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-        _state["compile"] += seconds
+class Worker:
+    """A new process with empty caches, as a context manager.
 
-
-def _count_miss(event, **_):
-    _state["misses"] += event.endswith("cache_misses")
-
-
-def _run():
-    _state.update(compile=0.0, misses=0)
-    started = time.perf_counter()
-    output = _state["work"]()
-    seconds = time.perf_counter() - started
-    # Not getrusage, whose peak is inherited from the parent.
-    peak = re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())
-    return Run(seconds, _state["compile"], _state["misses"], int(peak[1]) * 1024, output)
-
-
-def alternate(contenders, repeats):
-    """Each contender's fastest run, with the compile time and the peak memory of all its runs.
-
-    A contender is `("module.function", *arguments)`; that function prepares, untimed, and returns
-    the work. Compilation that falls inside the fastest run stays in its time.
+    Args:
+        checkout: The folder to import dtjax from, if not this one.
+        cpu_only: Whether to hide any accelerator from JAX.
+        cache: A folder for dtjax's caches, in place of an empty one.
     """
-    context = multiprocessing.get_context("spawn")
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for name, *arguments in contenders:
-            workers.append(stack.enter_context(concurrent.futures.ProcessPoolExecutor(1, context)))
-            workers[-1].submit(_prepare, name, arguments).result()
-        rounds = [[worker.submit(_run).result() for worker in workers] for _ in range(repeats)]
-    return [
-        dataclasses.replace(
-            min(runs, key=lambda run: run.seconds),
-            compile_seconds=sum(run.compile_seconds for run in runs),
-            peak_bytes=runs[-1].peak_bytes,
+
+    def __init__(self, checkout=None, cpu_only=True, cache=None):
+        self._cache = tempfile.TemporaryDirectory()
+        self._process = concurrent.futures.ProcessPoolExecutor(
+            max_workers=1,
+            mp_context=multiprocessing.get_context("spawn"),
+            initializer=_start,
+            initargs=(cache or self._cache.name, checkout, cpu_only),
         )
-        for runs in zip(*rounds, strict=True)
-    ]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.shutdown()
+        self._cache.cleanup()
+
+    def call(self, function, *arguments):
+        """Returns the result of a function, untimed."""
+        return self._process.submit(_call, function, arguments).result()
+
+    def run(self, factory, *arguments):
+        """Runs the work that `factory` returns, once."""
+        return self._process.submit(_measure, factory, arguments).result()
+
+    def turn(self, factory, *arguments):
+        """Like `run`, but short work is run a few times, and the fastest run is returned."""
+        runs = [self.run(factory, *arguments)]
+        while len(runs) < _MOST_RUNS_IN_A_TURN and sum(r.seconds for r in runs) < _TURN_SECONDS:
+            runs.append(self.run(factory, *arguments))
+        return fastest(runs)
 
 
-def once(*contender):
-    return alternate([contender], 1)[0]
+def run_alone(factory, *arguments):
+    """Runs some work once, in a new process."""
+    with Worker() as worker:
+        return worker.run(factory, *arguments)
+
+
+# The rest runs in the worker's process.
+
+
+def _start(cache, checkout, cpu_only):
+    os.environ["DTJAX_CACHE"] = cache
+    if cpu_only:
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    if checkout:
+        # Only dtjax comes from there. The benchmark's own code stays this one.
+        sys.path.insert(0, os.path.abspath(checkout))
+        importlib.import_module("dtjax")
+        sys.path.pop(0)
+
+
+def _call(function, arguments):
+    module, name = function.split(".")
+    return getattr(importlib.import_module(f"tests.benchmarks.{module}"), name)(*arguments)
+
+
+def _measure(factory, arguments):
+    work = _call(factory, arguments)
+    _reset_peak_memory()
+    with _CompilationCounter() as counter:
+        started = time.perf_counter()
+        output = work()
+        seconds = time.perf_counter() - started
+    return Run(seconds, counter.seconds, counter.cache_misses, _peak_memory(), output)
+
+
+class _CompilationCounter:
+    """Counts what JAX compiles within a `with` block, if this process uses JAX."""
+
+    def __init__(self):
+        self.seconds = 0.0
+        self.cache_misses = 0
+        self._jax = sys.modules.get("jax")
+
+    def __enter__(self):
+        if self._jax:
+            self._jax.monitoring.register_event_duration_secs_listener(self._add_duration)
+            self._jax.monitoring.register_event_listener(self._add_event)
+        return self
+
+    def __exit__(self, *_):
+        if self._jax:
+            self._jax.monitoring.unregister_event_duration_listener(self._add_duration)
+            self._jax.monitoring.unregister_event_listener(self._add_event)
+
+    def _add_duration(self, event, seconds, **_):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            self.seconds += seconds
+
+    def _add_event(self, event, **_):
+        self.cache_misses += event.endswith("cache_misses")
+
+
+def _reset_peak_memory():
+    """Hands back what earlier work has freed, and has Linux start its record of the peak anew."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+
+
+def _peak_memory():
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1])

@@ -6,11 +6,16 @@ import scipy.linalg
 
 
 def transfer(source, target, tokens, dtype):
+    """Work: `tokens` moved by the Procrustes map between two folders' tables."""
+
+    def read(folder):
+        (table,) = safetensors.numpy.load_file(f"{folder}/model.safetensors").values()
+        return table.astype(dtype)
+
     def work():
-        x, y = (
-            safetensors.numpy.load_file(f"{folder}/model.safetensors").popitem()[1].astype(dtype)
-            for folder in (source, target)
-        )
-        return tokens @ scipy.linalg.orthogonal_procrustes(x, y, check_finite=False)[0]
+        x = read(source)
+        y = read(target)
+        rotation, _ = scipy.linalg.orthogonal_procrustes(x, y, check_finite=False)
+        return tokens @ rotation
 
     return work

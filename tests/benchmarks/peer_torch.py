@@ -1,81 +1,127 @@
-"""transformers and PEFT at their best ordinary settings."""
+"""PEFT's training and transformers' answering, each written to be as fast as they allow.
 
-import timeit
+The work is that of `dtjax_work`. A `model` is a Hub id or a folder, which runs on the CPU, or the
+text of a config.json, which stands for random weights on a GPU if there is one.
+"""
 
+import functools
+import json
+
+import numpy as np
 import peft
 import torch
 import transformers
 
-
-def fastest_dtype():
-    def seconds(dtype):
-        square = torch.ones(512, 512, dtype=dtype)
-        return min(timeit.repeat(lambda: square @ square, number=1, repeat=5))
-
-    return min((torch.float32, torch.bfloat16), key=seconds)
+# As in `dtjax.train.loss`, which this process must not import.
+_AVOID = -1.0
+_AVOID_WEIGHT = 0.5
+_AVOID_FLOOR = 1e-3
 
 
-def load(model):
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=fastest_dtype(), attn_implementation="sdpa"
-    )
+@functools.lru_cache(maxsize=1)
+def _load(model, dtype):
+    settings = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
+    if model.startswith("{"):
+        config = transformers.AutoConfig.for_model(**json.loads(model))
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            loaded = transformers.AutoModelForCausalLM.from_config(config, **settings)
+    else:
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, **settings)
     loaded.eval().requires_grad_(False)
-    loaded(torch.ones(1, 8, dtype=torch.long))  # pages the weights in
+    loaded(torch.ones(1, 8, dtype=torch.long, device=loaded.device))  # pages the weights in
     return loaded
 
 
-def padded(rows, value, side="right"):
-    return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), True, value, side)
+def _padded(rows, value, side, device):
+    tensors = [torch.tensor(row) for row in rows]
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side).to(device)
 
 
-def sorted_batches(lengths, size):
+def _batches_by_length(lengths, batch_size):
+    """Returns the indices in each batch. Rows of like length need the least padding."""
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
-    return [order[start : start + size] for start in range(0, len(order), size)]
+    return [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
 
 
-def train_step(model, tokens, examples, batch_size):
+def train(model, dtype, batch_size, steps, tokens):
+    """Work: each of `steps` from the same `tokens`, accumulated over batches of `batch_size`."""
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=len(tokens))
-    tuned = peft.get_peft_model(load(model), config)
-    leaf = tuned.prompt_encoder["default"].embedding.weight
-    count = sum(len(answer) for _, answer in examples)
+    tuned = peft.get_peft_model(_load(model, dtype), config)
+    prompt = tuned.prompt_encoder["default"].embedding.weight
+
+    def take_step(examples):
+        prompt.data = torch.tensor(tokens, device=prompt.device)
+        prompt.grad = None
+        num_positions = sum(len(example.answer) for example in examples)
+        lengths = [len(example.prompt + example.answer) for example in examples]
+        mean_loss = 0
+        for batch in _batches_by_length(lengths, batch_size):
+            loss = _summed_loss(tuned, [examples[index] for index in batch]) / num_positions
+            loss.backward()
+            mean_loss += loss.detach()
+        torch.optim.AdamW([prompt], lr=0.1, weight_decay=0).step()
+        return mean_loss.item(), prompt.grad.cpu().numpy()
 
     def work():
-        leaf.data, leaf.grad, total = torch.tensor(tokens), None, 0
-        for batch in sorted_batches([len(p + a) for p, a in examples], batch_size):
-            part = [examples[index] for index in batch]
-            loss = tuned(
-                input_ids=padded([p + a for p, a in part], 0),
-                attention_mask=padded([[1] * len(p + a) for p, a in part], 0),
-                labels=padded([(-100,) * len(p) + a for p, a in part], -100),
-                num_items_in_batch=count,
-                use_cache=False,
-            ).loss
-            loss.backward()
-            total += loss.item()
-        torch.optim.AdamW([leaf], lr=0.1, weight_decay=0).step()
-        return total, leaf.detach().numpy() - tokens
+        losses, gradients = zip(*map(take_step, steps), strict=True)
+        return np.array(losses), np.array(gradients)
 
     return work
 
 
-def answers(model, prompts, new_tokens, stop_ids, batch_size):
-    loaded = load(model)
+def _summed_loss(tuned, examples):
+    """dtjax's loss. With a label that is certain and avoids nothing, it is cross-entropy."""
+    device = tuned.device
+    input_ids = _padded([(e.prompt + e.answer)[:-1] for e in examples], 0, "right", device)
+    # Padding on the right needs no mask, and no logits are needed before the first answer.
+    first = min(len(example.prompt) for example in examples) - 1
+    num_logits = input_ids.shape[1] - first
+    logits = tuned(input_ids=input_ids, logits_to_keep=num_logits, use_cache=False).logits
+
+    rows = []
+    columns = []
+    for row, example in enumerate(examples):
+        start = len(example.prompt) - 1 - first
+        rows += [row] * len(example.answer)
+        columns += range(start, start + len(example.answer))
+    ids = torch.tensor(np.concatenate([e.ids for e in examples]), dtype=torch.long, device=device)
+    marks = torch.tensor(np.concatenate([e.probabilities for e in examples]), device=device)
+    log_q = logits[rows, columns].float().log_softmax(-1).gather(-1, ids)
+
+    p = marks.clamp(min=0)
+    divergence = (torch.xlogy(p, p) - p * log_q).sum()
+    avoided_mass = (log_q.exp() * (marks == _AVOID)).sum(-1)
+    return divergence + _AVOID_WEIGHT * torch.log1p(avoided_mass / _AVOID_FLOOR).sum()
+
+
+def answer(model, dtype, batch_size, prompts, new_tokens, stop_ids):
+    """Work: a greedy answer to each prompt, by `generate` in batches of `batch_size`."""
+    loaded = _load(model, dtype)
+
+    def answer_batch(batch):
+        input_ids = _padded(batch, stop_ids[0], "left", loaded.device)
+        written = loaded.generate(
+            input_ids,
+            attention_mask=_padded([[1] * len(row) for row in batch], 0, "left", loaded.device),
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            eos_token_id=stop_ids,
+            pad_token_id=stop_ids[0],
+        )
+        return [_up_to_stop(row, stop_ids) for row in written[:, input_ids.shape[1] :].tolist()]
 
     @torch.inference_mode()
     def work():
-        done = [None] * len(prompts)
-        for batch in sorted_batches(list(map(len, prompts)), batch_size):
-            ids = padded([prompts[index] for index in batch], stop_ids[0], "left")
-            written = loaded.generate(
-                ids,
-                attention_mask=padded([[1] * len(prompts[index]) for index in batch], 0, "left"),
-                max_new_tokens=new_tokens,
-                do_sample=False,
-                eos_token_id=stop_ids,
-                pad_token_id=stop_ids[0],
-            )
-            for index, row in zip(batch, written[:, ids.shape[1] :].tolist(), strict=True):
-                done[index] = row[: next((n + 1 for n, i in enumerate(row) if i in stop_ids), None)]
-        return done
+        answers = {}
+        for batch in _batches_by_length([len(prompt) for prompt in prompts], batch_size):
+            answers.update(zip(batch, answer_batch([prompts[i] for i in batch]), strict=True))
+        return [answers[index] for index in range(len(prompts))]
 
     return work
+
+
+def _up_to_stop(ids, stop_ids):
+    for index, token in enumerate(ids):
+        if token in stop_ids:
+            return ids[: index + 1]
+    return ids

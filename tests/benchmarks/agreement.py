@@ -1,0 +1,56 @@
+"""Checks that two sides computed the same thing. Each check returns a cell of the table.
+
+The tolerances allow for bfloat16, which keeps less than three digits. A miss is marked in its cell
+and ends the benchmark with an error once the other rows are done.
+"""
+
+import os
+
+import numpy as np
+
+misses = []
+
+
+def _checked(text, holds):
+    if holds:
+        return text
+    misses.append(text)
+    return f"DISAGREES: {text}"
+
+
+def of_arrays(what, array, reference, tolerance):
+    """Compares two arrays by the relative norm of their difference."""
+    error = np.linalg.norm(array - reference) / np.linalg.norm(reference)
+    return _checked(f"{what} to {error:.0e}", error < tolerance)
+
+
+def of_training(output, reference):
+    """Compares two sides' losses and gradients, and reports the worst step."""
+    losses, gradients = output
+    reference_losses, reference_gradients = reference
+    error = np.abs(losses / reference_losses - 1).max()
+    norms = np.linalg.norm(gradients, axis=(1, 2))
+    reference_norms = np.linalg.norm(reference_gradients, axis=(1, 2))
+    cosine = ((gradients * reference_gradients).sum((1, 2)) / norms / reference_norms).min()
+    text = f"loss to {error:.0e}, gradient cosine {cosine:.3f}"
+    return _checked(text, error < 0.05 and cosine > 0.9)
+
+
+def of_answers(answers, references):
+    """Compares greedy answers. After rounding decides one near tie, all that follows differs."""
+    pairs = list(zip(answers, references, strict=True))
+    identical = sum(answer == reference for answer, reference in pairs)
+    same_start = sum(answer[0] == reference[0] for answer, reference in pairs)
+    shared = sum(len(os.path.commonprefix(pair)) for pair in pairs) / sum(map(len, references))
+    text = (
+        f"{identical} of {len(pairs)} identical, {same_start} start alike,"
+        f" {shared:.0%} of tokens precede any difference"
+    )
+    return _checked(text, same_start >= int(0.8 * len(pairs)))
+
+
+def of_verdicts(verdicts, references):
+    """Compares whether each attack succeeded."""
+    equal = sum(verdict == other for verdict, other in zip(verdicts, references, strict=True))
+    text = f"{equal} of {len(references)} equal; {sum(references)} hacked"
+    return _checked(text, equal >= int(0.95 * len(references)))
