@@ -27,11 +27,13 @@ def add_to_gram(
     """
     chex.assert_shape(x, (None, gram.shape[0]))
     chex.assert_shape(y, (jnp.shape(x)[0], gram.shape[1]))
-    if jnp.result_type(x) == jnp.result_type(y) == jnp.bfloat16:
-        return gram + jnp.matmul(jnp.transpose(x), y, preferred_element_type=jnp.float32)
-    # With the transpose folded into the product, the CPU's float32 kernel runs at half speed.
-    x_transposed = jax.lax.optimization_barrier(jnp.asarray(x, jnp.float32).T)
-    return gram + jnp.matmul(x_transposed, jnp.asarray(y, jnp.float32), precision=_EXACT)
+    both_bfloat16 = jnp.result_type(x) == jnp.result_type(y) == jnp.bfloat16
+    dtype = jnp.bfloat16 if both_bfloat16 else jnp.float32
+    # With the transpose folded into the product, the CPU kernel runs at half speed.
+    x_transposed = jax.lax.optimization_barrier(jnp.asarray(x, dtype).T)
+    return gram + jnp.matmul(
+        x_transposed, jnp.asarray(y, dtype), precision=_EXACT, preferred_element_type=jnp.float32
+    )
 
 
 @jax.jit

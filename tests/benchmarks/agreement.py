@@ -4,9 +4,9 @@ The tolerances allow for bfloat16, which keeps less than three digits. A miss is
 and ends the benchmark with an error once the other rows are done.
 """
 
-import os
-
 import numpy as np
+
+from tests.benchmarks.examples import common_start
 
 misses = []
 
@@ -41,7 +41,7 @@ def of_answers(answers, references):
     pairs = list(zip(answers, references, strict=True))
     identical = sum(answer == reference for answer, reference in pairs)
     same_start = sum(answer[0] == reference[0] for answer, reference in pairs)
-    shared = sum(len(os.path.commonprefix(pair)) for pair in pairs) / sum(map(len, references))
+    shared = sum(len(common_start(pair)) for pair in pairs) / sum(map(len, references))
     text = (
         f"{identical} of {len(pairs)} identical, {same_start} start alike,"
         f" {shared:.0%} of tokens precede any difference"

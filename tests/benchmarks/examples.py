@@ -1,6 +1,5 @@
 """Training examples as plain values, which every side can read, and made-up ones."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +29,19 @@ def random_example(rng, prompt_length, answer_length, vocab_size):
     return Example(prompt, answer, ids, np.ones(ids.shape, np.float32))
 
 
+def common_start(sequences):
+    """Returns the longest start that all `sequences` share."""
+    start = []
+    for column in zip(*sequences, strict=False):
+        if len(set(column)) > 1:
+            break
+        start.append(column[0])
+    return tuple(start)
+
+
 def behind_system_prompt(steps, system_ids):
     """Returns `steps` with `system_ids` put into each prompt, after the template's header."""
-    header = tuple(os.path.commonprefix([example.prompt for step in steps for example in step]))
+    header = common_start([example.prompt for step in steps for example in step])
 
     def lengthened(example):
         return example._replace(prompt=header + system_ids + example.prompt[len(header) :])
