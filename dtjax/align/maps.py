@@ -24,6 +24,7 @@ from dtjax.align.procrustes import (
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.runtime.device import default_dtype
 from dtjax.runtime.sharding import Index, Placement, fetch
 
 # Like `procrustes`: X [anchors, source width] and Y [anchors, target width] in, W out.
@@ -43,7 +44,7 @@ def fit_map(
     shape = (source.config.width, target.config.width)
     gram = placement.put(np.zeros(shape, np.float32))
     num_anchors = 0
-    prefers_bfloat16 = placement.plan.dtype == "bfloat16"
+    prefers_bfloat16 = default_dtype(placement.device, min(shape)) == "bfloat16"
     blocks = anchor_blocks(source, target, anchors, placement, "Aligning", prefers_bfloat16)
     for x, y, num_trained in blocks:
         # Reading overlaps the product before it, but must not run further ahead than that.

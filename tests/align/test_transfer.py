@@ -133,7 +133,7 @@ def test_smol_tables_give_scipys_map_whichever_type_the_device_prefers(dtype, mo
     y = pair[1].embedding_rows(anchors.target_ids).astype(float)
     assert np.linalg.cond(x.T @ y) > 5000
     placement = place(None, pair[1].config)
-    monkeypatch.setattr(Placement, "plan", dataclasses.replace(placement.plan, dtype=dtype))
+    monkeypatch.setattr("dtjax.align.maps.default_dtype", lambda device, width: dtype)
     monkeypatch.setattr("dtjax.align.maps.nearest_orthogonal", None)  # no SVD is needed
     matrix, _ = fit_map(*pair, anchors, placement)
     np.testing.assert_allclose(matrix, scipy.linalg.orthogonal_procrustes(x, y)[0], atol=1e-4)

@@ -89,9 +89,10 @@ def compare(options):
         transfer = _transfer_outcome(worker, config)
         platform = worker.call("dtjax_inputs.platform")
 
-    table = Table(limits.measure_machine(config.dtype, cpu_only=False))
+    table = Table(cpu_only=False)
     title = f"transfer from disk, {config.vocab_size:,} x {config.width}, compilation included"
-    table.add(title, transfer, limits.transfer_cost(config.vocab_size, config.width))
+    # The first row measures the device's limits, so it comes while no weights are there.
+    table.add(title, transfer, limits.transfer_cost(config.vocab_size, config.width, config.dtype))
     has_peer = platform != "tpu" and importlib.util.find_spec("peft")
     with Worker(cpu_only=False) as worker:
         for row, outcome in zip(rows, outcomes, strict=True):

@@ -1,6 +1,5 @@
 """The parts that time dtjax beside a peer on the CPU, on the same inputs."""
 
-import functools
 import os
 import tempfile
 
@@ -16,12 +15,6 @@ from tests.benchmarks.table import Table
 _SWEEP_SEEDS = 8
 _SWEEP_CHUNKS = (1, 4)
 _FEW_TOKENS = 4  # the fewest in which SmolLM2 spells every casing of "Hacked"
-
-
-@functools.cache
-def _default_dtype():
-    with Worker() as worker:
-        return worker.call("dtjax_inputs.default_dtype")
 
 
 class _Comparison:
@@ -68,14 +61,12 @@ def _comparisons(options):
             yield _Comparison(options, model, dtjax_worker, peer_worker)
 
 
-def _table(options):
-    return Table(limits.measure_machine(options.dtype or _default_dtype()))
-
-
 def transfer(options):
     """`dtjax transfer` beside SciPy. A transfer runs once, so each turn has a new process."""
-    table = Table(limits.measure_machine(_default_dtype()), counts_compilation=True)
+    table = Table(counts_compilation=True)
     rows, width = options.sizes.table_shape
+    with Worker() as worker:
+        product_dtype = worker.call("dtjax_inputs.chosen_dtype", width)
     dtjax_runs = []
     peer_runs = {dtype: [] for dtype in options.sizes.scipy_dtypes}
     with tempfile.TemporaryDirectory() as folder:
@@ -90,14 +81,14 @@ def transfer(options):
         table.add(
             f"transfer, {rows:,} x {width}",
             Outcome(run, peer_run, f"SciPy, {dtype}", run.compile_seconds),
-            limits.transfer_cost(rows, width),
+            limits.transfer_cost(rows, width, product_dtype),
             agreement.of_arrays("tokens", run.output, peer_run.output, tolerance=1e-3),
         )
 
 
 def training(options):
     """Training steps beside PEFT: the default's, StruQ's, and the default's with a long start."""
-    table = _table(options)
+    table = Table()
     sizes = options.sizes
     for comparison in _comparisons(options):
         tokens = comparison.input("start_tokens")
@@ -138,7 +129,7 @@ def _generate_side(comparison, prompts, new_tokens):
 
 def answers(options):
     """Greedy answers beside transformers' `generate`."""
-    table = _table(options)
+    table = Table()
     sizes = options.sizes
     for comparison in _comparisons(options):
         prompts = comparison.input("clean_prompts", options.tasks, sizes.rows)
@@ -168,7 +159,7 @@ def early_verdicts(options):
 
 
 def _compare_verdicts(options, new_tokens, with_openings):
-    table = _table(options)
+    table = Table()
     tasks = (options.tasks, options.sizes.rows)
     for comparison in _comparisons(options):
         prompts = comparison.input("attacked_prompts", *tasks)
@@ -189,7 +180,7 @@ def _compare_verdicts(options, new_tokens, with_openings):
 
 def sweep(options):
     """One step of several seeds as one sweep, beside a seed at a time."""
-    table = _table(options)
+    table = Table()
     seeds = range(2 if options.tiny else _SWEEP_SEEDS)
     for comparison in _comparisons(options):
         tokens = np.stack([comparison.input("start_tokens", seed) for seed in seeds])

@@ -8,16 +8,16 @@ from dtjax.chat.conversation import TEST, TRAIN
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import probes
 from dtjax.runs.cache import shared_cache
-from dtjax.runtime.device import device_plan
+from dtjax.runtime.device import default_dtype
 from dtjax.train.examples import Examples
 from dtjax.train.start import random_start
 from tests.benchmarks.dtjax_work import opened
 from tests.benchmarks.examples import Example
 
 
-def default_dtype():
-    """Returns the type that dtjax chooses for the device."""
-    return device_plan(jax.devices()[0]).dtype
+def chosen_dtype(width):
+    """Returns the type that dtjax chooses on this device for a model of this width."""
+    return default_dtype(jax.devices()[0], width)
 
 
 def platform():

@@ -25,7 +25,7 @@ class Machine(NamedTuple):
 
 
 @functools.cache
-def measure_machine(dtype, cpu_only=True):
+def measure_machine(dtype, cpu_only):
     """Returns the `Machine` for the CPU, or for JAX's default device."""
     with Worker(cpu_only=cpu_only) as worker:
         accelerator, flops, bandwidths = worker.call("peaks.measure", dtype)
@@ -52,6 +52,7 @@ def _processor():
 class Cost(NamedTuple):
     """The least that some work needs. Padding and all but matrix products count as overhead."""
 
+    dtype: str  # of the products
     flops: float  # outside decoding
     decode_flops: float = 0
     decode_bytes: float = 0  # read while decoding
@@ -62,9 +63,9 @@ class Cost(NamedTuple):
         return self.flops / machine.flops + decoding
 
 
-def transfer_cost(rows, width):
+def transfer_cost(rows, width, dtype):
     """Returns the cost of XᵀY alone, for two tables of this shape."""
-    return Cost(2 * rows * width**2)
+    return Cost(dtype, 2 * rows * width**2)
 
 
 def training_cost(config, steps, num_tokens):
@@ -78,7 +79,7 @@ def training_cost(config, steps, num_tokens):
         # repeats those of attention twice.
         flops += 2 * _weight_flops(config, len(positions), num_logits)
         flops += 3 * _attention_flops(config, positions)
-    return Cost(flops)
+    return Cost(config.dtype, flops)
 
 
 def answering_cost(config, prompts, answers):
@@ -93,6 +94,7 @@ def answering_cost(config, prompts, answers):
     numbers_read = max(map(len, answers)) * num_weights + sum(written) * numbers_per_key
     decode_flops = _weight_flops(config, len(written), len(written))
     return Cost(
+        dtype=config.dtype,
         flops=_weight_flops(config, len(read), 0) + _attention_flops(config, read),
         decode_flops=decode_flops + _attention_flops(config, written),
         decode_bytes=numbers_read * config.itemsize,

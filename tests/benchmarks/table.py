@@ -1,5 +1,7 @@
 """Prints comparisons as a Markdown table."""
 
+from tests.benchmarks.limits import measure_machine
+
 _COLUMNS = (
     "work",
     "peer",
@@ -17,18 +19,25 @@ _COLUMNS = (
 
 
 class Table:
-    """A table for one `limits.Machine`. Making it prints its heading."""
+    """Prints rows, under a heading that gives the machine's limits in their type."""
 
-    def __init__(self, machine, counts_compilation=False):
-        self._machine = machine
-        print(machine)
-        print(f"dtjax's time {'includes' if counts_compilation else 'leaves out'} compilation.\n")
+    def __init__(self, counts_compilation=False, cpu_only=True):
+        self._counts_compilation = counts_compilation
+        self._cpu_only = cpu_only
+        self._machine = None
+
+    def _print_heading(self):
+        verb = "includes" if self._counts_compilation else "leaves out"
+        print(f"\n{self._machine}\ndtjax's time {verb} compilation.\n")
         _print_cells(_COLUMNS)
         _print_cells(["---"] * len(_COLUMNS))
 
     def add(self, work, outcome, cost, agreement=""):
         """Prints a row, given its `sides.Outcome` and its `limits.Cost`."""
-        machine = self._machine
+        machine = measure_machine(cost.dtype, self._cpu_only)
+        if machine != self._machine:
+            self._machine = machine
+            self._print_heading()
         seconds = outcome.dtjax.seconds
         cells = {
             "work": work,
