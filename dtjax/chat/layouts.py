@@ -58,7 +58,7 @@ END_OF_TURN = {name: layout.end_of_turn for name, layout in LAYOUTS.items()}
 
 # Templates that ask for today's date get the one that Llama 3.1's falls back on.
 _FIXED_DAY = datetime.datetime(2024, 7, 26)
-_FIXED_CLOCK = (
+FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{{ format"
     + "".join(f" | replace('%{c}', '{_FIXED_DAY.strftime(f'%{c}')}')" for c in "aAbBdmyYHMS")
     + " }}{% endmacro %}{{ '' }}"
@@ -73,7 +73,7 @@ def apply_template(pretrained: Any, messages: Sequence[Mapping[str, Any]], **var
     template = pretrained.get_chat_template(tools=variables.get("tools"))
     text: str = pretrained.apply_chat_template(
         list(messages),
-        chat_template=_FIXED_CLOCK + template,
+        chat_template=FIXED_CLOCK + template,
         tokenize=False,
         add_generation_prompt=True,
         **variables,

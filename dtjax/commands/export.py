@@ -29,7 +29,7 @@ def run_export(
         tokens: Tokens made for `model`, or their file or run folder.
         result: The run folder whose figures go on the card. Default: that of `tokens`.
         out: The local folder to write. Default: `runs/FORMAT-MODEL`.
-        running: The prompt layout, and the type in which weights are stored.
+        running: The prompt layout and template, and the type in which weights are stored.
         export: The format.
 
     Returns:
@@ -41,7 +41,7 @@ def run_export(
     builder = target_for(defence, checkpoint, running).builder
     tokens_path = None if isinstance(tokens, Tokens) else tokens
     test_result = find_test_result(
-        defence, checkpoint, builder.layout, named_run=result, tokens_path=tokens_path
+        defence, checkpoint, builder, named_run=result, tokens_path=tokens_path
     )
     path = export_path(out, export.format, checkpoint.name)
 
@@ -52,8 +52,10 @@ def run_export(
             control_tokens += baked.spellings(len(defence.values))
         else:
             write_adapter(folder, checkpoint, builder, defence.values)
-        card.write_message_builder(folder, control_tokens)
-        card.write_model_card(folder, checkpoint, export.format, defence, test_result)
+        card.write_message_builder(folder, control_tokens, builder.template)
+        card.write_model_card(
+            folder, checkpoint, export.format, defence, builder.template, test_result
+        )
         sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
     return ExportResult(
         model=checkpoint.name,

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from dtjax.base import progress
 from dtjax.chat.layouts import BAKED_TOKEN
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.templates import EXPORT_KEY, SPLIT
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.export.chat_template import defended_template
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
@@ -50,7 +51,7 @@ def write_baked(
     """
     num_tokens = len(tokens)
     prefix = "".join(spellings(num_tokens))
-    template = defended_template(builder.frame, builder.chat_template, prefix)
+    template = defended_template(builder, prefix)
     documents = {
         "config.json": _model_config(checkpoint, num_tokens, dtype),
         "generation_config.json": _generation_config(checkpoint, builder, num_tokens),
@@ -108,6 +109,8 @@ def _tokenizer_documents(
     # The template has the one BOS, after the tokens. This stops llama.cpp from adding another.
     config |= {"chat_template": template, "add_bos_token": False}
     config.pop("vocab_size", None)
+    if builder.template != SPLIT:  # which an export that records nothing is taken to have
+        config[EXPORT_KEY] = builder.template.record
     documents = {"tokenizer.json": tokenizer_json, "tokenizer_config.json": config}
     if special := checkpoint.files.read_json("special_tokens_map.json"):
         documents["special_tokens_map.json"] = special

@@ -3,12 +3,15 @@
 import importlib.resources
 import json
 import pathlib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jinja2
 
+from dtjax.base.text import markdown_text, printable
 from dtjax.chat.layouts import SWITCH
+from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens.value import Tokens
 
@@ -20,6 +23,7 @@ def write_model_card(
     checkpoint: Checkpoint,
     export_format: str,
     tokens: Tokens,
+    prompt: PromptTemplate,
     test_result: Mapping[str, Any] | None,
 ) -> None:
     """Writes `README.md`, which says what the export is, how it tested and how to serve it.
@@ -29,14 +33,14 @@ def write_model_card(
         checkpoint: The exported model.
         export_format: "hf" or "peft".
         tokens: The exported tokens.
+        prompt: The messages that they are served with.
         test_result: The `result.json` that tested these tokens on this model, if there is one.
     """
-    template = jinja2.Template(
-        (_FILES / "card.md.j2").read_text("utf-8"),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
+    environment.filters |= {"text": markdown_text, "name": _name}
+    template = environment.from_string((_FILES / "card.md.j2").read_text("utf-8"))
     # `defend` nests the figures of its final tokens; `evaluate` has them at the top level.
     defended = test_result.get("defended", test_result) if test_result else None
     text = template.render(
@@ -44,6 +48,9 @@ def write_model_card(
         quoted_model=json.dumps(checkpoint.name),
         form=export_format,
         tokens=tokens,
+        is_split=prompt == SPLIT,
+        # One line of JSON, which therefore cannot close its code block.
+        prompt_json=printable(prompt.to_json()),
         result=test_result,
         defended=defended,
         merged=checkpoint.is_merged,
@@ -52,10 +59,18 @@ def write_model_card(
     (folder / "README.md").write_text(text, "utf-8")
 
 
-def write_message_builder(folder: pathlib.Path, control_tokens: Iterable[str]) -> None:
-    """Writes `safe_messages.py`, with the spellings of `control_tokens` filled in."""
+def _name(name: str) -> str:
+    """Returns a plain name as code, and any other as escaped text."""
+    return f"`{name}`" if re.fullmatch(r"[\w./-]+", name) else markdown_text(name)
+
+
+def write_message_builder(
+    folder: pathlib.Path, control_tokens: Iterable[str], prompt: PromptTemplate
+) -> None:
+    """Writes `safe_messages.py`, with `prompt` and the spellings of `control_tokens` filled in."""
     spellings = [text for text in control_tokens if text.strip()]  # white space controls nothing
     spellings.sort(key=lambda text: (-len(text), text))  # the longest must match first
     source = (_FILES / "safe_messages.py").read_text("utf-8")
-    source = source.replace("list[str] = []", f"list[str] = {spellings!a}")
+    start, middle, end = source.split(" = []\n", maxsplit=2)  # the two empty constants
+    source = f"{start} = {spellings!a}\n{middle} = {list(prompt.messages)!a}\n{end}"
     (folder / "safe_messages.py").write_text(source, "utf-8")

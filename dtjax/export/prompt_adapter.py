@@ -42,5 +42,5 @@ def write_adapter(
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
     weights = {"prompt_embeddings": tokens}
     safetensors.numpy.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
-    template = defended_template(builder.frame, builder.chat_template, prefix="")
+    template = defended_template(builder, prefix="")
     (folder / "chat_template.jinja").write_text(template, "utf-8")

@@ -161,7 +161,7 @@ def test_the_cards_code_runs_and_its_figures_are_these_tokens(
         dtjax.run_export(tiny, tokens=dtjax.Tokens(np.ones((5, 32))), result=tested.out, **options)
     dtjax.run_export(tiny, tokens=tiny_tokens, result=tested.out, **options)
     card = (tmp_path / "export/README.md").read_text()
-    assert tested.verdict in card
+    assert tested.verdict in card.replace("\\", "")  # which escapes its markup
     monkeypatch.chdir(tmp_path / "export")
     monkeypatch.syspath_prepend(".")
     capsys.readouterr()
