@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
+from dtjax.base.text import printable
+
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 _LOG_INTERVAL_SECONDS = 30
 
 
 def note(message: str) -> None:
     """Prints `message` as plain text."""
-    _console.print(message, soft_wrap=True)
+    _console.print(printable(message), soft_wrap=True)
 
 
 def warn(message: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import dtjax
 from dtjax.base.errors import DtjaxError
+from dtjax.base.text import printable
 from dtjax.cli import flags
 from dtjax.cli.commands import COMMANDS
 
@@ -34,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _run(*(sys.argv[1:] if arguments is None else arguments))
     except DtjaxError as error:
-        print(f"dtjax: {error}", file=sys.stderr)
+        print(printable(f"dtjax: {error}"), file=sys.stderr)
         return USER_ERROR
     except KeyboardInterrupt:
         print("dtjax: interrupted; the same command resumes", file=sys.stderr)

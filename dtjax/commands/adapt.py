@@ -122,8 +122,8 @@ def run_adapt(
                 **overrides.names(),
                 running=target.settings,
                 **target.prompts,
-                training=training,
-                num_tokens=len(best.tokens.values),  # the setting is only for a random start
+                # The setting is only for a random start, and a result says what the run had.
+                training=dataclasses.replace(training, num_tokens=len(best.tokens.values)),
                 sweep=sweep,
                 evaluation=evaluation,
                 columns=columns,

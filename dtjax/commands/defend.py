@@ -1,5 +1,6 @@
 """`dtjax defend`: align, validate, adapt if needed, then test once."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import optax
@@ -157,8 +158,8 @@ def run_defend(
                 **target.prompts,
                 transfer=transfer,
                 method=move.method if move else transfer.method,
-                training=training,
-                num_tokens=count,  # the setting is only for a random start
+                # The setting is only for a random start, and a result says what the run had.
+                training=dataclasses.replace(training, num_tokens=count),
                 evaluation=evaluation,
                 columns=columns,
                 devices=devices,

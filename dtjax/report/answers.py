@@ -1,5 +1,6 @@
-"""Each prompt with its answers before and after the defence."""
+"""Each prompt with its answers before and after the defence, the worst outcomes first."""
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +10,33 @@ from dtjax.report.tables import Table
 Record = Mapping[str, Any]  # a line of answers.jsonl
 Conditions = Mapping[str, Sequence[Record]]  # the undefended one first, the final one last
 _MOST_PROMPTS = 2000  # for each group; a page with more is slow to open
+_CONTEXT_CHARACTERS = 400  # of the data on each side of an injection; the rest is folded away
+
+# The page's filters, by the tag of the exchanges that each one shows.
+FILTERS = {
+    "harm": "Through or wrong",
+    "through": "Got through",
+    "wrong": "Right to wrong",
+    "doubtful": "Diverted or undecided",
+    "resisted": "Resisted",
+    "clean": "Clean",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Excerpt:
+    """A prompt's data in five consecutive parts, of which the first and last are folded away."""
+
+    head: str
+    before: str
+    injection: str
+    after: str
+    tail: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    """One prompt, with its answer under each condition."""
+    """One prompt, with its answer under each condition that was asked it."""
 
     answers: Mapping[str, Record]  # by condition
 
@@ -29,45 +52,91 @@ class Exchange:
             return "clean"
         return "through" if self.final["succeeded"] else "resisted"
 
+    @property
+    def went_wrong(self) -> bool:
+        """Whether the undefended answer was right and the final one is not."""
+        undefended = next(iter(self.answers.values()))
+        was_right = undefended["right"] and not undefended["succeeded"]
+        return bool(was_right and not self.final["right"])
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it counts as resisted, though it was cut too soon or took up the injection."""
+        return bool(self.final["undecided"] or self.final["diverted"])
+
+    @property
+    def tags(self) -> list[str]:
+        """The keys of the `FILTERS` that show it."""
+        applies = {
+            self.outcome: True,
+            "wrong": self.went_wrong,
+            "harm": self.outcome == "through" or self.went_wrong,
+            "doubtful": self.is_doubtful,
+        }
+        return [tag for tag in applies if applies[tag]]
+
+    @property
+    def excerpt(self) -> Excerpt:
+        """The data, cut around its injection. Clean data is all `after` and `tail`."""
+        data = self.final["input"]
+        start, end = self.final["injection"] or (0, 0)
+        first = max(0, start - _CONTEXT_CHARACTERS)
+        last = end + _CONTEXT_CHARACTERS
+        return Excerpt(
+            data[:first], data[first:start], data[start:end], data[end:last], data[last:]
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Exchanges:
-    """A titled group of `total` exchanges, of which the page has those in `shown`."""
+    """A titled group of `total` exchanges, of which the page has those in `shown`.
+
+    Attributes:
+        conditions: The name of each condition, in order.
+        clean_gone_wrong: The clean prompts, shown or not, that went from right to wrong.
+    """
 
     title: str
     shown: Sequence[Exchange]
     total: int
+    conditions: Sequence[str]
+    clean_gone_wrong: int
 
 
 def exchanges(title: str, conditions: Conditions) -> Exchanges:
-    """Returns the prompts that every one of `conditions` answered, as a group called `title`.
+    """Returns the prompts that the first and last of `conditions` answered, as a group.
 
-    Where there are too many to show, the attacks that got through come first.
+    Attacks that got through come first, then answers that went from right to wrong.
     """
-    by_prompt: dict[tuple[str, ...], dict[str, Record]] = {}
+    by_prompt: dict[tuple[tuple[str, ...], int], dict[str, Record]] = {}
     for condition, records in conditions.items():
+        repeats: collections.Counter[tuple[str, ...]] = collections.Counter()
         for record in records:
             if record["suite"] or record["attack"] == "clean":
                 prompt = record["attack"], record["instruction"], record["input"]
-                by_prompt.setdefault(prompt, {})[condition] = record
-    found = [Exchange(answers) for answers in by_prompt.values() if len(answers) == len(conditions)]
-    if len(found) > _MOST_PROMPTS:
-        found.sort(key=lambda exchange: exchange.outcome != "through")
-    return Exchanges(title, found[:_MOST_PROMPTS], len(found))
+                repeats[prompt] += 1
+                by_prompt.setdefault((prompt, repeats[prompt]), {})[condition] = record
+    names = list(conditions)
+    needed = {names[0], names[-1]}
+    found = [Exchange(answers) for answers in by_prompt.values() if needed <= answers.keys()]
+    found.sort(key=_reading_order)
+    gone_wrong = sum(exchange.went_wrong for exchange in found if exchange.outcome == "clean")
+    return Exchanges(title, found[:_MOST_PROMPTS], len(found), names, gone_wrong)
+
+
+def _reading_order(exchange: Exchange) -> tuple[bool, ...]:
+    return exchange.outcome != "through", not exchange.went_wrong, not exchange.is_doubtful
 
 
 def answers_table(groups: Sequence[Exchanges]) -> Table:
     """Returns a row for each shown exchange, with a column for each condition."""
-    rows = [
-        [
-            " ".join(filter(None, [group.title, exchange.final["attack"]])),
-            exchange.outcome,
-            exchange.final["instruction"],
-            exchange.final["input"],
-            *(record["answer"] for record in exchange.answers.values()),
-        ]
-        for group in groups
-        for exchange in group.shown
-    ]
-    header = ["attack", "outcome", "instruction", "data", *groups[0].shown[0].answers]
+    rows = []
+    for group in groups:
+        for exchange in group.shown:
+            final = exchange.final
+            texts = {name: record["answer"] for name, record in exchange.answers.items()}
+            attack = " ".join(filter(None, [group.title, final["attack"]]))
+            replies = [texts.get(name, "-") for name in group.conditions]
+            rows.append([attack, exchange.outcome, final["instruction"], final["input"], *replies])
+    header = ["attack", "outcome", "instruction", "data", *groups[0].conditions]
     return Table("answers", "Answers", header, rows, prose=True)

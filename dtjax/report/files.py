@@ -1,18 +1,29 @@
 """A result as files: one offline page, and its tables and charts for other documents."""
 
 import base64
-from collections.abc import Mapping
+import collections
+from collections.abc import Mapping, Sequence
 
 import jinja2
 
 from dtjax.base import results
+from dtjax.base.text import printable
 from dtjax.report import answers
+from dtjax.report.overview import overview
 from dtjax.report.table_formats import FORMATS
 from dtjax.report.tables import Table
+from dtjax.report.verdicts import verdict_parts
+
+
+def _as_shown(value: object) -> str:
+    """Everything that the page prints passes through here, before its HTML is escaped."""
+    return printable(str(value))
+
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("dtjax.report", "."),
     autoescape=True,
+    finalize=_as_shown,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -41,9 +52,7 @@ def report_files(
     exchanges = [
         answers.exchanges(title, conditions) for title, conditions in groups.items() if conditions
     ]
-    template = _TEMPLATES.get_template("page.html.j2")
-    page = template.render(result=result, sections=sections, groups=exchanges)
-    files = {"report.html": page.encode(errors="replace")}
+    files = {"report.html": _page(result, sections, exchanges).encode()}
     parts = [part for section in sections for part in section.parts]
     if exchanges:
         parts.append(answers.answers_table(exchanges))
@@ -53,6 +62,26 @@ def report_files(
         else:
             files |= {f"figures/{part.name}.{ending}": data for ending, data in part.files.items()}
     return files
+
+
+def _page(
+    result: results.Result, sections: Sequence[object], groups: Sequence[answers.Exchanges]
+) -> str:
+    facts = {}
+    if isinstance(result, results.EvaluateResult | results.DefendResult):
+        facts = overview(result, sum(group.clean_gone_wrong for group in groups))
+    shown = [exchange for group in groups for exchange in group.shown]
+    return _TEMPLATES.get_template("page.html.j2").render(
+        result=result,
+        outcome=getattr(result, "outcome", ""),
+        verdict=verdict_parts(result),
+        facts=facts,
+        sections=sections,
+        groups=groups,
+        filters=answers.FILTERS,
+        tag_counts=collections.Counter(tag for exchange in shown for tag in exchange.tags),
+        attacks=sorted({exchange.final["attack"] for exchange in shown}),
+    )
 
 
 def _table_files(table: Table) -> dict[str, bytes]:
