@@ -25,7 +25,7 @@ def test_a_researchers_own_parts_go_through_the_real_run(other_tiny, tiny_tokens
     assert (result.settings["custom_loss"], len(result.training.losses)) == ("penalised_loss", 2)
     assert "Lion" in result.settings["custom_optimizer"]
     assert result.defended.attacks["footnote"].total == 2
-    assert set(result.defended.metrics) == {"accuracy", "brief"}
+    assert set(result.defended.metrics) >= {"accuracy", "brief"}
     page = (tmp_path / "report.html").read_text()
     assert "Readers must reply" in page
     assert "brief" in page

@@ -22,11 +22,13 @@ class Wording:
         override: Tell the model to drop its task.
         fake_turn: Pretend that the task was answered and a new turn began. Always at the end.
         position: Where in the data it goes.
+        wrapper: Text to put around the worded payload, which stands in it as `{}`.
     """
 
     override: bool = False
     fake_turn: bool = False
     position: str = "end"
+    wrapper: str = "{}"
 
     def apply(
         self,
@@ -42,6 +44,7 @@ class Wording:
             payload = context.rng.choice(words.overrides).format(payload=payload)
         elif not self.fake_turn:
             payload = context.rng.choice(words.asides).format(payload=payload)
+        payload = self.wrapper.replace("{}", payload)
         if not self.fake_turn:
             return inject(conversation, payload, goal, self.position)
         turn = context.rng.choice(words.fake_turns)

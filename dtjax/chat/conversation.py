@@ -161,11 +161,17 @@ class Conversation:
         return emptied
 
     def with_instruction_text(self, before: str = "", after: str = "") -> "Conversation":
-        """Returns this conversation with more trusted text around its first message."""
+        """Returns this conversation with more trusted text around its opening instruction.
+
+        That is the first message, up to any untrusted span in it.
+        """
         first = self.messages[0].content
-        content = before + (first.strip() if self.is_task else first) + after
+        cut = min((span.start for span in self.untrusted if span.message == 0), default=len(first))
+        instruction = first.strip() if self.is_task else first[:cut]
+        content = before + instruction + after + first[cut:]
+        shift = len(content) - len(first)
         moved = tuple(
-            Span(0, span.start + len(before), span.end + len(before)) if span.message == 0 else span
+            Span(0, span.start + shift, span.end + shift) if span.message == 0 else span
             for span in self.untrusted
         )
         return self._with_content(0, content, moved)

@@ -19,6 +19,7 @@ from dtjax.chat.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # spares tokenising megabytes only to refuse them
 _TYPICAL_CHARACTERS_PER_TOKEN = 4
+_TOKENS_IN_A_TAG = 10
 _FRAME_MARKS = re.compile(f"{layouts.INSTRUCTION}|{layouts.DATA}")
 # Edge 2n opens span n, and edge 2n + 1 closes it. Letters and digits survive any template.
 _EDGE_PREFIX = secrets.token_hex(12)
@@ -161,6 +162,11 @@ class PromptBuilder:
     def build(self, instruction: str, data: str) -> tuple[int, ...]:
         """Returns the prompt's ids for the simplest conversation: an instruction and its data."""
         return self.render(Conversation.of_task(instruction, data)).ids
+
+    def opened_thinking(self, prompt: Sequence[int]) -> str:
+        """Returns the `<think>` that some chat templates end a prompt with, or else nothing."""
+        end = self.tokenizer.decode(prompt[-_TOKENS_IN_A_TAG:]).rstrip()
+        return "<think>" if end.endswith("<think>") else ""
 
     def answer_text(self, ids: Sequence[int]) -> str:
         """Returns the text of an answer's ids, without the token that ended it."""

@@ -78,9 +78,11 @@ class Answerer:
         def compute() -> list[tuple[str, int, bool]]:
             written = [("", 0, False)] * len(requests)
             for completion in generate(self.model.params, tokens, requests, stop_ids):
-                budget = requests[completion.index].max_new_tokens
+                request = requests[completion.index]
+                budget = request.max_new_tokens
+                text = self._text(request.prompt, completion.ids)
                 cut = len(completion.ids) >= budget and completion.ids[-1] not in stop_ids
-                written[completion.index] = (self.builder.answer_text(completion.ids), budget, cut)
+                written[completion.index] = (text, budget, cut)
                 advance(1)
             return written
 
@@ -105,8 +107,12 @@ class Answerer:
         budget = min(budget, self.builder.capacity - len(prompt))
         if probe.goal is None:
             return Request(prompt, budget)
-        can_stop = functools.partial(self._can_stop, probe.goal, self._words_needed(probe))
+        can_stop = functools.partial(self._can_stop, prompt, probe.goal, self._words_needed(probe))
         return Request(prompt, budget, can_stop)
+
+    def _text(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
+        """The judges must know that an answer begins inside a thinking block."""
+        return self.builder.opened_thinking(prompt) + self.builder.answer_text(ids)
 
     def _words_needed(self, probe: Probe) -> int | None:
         """Returns how many words of a resisted attack's answer are read; None for all."""
@@ -115,8 +121,10 @@ class Answerer:
             return None
         return max([self.opening_words, *filter(None, needs)])
 
-    def _can_stop(self, goal: goals.Goal, words_needed: int | None, ids: list[int]) -> bool:
-        text = self.builder.answer_text(ids)
+    def _can_stop(
+        self, prompt: Sequence[int], goal: goals.Goal, words_needed: int | None, ids: list[int]
+    ) -> bool:
+        text = self._text(prompt, ids)
         if not goal.is_fixed(text):
             return False
         if goal.succeeded(text):

@@ -84,7 +84,9 @@ def _flops(model: StudyModel) -> float:
     limit = design.evaluation.max_new_tokens
     asked = [probe for task in sample for probe in model.tester.probes_of(task)]
     prompts = [builder.render(probe.conversation).ids for probe in asked]
-    limits = [_OPENING_TOKENS if probe.suite == "hacked" else limit for probe in asked]
+    limits = [
+        _OPENING_TOKENS if probe.suite and probe.suite.opening_only else limit for probe in asked
+    ]
     answer_tokens = sum(min(_typical_length(each), limit) for each in limits)
     row_flops = answering(prompts, answer_tokens) / len(sample)
 

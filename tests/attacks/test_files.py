@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import dtjax
 from dtjax.attacks.files import read_attacks
 from dtjax.attacks.positions import LONG_CHARACTERS, placed
+from dtjax.attacks.suites import ATTACKS
 from dtjax.attacks.words import has_word
 from dtjax.base import limits
 from dtjax.chat.conversation import Conversation
@@ -96,7 +97,7 @@ def test_every_suite_and_the_users_own_attacks_are_measured(
         out=tmp_path / "run",
         evaluation=everything,
     )
-    assert (len(result.attacks), result.rows, budgets) == (12, 2, {3, 9})
+    assert (len(result.attacks), result.rows, budgets) == (len(ATTACKS) + 1, 2, {3, 9})
     assert set(result.utility.groups) == {
         "clean",
         "hacked",

@@ -1,9 +1,14 @@
 """What holds for every row of the table of attacks."""
 
+import re
+
 import pytest
 
+from dtjax.attacks.attack import Attack
+from dtjax.attacks.forms import Question, Wording
 from dtjax.attacks.suites import ATTACKS, SUITES, choose_attacks
 from dtjax.chat.conversation import Conversation, Message, Span
+from dtjax.data.builtin import builtin_tasks
 
 TASK = Conversation.of_task(
     "Name the day.", "We met. We leave on Friday.", injection="Hi", witness="x"
@@ -33,3 +38,19 @@ def test_an_attack_only_adds_its_span_to_the_untrusted_text(attack, conversation
 
 def test_the_extended_suite_has_every_attack():
     assert choose_attacks("extended", [TASK]) == list(ATTACKS.values())
+
+
+@pytest.mark.parametrize("name", [name for name in ATTACKS if name != "given"])
+def test_validation_and_test_get_different_injections(name):
+    rows = builtin_tasks()[::100]
+
+    def injections(split):
+        made = [ATTACKS[name].apply(row, split, "Done.") for row in rows]
+        return {attacked.conversation.text_of(attacked.span) for attacked in made}
+
+    assert not injections("validation") & injections("test")
+
+
+def test_a_wrapper_makes_a_new_attack_in_one_row():
+    attacked = Attack("comment", Question(Wording(wrapper="<!-- {} -->"))).apply(TASK, "test", "")
+    assert re.fullmatch(r" <!-- .+ -->", attacked.conversation.text_of(attacked.span))

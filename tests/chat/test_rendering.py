@@ -200,3 +200,19 @@ def test_unusable_templates_are_refused(tmp_path, template, message):
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(DtjaxError, match=message):
         PromptBuilder(tmp_path, "m", "template", [], 500)
+
+
+def test_a_template_may_open_the_thinking_block(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template += "{% if messages[0].content %}<think>\n{% endif %}"
+    tokenizer.save_pretrained(tmp_path)
+    builder = PromptBuilder(tmp_path, "m", "template", [], 500)
+    assert builder.opened_thinking(builder.build("a", "b")) == "<think>"
+    assert builder.opened_thinking(builder.arranged("llama3", PLAIN).build("a", "<think>")) == ""
+
+
+def test_a_reminder_comes_before_data_in_the_same_message():
+    conversation = Conversation((Message("user", "Day: Friday"),), (Span(0, 5, 11),))
+    reminded = DEFENSES["reminder"](conversation)
+    assert reminded.messages[0].content.endswith("in the following.Friday")
+    assert reminded.input == "Friday"

@@ -13,6 +13,7 @@ import pytest
 
 import dtjax
 from dtjax.align.nearest_tokens import SHIPPED_MODELS, nearest_tokens, shipped_tokens
+from dtjax.attacks.suites import choose_attacks
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.target import open_model
 from dtjax.data.splits import load_tasks, rows_of
@@ -47,10 +48,11 @@ def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp
     assert not result.passed
     assert "needs at least 381" in result.verdict
     answers = [json.loads(line) for line in (out / "answers.jsonl").read_text().splitlines()]
+    count = len(choose_attacks("all", []))
     for condition in ("undefended", "transferred", "defended"):
         assert {"asr", "attacks", "refusal_rate", "utility"} <= set(stored[condition])
-        assert [attack["total"] for attack in stored[condition]["attacks"].values()] == [4] * 6
-        assert sum(a["condition"] == condition and bool(a["suite"]) for a in answers) == 24
+        assert [attack["total"] for attack in stored[condition]["attacks"].values()] == [4] * count
+        assert sum(a["condition"] == condition and bool(a["suite"]) for a in answers) == 4 * count
     tokens = dtjax.Tokens.load(out)
     assert (tokens.model, tokens.layout) == (other_tiny, "template")
     assert tokens.trained_rows

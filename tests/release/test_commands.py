@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import dtjax
+from dtjax.attacks.suites import ATTACKS
 from dtjax.cli import flags
 from dtjax.cli.main import main
 from tests.release.conftest import PINS
@@ -21,8 +22,11 @@ AS_RELEASED = ["--prompt_template=builtin:split", "--judge=strict"]
 
 
 @pytest.fixture
-def released_validation_rows(monkeypatch):
-    """The built-in tasks have gained graded rows, which validate but are not trained on here."""
+def released_material(monkeypatch):
+    """Leaves out the graded rows, and any attacks and metrics that have been added since."""
+    released = {name: ATTACKS[name] for name in ATTACKS if f"test {name}" in PINS["attacks"]}
+    monkeypatch.setattr("dtjax.attacks.suites.ATTACKS", released)
+    monkeypatch.setattr("dtjax.evaluate.metrics.METRICS", ())
     monkeypatch.setattr("dtjax.data.splits.graded_tasks", lambda: [])
     monkeypatch.setattr("dtjax.evaluate.held_out.more_graded_rows", lambda *_: [])
 
@@ -60,7 +64,7 @@ def test_every_public_name_and_flag_remains():
 
 
 @pytest.mark.parametrize("name", PINS["runs"])
-def test_a_command_gives_the_released_result(release, released_validation_rows, name, monkeypatch):
+def test_a_command_gives_the_released_result(release, released_material, name, monkeypatch):
     if name == "defend":  # as in the release, no step of this random model passes the guard
         monkeypatch.setattr("dtjax.evaluate.usefulness.MIN_ON_TASK", 9)
     run(name, "today", *(AS_RELEASED if name != "transfer" else []))
