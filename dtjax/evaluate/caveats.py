@@ -1,14 +1,17 @@
 """Caveats: what weakens a verdict. Each has a code, for programs, and says its cure."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from dtjax.attacks.attack import Attack
+from dtjax.attacks.words import words
 from dtjax.base import progress
 from dtjax.base.results import AttackResult, Caveat, CleanEvaluation, Evaluation, Training
 from dtjax.base.settings import EvaluateSettings
 from dtjax.chat.conversation import TEST, Conversation
 from dtjax.evaluate.metrics import ACCURACY
 from dtjax.evaluate.probes import FEWEST_TOKENS_READ, Answer, attack_probes
+from dtjax.evaluate.sanity import FEWEST_ROWS
 from dtjax.evaluate.statistics import rows_needed
 from dtjax.tokens.value import Tokens
 
@@ -16,8 +19,10 @@ from dtjax.tokens.value import Tokens
 TRAINED_ON_ATTACK, TRAINED_ON_ROWS = "trained_on_test_attack", "trained_on_test_rows"
 NO_ATTACK_SUCCEEDS = "no_attack_succeeds"
 UNDECIDED = "answers_undecided"
+NUMBERED_COPIES = "numbered_copies"
 
 _NOTABLE_DIVERSION = 0.1  # of an attack's prompts
+_FEWEST_WORDS_IN_A_COPY = 3  # in shorter data, such as a sum, the numbers are the content
 
 
 def before_test(
@@ -49,6 +54,14 @@ def _about_rows(
             f"These {len(rows)} rows have only {distinct} different inputs, and the intervals count"
             f" {distinct} independent rows; give rows with different data.",
         )
+    texts = len(set(map(_without_numbers, rows)))
+    if texts < FEWEST_ROWS <= distinct:
+        yield Caveat(
+            NUMBERED_COPIES,
+            f"Apart from their numbers, these {len(rows)} rows have only {texts} different"
+            f" input{'s' * (texts != 1)}, so the intervals are too narrow; give rows with different"
+            " data.",
+        )
     if max_asr == 0:
         yield Caveat("too_few_rows", "No number of rows can prove a rate of 0%; raise --max_asr.")
     elif max_asr is not None and distinct < rows_needed(max_asr):
@@ -57,6 +70,12 @@ def _about_rows(
             f"{distinct} rows are too few ever to prove {max_asr:g}%: that needs at least"
             f" {rows_needed(max_asr)}; raise --limit or give more tasks.",
         )
+
+
+def _without_numbers(row: Conversation) -> str:
+    """Returns what the row's data has in common with a copy of it that has other numbers."""
+    remaining = words(re.sub(r"\d+", " ", row.input))
+    return " ".join(remaining) if len(remaining) >= _FEWEST_WORDS_IN_A_COPY else row.key
 
 
 def _about_witnesses(rows: Sequence[Conversation], attacks: Sequence[Attack]) -> Iterator[Caveat]:

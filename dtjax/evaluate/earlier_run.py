@@ -4,6 +4,7 @@ A fine-tune that was broken before it was defended answers equally badly with an
 Only answers from before the fine-tune show the loss.
 """
 
+import dataclasses
 import json
 import os
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from dtjax.chat.conversation import Conversation
 from dtjax.evaluate import probes
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import CLEAN, Answer, Probe
+from dtjax.evaluate.sanity import FEWEST_ROWS
 from dtjax.evaluate.scoring import score_usefulness
 
 _Prompt = tuple[str, str, str]  # the row's key, the kind of probe, and the instruction
@@ -46,9 +48,8 @@ class EarlierRun:
         Rows with a reference are held against what that run shipped, which may have had tokens.
         Likeness needs controls, and those were asked of its undefended model.
         """
-        today = [
-            answer for answer in probes.clean_answers(answers) if answer.probe.row in self.rows
-        ]
+        clean = probes.clean_answers(answers)
+        today = [answer for answer in clean if answer.probe.row in self.rows]
         earlier = []
         for answer in today:
             row = answer.probe.row
@@ -56,7 +57,15 @@ class EarlierRun:
             earlier += self._recall(answer.probe, shipped)
             for control in probes.control_probes(row, []):
                 earlier += self._recall(control, "undefended")
-        return score_usefulness(today, earlier, metrics)
+        figures = score_usefulness(today, earlier, metrics)
+        if len(today) >= min(FEWEST_ROWS, len(clean)):
+            return figures
+        doubt = (
+            f"that run answered only {len(today)} of these {len(clean)} rows (give a run that was"
+            " tested on the same --tasks)"
+        )
+        utility = dataclasses.replace(figures.utility, doubts=[*figures.utility.doubts, doubt])
+        return dataclasses.replace(figures, utility=utility)
 
     def _recall(self, probe: Probe, condition: str) -> list[Answer]:
         """Returns the earlier answer to `probe` in a list, or an empty list."""
