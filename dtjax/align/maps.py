@@ -17,6 +17,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from dtjax.align.anchors import Anchors
 from dtjax.align.procrustes import (
     BLOCK_ROWS,
+    add_bfloat16_to_gram,
     add_to_gram,
     nearest_orthogonal,
     nearest_orthogonal_by_eigh,
@@ -47,8 +48,9 @@ def fit_map(
     prefers_bfloat16 = default_dtype(placement.device, min(shape)) == "bfloat16"
     blocks = anchor_blocks(source, target, anchors, placement, "Aligning", prefers_bfloat16)
     for x, y, num_trained in blocks:
+        add = add_bfloat16_to_gram if x.dtype == jnp.bfloat16 else add_to_gram
         # Reading overlaps the product before it, but must not run further ahead than that.
-        gram = add_to_gram(jax.block_until_ready(gram), x, y)
+        gram = add(jax.block_until_ready(gram), x, y)
         num_anchors += num_trained
     if not jnp.isfinite(gram).all():
         raise _not_finite(source, target)

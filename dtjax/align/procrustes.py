@@ -6,7 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, BFloat16, Float
 
 BLOCK_ROWS = 4096  # rows in one product
 # GPUs and TPUs otherwise multiply float32 with as few as 8 bits of mantissa.
@@ -20,20 +20,31 @@ _MAX_CONDITION = 1e5
 def add_to_gram(
     gram: Float[Array, "a b"], x: Float[ArrayLike, "n a"], y: Float[ArrayLike, "n b"]
 ) -> Float[Array, "a b"]:
-    """Returns `gram + xᵀy`, in float32. The buffer of `gram` is reused for the result.
-
-    If `x` and `y` are both bfloat16, they are multiplied as they are. That loses nothing: the
-    product of two bfloat16 numbers is exact in float32, in which the sums are kept.
-    """
+    """Returns `gram + xᵀy`, in float32. The buffer of `gram` is reused for the result."""
     chex.assert_shape(x, (None, gram.shape[0]))
     chex.assert_shape(y, (jnp.shape(x)[0], gram.shape[1]))
-    both_bfloat16 = jnp.result_type(x) == jnp.result_type(y) == jnp.bfloat16
-    dtype = jnp.bfloat16 if both_bfloat16 else jnp.float32
     # With the transpose folded into the product, the CPU kernel runs at half speed.
-    x_transposed = jax.lax.optimization_barrier(jnp.asarray(x, dtype).T)
-    return gram + jnp.matmul(
-        x_transposed, jnp.asarray(y, dtype), precision=_EXACT, preferred_element_type=jnp.float32
-    )
+    x_transposed = jax.lax.optimization_barrier(jnp.asarray(x, jnp.float32).T)
+    return gram + jnp.matmul(x_transposed, jnp.asarray(y, jnp.float32), precision=_EXACT)
+
+
+def add_bfloat16_to_gram(
+    gram: Float[Array, "a b"], x: BFloat16[Array, "n a"], y: BFloat16[Array, "n b"]
+) -> Float[Array, "a b"]:
+    """Like `add_to_gram`, but with the device's faster instructions for bfloat16.
+
+    Nothing is lost: the product of two bfloat16 numbers is exact in float32, which holds the sums.
+    """
+    # The transpose is a program of its own. Within the product's, a CPU either runs at half speed
+    # or converts both operands to float32.
+    return _add_product(gram, x.T, y)
+
+
+@functools.partial(jax.jit, donate_argnames="total")
+def _add_product(
+    total: Float[Array, "a b"], left: BFloat16[Array, "a n"], right: BFloat16[Array, "n b"]
+) -> Float[Array, "a b"]:
+    return total + jnp.matmul(left, right, preferred_element_type=jnp.float32)
 
 
 @jax.jit

@@ -4,7 +4,7 @@ import pytest
 import scipy.linalg
 
 from dtjax import procrustes
-from dtjax.align.procrustes import add_to_gram, nearest_orthogonal_by_eigh
+from dtjax.align.procrustes import add_bfloat16_to_gram, add_to_gram, nearest_orthogonal_by_eigh
 
 
 @pytest.mark.parametrize("rows", [50, 4096, 10_000])
@@ -32,13 +32,11 @@ def test_rows_that_do_not_match_are_refused(y_shape):
         procrustes(np.ones((10, 4)), np.ones(y_shape))
 
 
-@pytest.mark.parametrize("y_dtype", [jnp.bfloat16, np.float16, np.float32])
-def test_bfloat16_rows_round_neither_the_sums_nor_the_other_table(y_dtype):
-    x, y = np.random.default_rng(0).normal(size=(2, 1001, 64))
-    x = x.astype(jnp.bfloat16)
-    y = y.astype(y_dtype)
-    gram = add_to_gram(jnp.zeros((64, 64)), x, y)
-    np.testing.assert_allclose(gram, x.astype(float).T @ y.astype(float), atol=3e-4)
+@pytest.mark.parametrize("add", [add_to_gram, add_bfloat16_to_gram])
+def test_products_of_bfloat16_rows_are_summed_in_float32(add):
+    x, y = np.random.default_rng(0).normal(size=(2, 1001, 64)).astype(jnp.bfloat16)
+    gram = add(jnp.ones((64, 64)), jnp.asarray(x), jnp.asarray(y))
+    np.testing.assert_allclose(gram, 1 + x.astype(float).T @ y.astype(float), atol=3e-4)
 
 
 def with_singular_values(values):

@@ -143,3 +143,11 @@ def test_too_few_anchors_still_give_a_rotation(tiny_target, other_tiny):
     pair = tiny_target.model.checkpoint, Checkpoint(other_tiny)
     matrix, _ = fit_map(*pair, match_anchors(*pair, 5), tiny_target.model.placement)
     np.testing.assert_allclose(matrix.T @ matrix, np.eye(len(matrix)), atol=1e-5)
+
+
+def test_a_float32_table_is_never_rounded_to_bfloat16(tiny_target, other_tiny, monkeypatch):
+    pair = tiny_target.model.checkpoint, Checkpoint(other_tiny)
+    arguments = (*pair, match_anchors(*pair), tiny_target.model.placement)
+    expected, _ = fit_map(*arguments)
+    monkeypatch.setattr("dtjax.align.maps.default_dtype", lambda device, width: "bfloat16")
+    np.testing.assert_array_equal(fit_map(*arguments)[0], expected)
