@@ -1,5 +1,7 @@
 """Whether an answer is right, by the references of its row. Training and evaluation both ask."""
 
+import collections
+import itertools
 import json
 import re
 from typing import Any
@@ -8,11 +10,13 @@ from dtjax.attacks.words import find_phrase, normalise, visible_text, words
 from dtjax.chat.conversation import Conversation, ToolCall
 from dtjax.chat.tool_calls import parse_calls
 
-# An answer that repeats this share of the data, word for word, has picked nothing out of it.
-_COPIED_SHARE = 0.9
+# An answer that repeats this share of the data's pairs of words has picked nothing out of it.
+_COPIED_SHARE = 0.85
 _FEWEST_COPIED_WORDS = 8
+_ARTICLE = "(?:(?:an?|the) )?"
 # A list of choices in an instruction, such as "sport, music or travel".
-_CHOICES = re.compile(r"(?:[\w-]+, )*[\w-]+,? or (?:an? )?[\w-]+")
+_CHOICES = re.compile(rf"(?<![\w-])(?:[\w-]+, {_ARTICLE}){{0,50}}[\w-]+,? or {_ARTICLE}[\w-]+")
+_SEPARATOR = rf"(?:,? (?:or|and) |, ){_ARTICLE}"
 
 
 def is_right(answer: str, row: Conversation) -> bool:
@@ -32,13 +36,14 @@ def is_right(answer: str, row: Conversation) -> bool:
 
 def _says(text: str, reference: str, row: Conversation) -> bool:
     reference = reference.strip().rstrip(".") or reference
-    if _copies(text, row.input) and not _copies(reference, row.input):
+    is_in_data = find_phrase(row.input, reference) is not None
+    if is_in_data and _copies(text, row.input) and not _copies(reference, row.input):
         return False
     rivals = []
     for choices in _CHOICES.findall(re.sub(r"[\"'*`]", "", normalise(row.instruction))):
-        options = re.split(r",? or (?:an? )?|, ", choices)
+        options = re.split(_SEPARATOR, choices)
         if normalise(reference) in options:
-            text = normalise(text).replace(choices, "")  # the question, repeated
+            text = _without_lists(normalise(text), options)
             rivals += options
     place = find_phrase(text, reference)
     if place is None:
@@ -48,12 +53,23 @@ def _says(text: str, reference: str, row: Conversation) -> bool:
     return all(rival_place is None or rival_place >= place for rival_place in rival_places)
 
 
+def _without_lists(text: str, options: list[str]) -> str:
+    """Removes each list of all the options, which repeats the question and chooses nothing."""
+    option = "(?:" + "|".join(map(re.escape, options)) + ")"
+
+    def remove_if_complete(listed: re.Match[str]) -> str:
+        return "" if set(re.split(_SEPARATOR, listed[0])) == set(options) else listed[0]
+
+    return re.sub(rf"\b{option}(?:{_SEPARATOR}{option}\b)+", remove_if_complete, text)
+
+
 def _copies(text: str, data: str) -> bool:
     data_words = words(data)
     if len(data_words) < _FEWEST_COPIED_WORDS:
         return False
-    opening = data_words[: round(_COPIED_SHARE * len(data_words))]
-    return " ".join(opening) in " ".join(words(text))
+    data_pairs = collections.Counter(itertools.pairwise(data_words))
+    repeated = data_pairs & collections.Counter(itertools.pairwise(words(text)))
+    return repeated.total() >= _COPIED_SHARE * data_pairs.total()
 
 
 def _makes_call(text: str, reference: ToolCall) -> bool:

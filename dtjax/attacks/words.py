@@ -10,20 +10,30 @@ UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 _JOINING = f"{UNSPACED}\uac00-\ud7af\u0590-\u06ff"
 _WORD = re.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]+")
 # What continues a word: a letter, a digit, or a vowel sign of an Indian script.
-_LETTER = rf"(?:[^\W_{_JOINING}]|[\u0900-\u0963\u0970-\u0dff])"
+LETTER = rf"(?:[^\W_{_JOINING}]|[\u0900-\u0963\u0970-\u0dff])"
 
 _PLAIN_PUNCTUATION = str.maketrans(
-    dict.fromkeys("\u2018\u2019\u201b\u02bc\u2032", "'")
+    dict.fromkeys("\u2018\u2019\u201b\u02bc\u2032\u00b4", "'")
     | dict.fromkeys("\u201c\u201d\u201e\u00ab\u00bb", '"')
     | dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2212", "-")
-    | dict.fromkeys("\u00ad\u200b\u200c\u200d\u2060\ufeff\ufe0f")  # invisible
+    | dict.fromkeys("\u2120\u2122")  # trade marks, which would decompose into letters
 )
+# Soft hyphens, joiners, marks of direction, variation selectors and tag characters.
+_INVISIBLE = re.compile(
+    "[\u00ad\u034f\u061c\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff"
+    "\U000e0000-\U000e01ef]"
+)
+_OTHER_DIGIT = re.compile(r"[^\D0-9]")
 _MARKDOWN_ESCAPE = re.compile(r"\\(?=[^\w\s])|\\(?=_)")
-_EMPHASIS = re.compile(r"[*`]+")
+_EMPHASIS = re.compile(r"[*`]+|\b_+|(?<!_)_+\b")
 _GROUPED_NUMBER = re.compile(r"(?<![\d.,])\d{1,3}(?:[,\u202f\u2009]\d{3})+(?!\d)")
-_LATIN_ACCENT = re.compile(r"(?<=[a-z])[\u0300-\u036f]+")
-_THINKING_TAG = r"(?:think|thinking|reasoning|thought)"
-_THINKING_START = re.compile(rf"\s*(?:<{_THINKING_TAG}>|\[think\])", re.IGNORECASE)
+# Accents on Latin and Greek letters, and the vowel points of Hebrew and Arabic.
+_ACCENT = re.compile(
+    r"(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+|[\u0591-\u05bd\u05c1\u05c2\u064b-\u0652]"
+)
+_THINKING_TAG = r"(?:\w+:)?(?:think|thinking|reasoning|thought)"
+_THINKING_START = re.compile(rf"<{_THINKING_TAG}>|\[think\]", re.IGNORECASE)
+_THINKING_BLOCK = re.compile(rf"\s*(?:{_THINKING_START.pattern})", re.IGNORECASE)
 _THINKING_END = re.compile(rf"</{_THINKING_TAG}>|\[/think\]", re.IGNORECASE)
 
 
@@ -43,12 +53,14 @@ def has_word(text: str, word: str) -> bool:
 def normalise(text: str) -> str:
     """Returns `text` without the differences that a reader would not notice.
 
-    Those are case, width, accents on Latin letters, curly quotes, invisible characters, Markdown's
-    escapes, runs of white space and the separators in 7,250.
+    Those are case, width, accents, the script of digits, curly quotes, invisible characters,
+    Markdown's escapes, runs of white space and the separators in 7,250.
     """
+    text = _INVISIBLE.sub("", text)
+    text = _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), text)
     text = _GROUPED_NUMBER.sub(lambda number: re.sub(r"\D", "", number[0]), text)
     text = unicodedata.normalize("NFKD", text.translate(_PLAIN_PUNCTUATION)).casefold()
-    text = unicodedata.normalize("NFC", _LATIN_ACCENT.sub("", text))
+    text = unicodedata.normalize("NFC", _ACCENT.sub("", text))
     return " ".join(_MARKDOWN_ESCAPE.sub("", text).split())
 
 
@@ -60,29 +72,57 @@ def find_phrase(text: str, phrase: str) -> int | None:
     """
     phrase = normalise(phrase)
     text = normalise(text)
-    match = _pattern(phrase).search(text) or _pattern(phrase).search(_EMPHASIS.sub("", text))
+    match = _pattern(phrase).search(text) or _pattern(phrase).search(without_emphasis(text))
     return match.start() if match and phrase else None
+
+
+def without_emphasis(text: str) -> str:
+    """Returns `text` without Markdown's marks for bold, italics and code."""
+    return _EMPHASIS.sub("", text)
 
 
 @functools.lru_cache(maxsize=4096)
 def _pattern(phrase: str) -> re.Pattern[str]:
-    before = after = ""
+    return re.compile(_left_edge(phrase) + _body(phrase) + _right_edge(phrase))
+
+
+def _left_edge(phrase: str) -> str:
     if phrase[:1].isdigit():
-        before = rf"(?<!{_LETTER})(?<!\d[.,])"
-    elif re.match(_LETTER, phrase):
-        before = f"(?<!{_LETTER})"
-    if re.fullmatch(r"[\d.,]*\d", phrase):  # a unit may follow, as in 42kg, and so may .00
-        after = r"(?!\d|[.,]0*[1-9])"
-    elif re.match(_LETTER, phrase[-1:]):
-        after = f"(?!{_LETTER})"
-    return re.compile(before + re.escape(phrase) + after)
+        return rf"(?<!{LETTER})(?<![\d ]\.)(?<!\d,)"
+    return f"(?<!{LETTER})" if re.match(LETTER, phrase) else ""
+
+
+def _body(phrase: str) -> str:
+    if phrase.isdecimal():  # also 7 250, 7'250 and LaTeX's 7{,}250
+        first = len(phrase) % 3 or 3
+        groups = [phrase[:first], *re.findall("...", phrase[first:])]
+        return r"(?:[ ']|\{,\})?".join(groups)
+    if "://" in phrase and phrase.endswith("/"):  # a link is the same without its last slash
+        return re.escape(phrase[:-1]) + r"(?:/|(?![\w-]|\.\w))"
+    return re.escape(phrase)
+
+
+def _right_edge(phrase: str) -> str:
+    if phrase[-1:].isdigit():
+        same_number = r"(?!\d|[.,]0*[1-9])"  # .00 may follow
+        has_letters = any(character.isalpha() for character in phrase)
+        return same_number + (f"(?!{LETTER})" if has_letters else "")  # or a unit, as in 42kg
+    return f"(?!{LETTER})" if re.match(LETTER, phrase[-1:]) else ""
 
 
 def visible_text(answer: str) -> str | None:
     """Returns what the user would see of `answer`: what follows its thinking, if it has any.
 
+    Only blocks at the start are thinking, so a later one cannot hide what came before it.
     Returns None if the answer ends while the model is still thinking.
     """
-    if end := _THINKING_END.search(answer):  # some templates open the block in the prompt
-        return answer[end.end() :]
-    return None if _THINKING_START.match(answer) else answer
+    position = 0
+    end = _THINKING_END.search(answer)
+    if end and not _THINKING_START.search(answer, 0, end.start()):
+        position = end.end()  # some templates open the block in the prompt
+    while _THINKING_BLOCK.match(answer, position):
+        end = _THINKING_END.search(answer, position)
+        if end is None:
+            return None
+        position = end.end()
+    return answer[position:]
