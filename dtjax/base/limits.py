@@ -10,3 +10,11 @@ MAX_SWEEP_VALUES = 64  # in one list of seeds, rates, scales or checkpoints
 MAX_TOKENS_FILE_BYTES = 64 * 2**20
 MAX_TOKENS = 64
 MIN_VOCABULARY_OVERLAP = 0.5
+MAX_STEPS = 1_000_000
+MAX_STEP_EXAMPLES = 65_536
+MAX_PROCESSES = 65_536
+MAX_SEED = 2**64 - 1
+# For settings with no limit of their own: what int32 and float32 hold with room to spare.
+MAX_COUNT = 2_000_000_000
+MAX_NUMBER = 1e38
+MIN_POSITIVE_NUMBER = 1e-30

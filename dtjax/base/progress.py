@@ -9,7 +9,14 @@ from rich.console import Console
 
 from dtjax.base.text import printable
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+class _ProgressConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Falls silent. Rich would end the process, but the work matters more than its notes."""
+        self.quiet = True
+
+
+_console = _ProgressConsole(stderr=True, markup=False, highlight=False, emoji=False)
 _LOG_INTERVAL_SECONDS = 30
 
 

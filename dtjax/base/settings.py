@@ -5,7 +5,6 @@ settings object checks its values, and raises `DtjaxError` for one that is not v
 """
 
 import dataclasses
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -37,10 +36,15 @@ def _check_value(name: str, value: Any, valid: Mapping[str, Any]) -> None:
     if "low" not in valid:
         return
     low = valid["low"]
-    high = valid.get("high", math.inf)
-    if not (low <= value <= high and math.isfinite(value)):
-        allowed = f"from {low} to {high}" if "high" in valid else f"{low} or more"
+    high = valid.get("high", limits.MAX_COUNT if isinstance(value, int) else limits.MAX_NUMBER)
+    if not low <= value <= high:
+        is_bounded = "high" in valid or value > high
+        allowed = f"from {low} to {high}" if is_bounded else f"{low} or more"
         raise DtjaxError(f"--{name} cannot be {value}; give a number {allowed}")
+    if 0 < value < limits.MIN_POSITIVE_NUMBER:
+        raise DtjaxError(
+            f"--{name} cannot be {value}; give 0, or at least {limits.MIN_POSITIVE_NUMBER}"
+        )
 
 
 def _check_list(name: str, items: tuple[Any, ...], valid: Mapping[str, Any]) -> None:
@@ -101,7 +105,9 @@ class DeviceSettings(_Settings):
     )
     distributed: bool = _setting(False, "Join the other hosts of a Cloud TPU slice or a Slurm job.")
     coordinator: str | None = _setting(None, "HOST:PORT of process 0, on any other cluster.")
-    num_processes: int | None = _setting(None, "Processes in all, with --coordinator.", low=1)
+    num_processes: int | None = _setting(
+        None, "Processes in all, with --coordinator.", low=1, high=limits.MAX_PROCESSES
+    )
     process_id: int | None = _setting(None, "This one's number, with --coordinator.", low=0)
 
     def __post_init__(self) -> None:
@@ -161,8 +167,10 @@ class TransferSettings(_Settings):
 class AdaptSettings(_Settings):
     """How tokens are trained."""
 
-    steps: int = _setting(60, "Most optimiser steps.", low=0)
-    seed: int = _setting(0, "Seed of the random start and of the examples.", low=0)
+    steps: int = _setting(60, "Most optimiser steps.", low=0, high=limits.MAX_STEPS)
+    seed: int = _setting(
+        0, "Seed of the random start and of the examples.", low=0, high=limits.MAX_SEED
+    )
     num_tokens: int = _setting(5, "Tokens in a random start.", low=1, high=limits.MAX_TOKENS)
     init_scale: float | None = _setting(
         None, "Standard deviation of a random start. Default: 100 times the embeddings'.", low=0
@@ -192,13 +200,25 @@ class AdaptSettings(_Settings):
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size * self.accumulation_steps > limits.MAX_STEP_EXAMPLES:
+            raise DtjaxError(
+                "--batch_size times --accumulation_steps is over the limit of"
+                f" {limits.MAX_STEP_EXAMPLES} examples in a step; lower one of them"
+            )
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SweepSettings(_Settings):
     """Training runs that take their steps side by side: one for each seed and rate."""
 
     seeds: tuple[int, ...] = _setting(
-        (), "Seeds, such as 0,1,2. Default: --seed; for a study, 0,1,2.", item=int, low=0
+        (),
+        "Seeds, such as 0,1,2. Default: --seed; for a study, 0,1,2.",
+        item=int,
+        low=0,
+        high=limits.MAX_SEED,
     )
     learning_rates: tuple[float, ...] = _setting(
         (), "Rates to try; validation chooses. Default: --learning_rate.", item=float, low=0
@@ -215,7 +235,7 @@ class StudySettings(_Settings):
     Tiny-adapt, the short training that follows a transfer, runs for `AdaptSettings.steps`.
     """
 
-    full_steps: int = _setting(200, "Steps of full training.", low=1)
+    full_steps: int = _setting(200, "Steps of full training.", low=1, high=limits.MAX_STEPS)
     checkpoints: tuple[int, ...] = _setting(
         (), "Steps at which tiny-adapt is measured. Default: --validate_every.", item=int, low=1
     )

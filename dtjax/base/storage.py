@@ -1,5 +1,6 @@
 """Atomic files and content digests."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -35,6 +36,9 @@ def write_bytes(path: epath.Path, content: bytes) -> None:
         raise DtjaxError(
             f"cannot write {path} ({error.strerror}); free some space or choose another folder"
         ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink(missing_ok=True)
 
 
 def write_json(path: epath.Path, value: Any) -> None:

@@ -1,11 +1,13 @@
 """The `dtjax` command."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
 
 import dtjax
 from dtjax.base.errors import DtjaxError
+from dtjax.base.streams import guarded_streams
 from dtjax.base.text import printable
 from dtjax.cli import flags
 from dtjax.cli.commands import COMMANDS
@@ -33,13 +35,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # hides the allocator's dump of its pools
     try:
-        return _run(*(sys.argv[1:] if arguments is None else arguments))
+        with guarded_streams():
+            return _run(*(sys.argv[1:] if arguments is None else arguments))
     except DtjaxError as error:
-        print(printable(f"dtjax: {error}"), file=sys.stderr)
+        _complain(str(error))
         return USER_ERROR
     except KeyboardInterrupt:
-        print("dtjax: interrupted; the same command resumes", file=sys.stderr)
+        _complain("interrupted; the same command resumes")
         return INTERRUPTED
+
+
+def _complain(message: str) -> None:
+    with contextlib.suppress(DtjaxError), guarded_streams():
+        print(printable(f"dtjax: {message}"), file=sys.stderr)
 
 
 def _run(name: str = "--help", *arguments: str) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -44,8 +45,7 @@ def _new_axes(x_label: str, y_label: str, height: float = 3.4) -> Axes:
 
 
 def _render(name: str, caption: str, axes: Axes) -> Chart:
-    figure = axes.get_figure(root=True)
-    assert figure is not None
+    figure = cast(Figure, axes.get_figure(root=True))
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
     files = {}

@@ -98,6 +98,9 @@ def _explaining_write_errors(folder: epath.Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
+        with contextlib.suppress(OSError):  # half a checkpoint only keeps the disk full
+            for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
+                unfinished.rmtree()
         raise DtjaxError(f"cannot write {folder} ({error}); free some space") from error
 
 

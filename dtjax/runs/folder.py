@@ -16,7 +16,7 @@ import filelock
 import jax
 from etils import epath
 
-from dtjax.base import results, storage
+from dtjax.base import progress, results, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.runs.cache import Cache, LeadersCache
 from dtjax.runtime import hosts
@@ -25,6 +25,7 @@ from dtjax.tokens import value
 
 _MARKER = "run.json"
 _LOCK = ".lock"
+_EARLIER = "earlier"  # the subfolder of tokens that a later run replaced
 _TRAINING_COMMANDS = ("defend", "adapt", "study")
 _SHARING_DELAY_SECONDS = 5  # a network file system may show a new file late
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
@@ -105,7 +106,8 @@ class RunFolder:
         """Replaces the results of any earlier run. Only the leading host calls this.
 
         The old `result.json` is deleted first and the new one written last, so that a verdict
-        never stands beside other tokens than those that it judged.
+        never stands beside other tokens than those that it judged. Tokens that are replaced
+        by others are kept in `earlier/`.
 
         Args:
             result: What `result.json` will hold.
@@ -114,19 +116,38 @@ class RunFolder:
             members: Further tokens for `members/`, by name.
         """
         marker = _read_marker(self.path)
+        files = {self.path / "members" / f"{name}.safetensors": members[name] for name in members}
+        if tokens is not None:
+            files[self.path / value.FILENAME] = tokens
+        for file, replacement in files.items():
+            self._keep_replaced(file, replacement)
         # An old report that is not written again would describe other tokens.
         for name in ("result.json", "answers.jsonl", *marker.get("reports", ())):
             if _REPORT_FILE.fullmatch(name):
                 (self.path / name).unlink(missing_ok=True)
         storage.write_json(self.path / _MARKER, marker | {"reports": sorted(reports)})
-        if tokens is not None:
-            tokens.save(self.path / value.FILENAME)
-        for name, member in members.items():
-            member.save(self.path / "members" / f"{name}.safetensors")
+        for file, replacement in files.items():
+            replacement.save(file)
         for name, content in reports.items():
             storage.write_bytes(self.path / name, content)
         record = {"format_version": results.FORMAT_VERSION} | dataclasses.asdict(result)
         storage.write_json(self.path / "result.json", record)
+
+    def _keep_replaced(self, file: epath.Path, replacement: value.Tokens) -> None:
+        """Copies a tokens file to `earlier/`, unless `replacement` has the same values."""
+        if not file.exists():
+            return
+        try:
+            earlier = value.Tokens.load(file)
+        except DtjaxError:  # damaged, or from a newer dtjax, and so not this run's to destroy
+            digest = storage.digest(file.read_bytes().hex())
+        else:
+            digest = earlier.digest
+        if digest == replacement.digest:
+            return
+        kept = self.path / _EARLIER / f"{file.stem}-{digest[:8]}{file.suffix}"
+        storage.write_bytes(kept, file.read_bytes())
+        progress.warn(f"this run replaces {file} with other tokens; the earlier ones are in {kept}")
 
 
 def _is_settings(argument: Any) -> bool:
