@@ -5,7 +5,9 @@ from collections.abc import Mapping
 
 from dtjax.align.anchors import vocabulary
 from dtjax.base import pins, progress, storage
+from dtjax.base.errors import DtjaxError
 from dtjax.chat.templates import PromptTemplate, recorded_template
+from dtjax.checkpoint.kinship import are_kin
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens import published
 from dtjax.tokens.value import Tokens
@@ -25,6 +27,13 @@ _LANDMARKS = {
     published.QWEN_2_5: ("<|im_start|>", 151_644),
     published.FALCON_3: (">>TITLE<<", 0),
 }
+# Known here, so that a model of another width needs no access to these, two of which are gated.
+_PUBLISHED_WIDTHS = {
+    published.LLAMA_3: 4096,
+    published.LLAMA_3_1: 4096,
+    published.QWEN_2_5: 3584,
+    published.FALCON_3: 3072,
+}
 
 
 def nearest_tokens(
@@ -33,32 +42,38 @@ def nearest_tokens(
     count: int | None = None,
     template: PromptTemplate | None = None,
 ) -> Tokens | None:
-    """Returns the shipped or published tokens of the nearest model with the target's vocabulary.
+    """Returns the shipped or published tokens of the nearest model that is kin to the target.
+
+    A shared vocabulary is not enough, since tokens do not survive a move between models that were
+    trained separately.
 
     Args:
         target: The model that needs tokens.
-        source: Among shipped sets, prefer the one for this model. Default: the target.
+        source: Prefer the set for this model, and take the user's word that it is kin.
         count: Among shipped sets, prefer above all one with this many tokens.
         template: The user's prompt. Next, prefer a set that has the instruction in the same role.
 
     Returns:
-        The tokens, not yet moved to the target, or None if no known set shares its vocabulary.
+        The tokens, not yet moved to the target, or None if no known set fits.
     """
     vocab = vocabulary(target)
     if _ordinary_tokens_digest(vocab) == _SMOLLM_VOCABULARY:
-        tokens = _nearest_shipped(source or target, count, template)
-        progress.note(f"Starting from the shipped tokens of {tokens.model}")
-        return tokens
-    if model := _published_relative(target, vocab):
-        progress.note(f"Starting from the published tokens of {model}")
-        return published.read_published(pins.local_path(published.PINNED), [model])
-    progress.note(f"No known tokens share the vocabulary of {target.name}; starting from random")
+        for tokens in _shipped_by_preference(source or target, count, template):
+            if source or _fits(tokens, target):
+                progress.note(f"Starting from the shipped tokens of {tokens.model}")
+                return tokens
+    elif model := _published_relative(target, vocab):
+        has_width = _PUBLISHED_WIDTHS[model] == target.stated_config.width
+        if source or (has_width and _is_kin(model, target)):
+            progress.note(f"Starting from the published tokens of {model}")
+            return published.read_published(pins.local_path(published.PINNED), [model])
+    progress.note(f"No known tokens are for a relative of {target.name}; starting from random")
     return None
 
 
-def _nearest_shipped(
+def _shipped_by_preference(
     checkpoint: Checkpoint, count: int | None, template: PromptTemplate | None
-) -> Tokens:
+) -> list[Tokens]:
     def preference(tokens: Tokens) -> tuple[bool, ...]:
         made_for = recorded_template(tokens.prompt_template)
         return (
@@ -68,7 +83,24 @@ def _nearest_shipped(
             tokens.fingerprint == checkpoint.embedding_fingerprint,
         )
 
-    return max(map(shipped_tokens, SHIPPED_MODELS), key=preference)
+    return sorted(map(shipped_tokens, SHIPPED_MODELS), key=preference, reverse=True)
+
+
+def _fits(tokens: Tokens, target: Checkpoint) -> bool:
+    if tokens.values.shape[1] != target.stated_config.width:
+        return False
+    if tokens.fingerprint == target.embedding_fingerprint:
+        return True
+    return _is_kin(f"{tokens.model}@{tokens.revision}", target)
+
+
+def _is_kin(model: str, target: Checkpoint) -> bool:
+    """Compares the target's table with that of `model`, which a transfer would download anyway."""
+    try:
+        source = Checkpoint(model)
+    except DtjaxError as error:
+        raise DtjaxError(f"the tokens' model {error}, or name a copy with --source") from error
+    return are_kin(source, target)
 
 
 def _published_relative(target: Checkpoint, vocab: Mapping[str, int]) -> str | None:

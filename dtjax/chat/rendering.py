@@ -64,7 +64,9 @@ class PromptBuilder:
 
         try:
             pretrained = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.tokenizer = Tokenizer(pretrained.backend_tokenizer)
+            self.tokenizer = Tokenizer(
+                pretrained.backend_tokenizer, _chat_templates(pretrained), eos_ids
+            )
         except Exception as error:  # transformers and tokenizers raise plain exceptions
             raise DtjaxError(
                 f"cannot load the tokenizer of {model} ({error}); download it again"
@@ -232,6 +234,12 @@ class PromptBuilder:
 
 def _characters(conversation: Conversation) -> int:
     return sum(len(message.content) for message in conversation.messages)
+
+
+def _chat_templates(pretrained: Any) -> list[str]:
+    """A transformers tokenizer has no template, one, or several by name."""
+    stated = pretrained.chat_template or {}
+    return list(stated.values()) if isinstance(stated, dict) else [stated]
 
 
 def _name(conversation: Conversation) -> str:

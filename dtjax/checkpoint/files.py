@@ -3,6 +3,10 @@
 import json
 import os
 import pathlib
+import shutil
+import tempfile
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import huggingface_hub
@@ -45,6 +49,24 @@ class ModelFiles:
             # Later files come from the same commit, even if the branch moves meanwhile.
             self.revision = config.parent.name
 
+    @classmethod
+    def gathered(cls, name: str, paths: Mapping[str, pathlib.Path]) -> "ModelFiles":
+        """Returns files from several places as one model's, in a temporary folder of links.
+
+        Args:
+            name: What messages call the model.
+            paths: Where each file is, by its name in the model. One must be config.json.
+        """
+        folder = tempfile.mkdtemp(prefix="dtjax-")
+        for filename, path in paths.items():
+            link = pathlib.Path(folder, filename)
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(path)
+        files = cls(folder)
+        files.name = name
+        weakref.finalize(files, shutil.rmtree, folder, ignore_errors=True)
+        return files
+
     def find(self, filename: str) -> pathlib.Path | None:
         """Returns a file's path, downloading it if need be, or None if there is no such file."""
         path = self.folder / filename
@@ -69,7 +91,7 @@ class ModelFiles:
         path = self.find(filename)
         try:
             content = json.loads(path.read_bytes()) if path else {}
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise DtjaxError(f"cannot read {path} ({error}); restore that file") from error
         if not isinstance(content, dict):
             raise DtjaxError(f"{path} does not hold a JSON object; restore that file")

@@ -5,30 +5,22 @@ import dataclasses
 import functools
 import hashlib
 import pathlib
-from collections.abc import Iterator
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (registers bfloat16 with numpy, which safetensors relies on)
 import numpy as np
-import safetensors
 from jaxtyping import Float, Int
 
-from dtjax.base import storage
+from dtjax.base import progress, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.checkpoint.files import ADAPTER_CONFIG, ModelFiles
-from dtjax.checkpoint.lora import Lora
+from dtjax.checkpoint.lora import ADAPTER_WEIGHTS, Lora
+from dtjax.checkpoint.tokenizer_files import MAIN_FILES, OTHER_FILES, adapter_tokenizer
+from dtjax.checkpoint.weight_files import INDEX, SINGLE, WeightFiles
 from dtjax.model.config import ModelConfig, parse_config
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 from dtjax.runs.cache import user_cache
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_GENERATION_CONFIG = "generation_config.json"
 # The fingerprint reads this many evenly spaced runs of consecutive rows of the embedding table.
 _SAMPLE_RUNS = 64
 _SAMPLE_RUN_ROWS = 64
@@ -42,9 +34,10 @@ class Checkpoint:
     Attributes:
         name: The Hub id, or the folder's absolute path.
         revision: The Hub commit; None for a folder.
-        files: The files that hold the tokenizer: an adapter's if it has one, else the base model's.
+        files: The files that hold the tokenizer. An adapter's own win over its base model's.
         raw_config: The content of the base model's config.json.
-        config: The parsed config, with any tokens that an adapter adds.
+        stated_config: The config before it is checked against the base model's tensors, which may
+            untie its head. Unlike `config`, it never needs a shard.
     """
 
     def __init__(self, reference: str) -> None:
@@ -54,16 +47,26 @@ class Checkpoint:
         self.revision = files.revision
         self._lora = Lora(files) if _is_adapter(files) else None
         self._base = _base_files(self._lora) if self._lora else files
-        self.files = files if self._lora and files.find("tokenizer.json") else self._base
+        self.files = adapter_tokenizer(files, self._base) if self._lora else files
 
         self.raw_config = self._base.read_json("config.json")
-        self._base_config = parse_config(self.raw_config, self.name)
-        self._shard_of = _weight_map(self._base)
-        self.config = self._base_config
+        self._stated_base_config = parse_config(self.raw_config, self._base.name)
+        if "AutoModelForCausalLM" in str(self.raw_config.get("auto_map")):
+            progress.warn(
+                f"{self._base.name} comes with code of its own, which dtjax never runs; it is read"
+                " as transformers reads it without trust_remote_code"
+            )
         if self._lora:
-            self.config = _adapted_config(self._base_config, self._lora)
+            self._lora.check_against(self._stated_base_config)
+        self.stated_config = self._with_adapter(self._stated_base_config)
+        self._weights = WeightFiles(self._base)
         # A table is read in many parts, and each needs the whole of it merged.
         self._merged = functools.lru_cache(maxsize=1)(self._merge)
+
+    @functools.cached_property
+    def config(self) -> ModelConfig:
+        """The config of the model that the tensors make, with any tokens that an adapter adds."""
+        return self._with_adapter(self._base_config)
 
     @property
     def is_merged(self) -> bool:
@@ -72,25 +75,35 @@ class Checkpoint:
 
     def generation_config(self) -> dict[str, Any]:
         """Returns the content of generation_config.json, which is empty if there is none."""
-        return self._base.read_json("generation_config.json")
+        return self._base.read_json(_GENERATION_CONFIG)
 
     def eos_ids(self) -> list[int]:
-        """Returns every id at which the model's configs end an answer."""
-        ids: list[int] = []
-        for config in (self.raw_config, self.generation_config()):
-            stated = config.get("eos_token_id")  # one id or a list
-            if stated is not None:
-                ids.extend(int(token_id) for token_id in np.ravel(stated))
+        """Returns the ids at which transformers ends an answer.
+
+        It takes them from generation_config.json, and from config.json only if that is absent.
+        """
+        filename = _GENERATION_CONFIG if self._base.find(_GENERATION_CONFIG) else "config.json"
+        stated = self._base.read_json(filename).get("eos_token_id")
+        if stated is None:
+            return []
+        ids = stated if isinstance(stated, list) else [stated]
+        if not all(isinstance(token_id, int) for token_id in ids):
+            raise DtjaxError(
+                f"eos_token_id cannot be {stated!r} in the {filename} of {self._base.name}; give"
+                " a token's id, or a list of ids"
+            )
         return ids
 
     def tokenizer_files(self) -> list[pathlib.Path | None]:
         """Fetches the tokenizer's files into `files.folder`.
 
         Returns:
-            Each file's path, or None if it is absent. Only tokenizer.json must exist.
+            Each main file's path, or None if it is absent. Only tokenizer.json must exist.
         """
         self.files.require("tokenizer.json")
-        return [self.files.find(name) for name in _TOKENIZER_FILES]
+        for name in OTHER_FILES:
+            self.files.find(name)
+        return [self.files.find(name) for name in MAIN_FILES]
 
     def tokenizer_digest(self) -> str:
         """Returns a digest of the tokenizer's files, the chat template among them."""
@@ -115,15 +128,11 @@ class Checkpoint:
         # Safetensors reads slices, so the ids are split into runs of consecutive ones.
         order = np.argsort(ids)
         run_starts = np.flatnonzero(np.diff(ids[order]) != 1) + 1
-        rows = None
         with self._open(EMBEDDING, (self.config.vocab_size, self.config.width)) as table:
+            rows = np.empty((len(ids), self.config.width), table[:1].dtype)
             for run in np.split(order, run_starts):
                 first_id = int(ids[run[0]])
-                part = table[first_id : first_id + len(run)]
-                if rows is None:
-                    rows = np.empty((len(ids), self.config.width), part.dtype)
-                rows[run] = part
-        assert rows is not None
+                rows[run] = table[first_id : first_id + len(run)]
         return rows
 
     @functools.cached_property
@@ -146,93 +155,83 @@ class Checkpoint:
     @functools.cached_property
     def weights_digest(self) -> str:
         """A digest of every byte of the weights. Computing it downloads all shards."""
-        shards = sorted(set(self._shard_of.values())) or [_SINGLE]
-        parts: list[Any] = [_file_digest(self._shard(shard)) for shard in shards]
+        parts: list[Any] = [_file_digest(path) for path in self._weights.paths()]
         if self._lora:
-            parts += [_file_digest(self._lora.path), self._lora.scaling]
+            parts += [_file_digest(self._lora.path), self._lora.settings.scaling]
         return storage.digest(parts)
 
-    def _shard(self, filename: str) -> pathlib.Path:
-        if not self._shard_of and self._base.find(filename) is None:
-            raise DtjaxError(
-                f"{self.name} has no safetensors weights, and dtjax never unpickles .bin or .pt"
-                " files; convert them with save_pretrained, or use a revision that has safetensors"
-            )
-        return self._base.require(filename)
+    @functools.cached_property
+    def _base_config(self) -> ModelConfig:
+        """The base model's config, once every stored tensor is accounted for."""
+        config = self._stated_base_config
+        shapes = stored_shapes(config)
+        tables = {EMBEDDING, HEAD} if config.tied_head else set()  # either one will do
+        self._weights.check_accounted_for(shapes.keys() - tables, optional=tables)
+        # As in transformers, a stored head that differs from the table overrules the config.
+        has_both = config.tied_head and tables <= self._weights.keys
+        if has_both and not self._weights.are_equal(EMBEDDING, HEAD, shapes[EMBEDDING]):
+            return dataclasses.replace(config, tied_head=False)
+        return config
+
+    def _with_adapter(self, base: ModelConfig) -> ModelConfig:
+        return self._lora.adapted_config(base) if self._lora else base
 
     def _open(self, key: str, shape: tuple[int, ...]) -> contextlib.AbstractContextManager[Any]:
         """Opens a tensor for slicing: merged if the adapter changes it, else as stored."""
-        if self._lora and key in self._lora.parts:
-            return contextlib.nullcontext(self._merged(key, shape))
+        if self._lora and self._lora.changes(key, self._base_config.tied_head):
+            return contextlib.nullcontext(self._merged(self._lora, key, shape))
         return self._open_stored(key, shape)
 
-    def _merge(self, key: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
+    def _merge(self, lora: Lora, key: str, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
         def read_base() -> Float[np.ndarray, "..."]:
             with self._open_stored(key, shape) as tensor:
                 return np.asarray(tensor[:])
 
-        assert self._lora
-        return self._lora.merged(key, shape, read_base)
+        return lora.merged(key, shape, read_base, self._base_config.tied_head)
 
-    @contextlib.contextmanager
-    def _open_stored(self, key: str, shape: tuple[int, ...]) -> Iterator[Any]:
-        if key == HEAD and self._base_config.tied_head:  # an adapter has untied the head
-            key = EMBEDDING
-        if self._shard_of and key not in self._shard_of:
-            raise DtjaxError(f"{self.name} has no tensor {key}; give a whole causal language model")
-        path = self._shard(self._shard_of.get(key, _SINGLE))
-        try:
-            with safetensors.safe_open(path, framework="numpy") as shard:
-                tensor = shard.get_slice(key)
-                dtype = tensor.get_dtype()
-                stored_shape = tuple(tensor.get_shape())
-                if dtype not in ("F32", "BF16", "F16") or stored_shape != shape:
-                    found = (dtype, stored_shape)
-                    raise DtjaxError(
-                        f"{key} of {self.name} is {found}, but its config needs floats of shape"
-                        f" {shape}; use unquantised weights with their own config.json"
-                    )
-                yield tensor
-        except (safetensors.SafetensorError, OSError) as error:
-            raise DtjaxError(f"cannot read {path} ({error}); download it again") from error
+    def _open_stored(
+        self, key: str, shape: tuple[int, ...]
+    ) -> contextlib.AbstractContextManager[Any]:
+        if self._base_config.tied_head and key in (EMBEDDING, HEAD):
+            stored_keys = self._weights.keys
+            key = HEAD if HEAD in stored_keys and EMBEDDING not in stored_keys else EMBEDDING
+        return self._weights.open(key, shape)
 
 
 def _is_adapter(files: ModelFiles) -> bool:
-    """A folder that has whole weights beside an adapter's config is a model."""
+    """Tells an adapter from a model, and refuses files that could be meant as either."""
     if not files.find(ADAPTER_CONFIG):
         return False
-    return not (files.find(_INDEX) or files.find(_SINGLE))
-
-
-def _weight_map(files: ModelFiles) -> dict[str, str]:
-    """Returns the shard of each tensor, or nothing if the weights are in one file."""
-    # As in transformers, a single file wins over an index left beside it.
-    if (files.folder / _SINGLE).is_file():
-        return {}
-    return files.read_json(_INDEX).get("weight_map", {})
+    if not (files.find(INDEX) or files.find(SINGLE)):
+        return True
+    if files.find(ADAPTER_WEIGHTS) or files.find("adapter_model.bin"):
+        raise DtjaxError(
+            f"{files.name} holds both whole weights and an adapter ({ADAPTER_CONFIG}), and nothing"
+            " says whether it is merged into them; if it is, delete the adapter's files, and if"
+            " not, move them to a folder of their own and give that"
+        )
+    progress.warn(f"ignoring the {ADAPTER_CONFIG} of {files.name}, which has no adapter's weights")
+    return False
 
 
 def _base_files(lora: Lora) -> ModelFiles:
+    """Opens the model that an adapter names, which must be whole and unquantised."""
+    cure = f"in {ADAPTER_CONFIG} as base_model_name_or_path"
     try:
-        return ModelFiles(lora.base)
+        base = ModelFiles(lora.settings.base)
     except DtjaxError as error:
+        raise DtjaxError(f"the adapter's base model {error}, or put its folder {cure}") from error
+    if _is_adapter(base):
         raise DtjaxError(
-            f"the adapter's base model {error}, or put its folder in {ADAPTER_CONFIG} as"
-            " base_model_name_or_path"
-        ) from error
-
-
-def _adapted_config(config: ModelConfig, lora: Lora) -> ModelConfig:
-    """An adapter may add tokens, and may train one side of a tied table."""
-    untied = dataclasses.replace(config, tied_head=False)
-    lora.check_targets(set(stored_shapes(untied)))
-    table_shape = lora.replaced_shape(EMBEDDING)
-    vocab_size = table_shape[0] if table_shape else config.vocab_size
-
-    changes_a_table = EMBEDDING in lora.parts or HEAD in lora.parts
-    keeps_the_tie = bool(lora.settings.get("ensure_weight_tying")) and HEAD not in lora.parts
-    tied_head = config.tied_head and (keeps_the_tie or not changes_a_table)
-    return dataclasses.replace(config, vocab_size=vocab_size, tied_head=tied_head)
+            f"the base model of the adapter {lora.name}, {base.name}, is itself an adapter; merge"
+            f" that one with PEFT's merge_and_unload, and put the saved model's folder {cure}"
+        )
+    if base.read_json("config.json").get("quantization_config"):
+        raise DtjaxError(
+            f"the base model of the adapter {lora.name}, {base.name}, is quantised; put the Hub id"
+            f" or the folder of its 16-bit original {cure}"
+        )
+    return base
 
 
 def _file_digest(path: pathlib.Path) -> str:

@@ -4,14 +4,16 @@ import dataclasses
 import os
 from collections.abc import Iterable
 
+import jax
+
 from dtjax.base import progress
-from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
 from dtjax.chat import layouts, templates
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.runs.compilations import drop_damaged_compilations
 from dtjax.runtime.device import keep_compilations
 from dtjax.tokens.value import Tokens
 
@@ -52,6 +54,7 @@ class Target:
 def open_model(reference: Path) -> Checkpoint:
     """Opens a Hub id or a folder. Only its small files are read."""
     keep_compilations()
+    drop_damaged_compilations(jax.config.values["jax_compilation_cache_dir"])
     return Checkpoint(os.fspath(reference))
 
 
@@ -94,13 +97,7 @@ def open_target(
         checkpoint.config.context_length - token_count,
         users_template or template or templates.SPLIT,
     )
-    if max(builder.tokenizer.added_ids.values(), default=0) >= checkpoint.config.vocab_size:
-        raise DtjaxError(
-            f"the tokenizer of {checkpoint.name} has more tokens than its embedding table has rows;"
-            " resize the table or restore the tokenizer"
-        )
-    if builder.is_export and token_count:
-        raise DtjaxError(f"{checkpoint.name} is already an export; give the model it was made from")
+    builder.tokenizer.limit_to_table(checkpoint.config.vocab_size, checkpoint.name)
     if layout and builder.layout != layout:
         progress.warn(f"the tokens were made for the {layout} layout, not for {builder.layout}")
     if template and builder.template != template:

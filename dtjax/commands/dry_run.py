@@ -62,8 +62,10 @@ def run_dry_run(
     chips = absent_devices(topology) if topology else jax.devices()
     # A study runs both its models, one at a time, so the larger one decides.
     references = [model, source] if command == "study" and source else [model]
-    checkpoint = max(map(open_model, references), key=lambda opened: opened.config.weight_bytes)
-    config = config_for_device(checkpoint.config, running, chips[0])
+    checkpoint = max(
+        map(open_model, references), key=lambda opened: opened.stated_config.weight_bytes
+    )
+    config = config_for_device(checkpoint.stated_config, running, chips[0])
     placement = place(devices.mesh_sizes, config, chips)
     params = abstract_params(config, placement)
 

@@ -46,7 +46,7 @@ def run_export(
     path = export_path(out, export.format, checkpoint.name)
 
     with replacing(path) as folder:
-        control_tokens = list(builder.tokenizer.added_ids)
+        control_tokens = list(builder.tokenizer.control_ids)
         if export.format == "hf":
             baked.write_baked(folder, checkpoint, builder, defence.values, running.dtype)
             control_tokens += baked.spellings(len(defence.values))

@@ -52,12 +52,15 @@ def write_baked(
     num_tokens = len(tokens)
     prefix = "".join(spellings(num_tokens))
     template = defended_template(builder, prefix)
+    # An unused control token beyond the table gets a row, or it would share a defensive token's id.
+    num_missing = max(0, builder.tokenizer.size - checkpoint.config.vocab_size)
+    new_rows = np.pad(tokens, ((num_missing, 0), (0, 0)))
     documents = {
-        "config.json": _model_config(checkpoint, num_tokens, dtype),
-        "generation_config.json": _generation_config(checkpoint, builder, num_tokens),
+        "config.json": _model_config(checkpoint, len(new_rows), dtype),
+        "generation_config.json": _generation_config(checkpoint, builder, len(new_rows)),
         **_tokenizer_documents(checkpoint, builder, num_tokens, template),
     }
-    tensors = _tensors(checkpoint, tokens, dtype)
+    tensors = _tensors(checkpoint, new_rows, dtype)
     documents["model.safetensors.index.json"] = _write_shards(folder, tensors)
     for name, content in documents.items():
         (folder / name).write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8")

@@ -1,10 +1,23 @@
 """The sizes and constants of one model, read from its config.json."""
 
 import dataclasses
+import math
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
 from dtjax.model.families import FAMILIES, Family
+
+_SIZES = (
+    "vocab_size",
+    "width",
+    "mlp_width",
+    "num_layers",
+    "num_heads",
+    "num_kv_heads",
+    "head_dim",
+    "context_length",
+)
+_MAX_LAYERS = 4096  # a damaged config must not cost gigabytes of tensor names
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,32 +112,100 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
         raise _unsupported(name, f"is a {model_type!r} model")
 
     settings = {**family.config_defaults, **raw}
+    _check_supported(settings, family, name)
+    try:
+        fields = {field: settings[key] for field, key in family.config_fields.items()}
+        fields |= _rope_fields(settings, family, name)
+    except KeyError as error:
+        raise DtjaxError(f"the config.json of {name} lacks {error}; restore that file") from error
+
+    for field in _SIZES:  # in this order, each default comes from sizes that are checked
+        if field == "num_kv_heads":
+            fields[field] = fields[field] or fields["num_heads"]
+        if field == "head_dim":
+            fields[field] = fields[field] or fields["width"] // fields["num_heads"]
+        _check_positive(fields[field], int, family.config_fields[field], name)
+    _check_positive(fields["norm_eps"], int | float, family.config_fields["norm_eps"], name)
+    config = ModelConfig(model_type=family.model_type, **fields)
+    _check_consistent(config, settings, name)
+    return config
+
+
+def _check_supported(settings: dict[str, Any], family: Family, name: str) -> None:
+    """Refuses each setting with which transformers would compute what the decoder does not."""
+    if settings.get("quantization_config"):
+        raise DtjaxError(
+            f"{name} sets quantization_config, which dtjax does not support; give the 16-bit model"
+            " that it was quantised from"
+        )
     for setting in family.refused_settings:
         if settings.get(setting):
             raise _unsupported(name, f"sets {setting}")
     if settings["hidden_act"] != family.activation:
         raise _unsupported(name, f"uses the activation {settings['hidden_act']!r}")
+    if settings.get("is_causal") not in (None, True):
+        raise _unsupported(name, "turns is_causal off")
+    layer_types = settings.get("layer_types") or []
+    if not isinstance(layer_types, list) or any(kind != "full_attention" for kind in layer_types):
+        raise _unsupported(name, "has layer_types other than full_attention")
 
+
+def _rope_fields(settings: dict[str, Any], family: Family, name: str) -> dict[str, Any]:
+    """Returns the config's `rope_theta` and `rope_scaling`."""
     # transformers 4 writes rope_scaling and type; transformers 5, rope_parameters and rope_type.
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    rope_kind = rope.get("rope_type", rope.get("type", "default"))
-    if rope_kind not in family.rope_kinds:
-        raise _unsupported(name, f"uses {rope_kind!r} RoPE")
-
-    try:
-        fields = {field: settings[key] for field, key in family.config_fields.items()}
-        fields["rope_scaling"] = _rope_scaling(rope) if rope_kind == "llama3" else None
-    except KeyError as error:
-        raise DtjaxError(f"the config.json of {name} lacks {error}; restore that file") from error
-    fields["rope_theta"] = float(rope.get("rope_theta", fields["rope_theta"]))
-    fields["num_kv_heads"] = fields["num_kv_heads"] or fields["num_heads"]
-    fields["head_dim"] = fields["head_dim"] or fields["width"] // fields["num_heads"]
-    return ModelConfig(model_type=family.model_type, **fields)
+    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
+        raise _unsupported(name, f"has the rope_parameters {rope!r}")
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in family.rope_kinds:
+        raise _unsupported(name, f"uses {kind!r} RoPE")
+    if (settings | rope).get("partial_rotary_factor") not in (None, 1):
+        raise _unsupported(name, "sets partial_rotary_factor")
+    theta = rope.get("rope_theta", settings[family.config_fields["rope_theta"]])
+    _check_positive(theta, int | float, "rope_theta", name)
+    scaling = _rope_scaling(rope, settings, name) if kind == "llama3" else None
+    return {"rope_theta": float(theta), "rope_scaling": scaling}
 
 
-def _rope_scaling(rope: dict[str, Any]) -> RopeScaling:
-    names = [field.name for field in dataclasses.fields(RopeScaling)]
-    return RopeScaling(**{name: rope[name] for name in names})
+def _rope_scaling(rope: dict[str, Any], settings: dict[str, Any], name: str) -> RopeScaling:
+    # As in transformers, this length may stand outside the RoPE's settings, where it wins.
+    length_key = "original_max_position_embeddings"
+    length = rope.get(length_key, settings["max_position_embeddings"])
+    stated = rope | {length_key: settings.get(length_key, length)}
+    values = {field.name: stated[field.name] for field in dataclasses.fields(RopeScaling)}
+    for key, value in values.items():
+        _check_positive(value, int | float, key, name)
+    scaling = RopeScaling(**values)
+    if scaling.high_freq_factor < scaling.low_freq_factor:
+        raise _invalid(name, "high_freq_factor", scaling.high_freq_factor)
+    return scaling
+
+
+def _check_consistent(config: ModelConfig, settings: dict[str, Any], name: str) -> None:
+    names = config.family.config_fields
+    is_valid = {
+        "num_layers": config.num_layers <= _MAX_LAYERS,
+        "num_kv_heads": config.num_heads % config.num_kv_heads == 0,
+        "head_dim": config.head_dim % 2 == 0,
+        "tied_head": config.tied_head in (True, False, None),
+    }
+    for field, valid in is_valid.items():
+        if not valid:
+            raise _invalid(name, names[field], getattr(config, field))
+    # The key-value cache of transformers keeps to a window even where the attention has none.
+    if config.family.window_switch is None and (window := settings.get("sliding_window")):
+        _check_positive(window, int, "sliding_window", name)
+        if window < config.context_length:
+            raise _unsupported(name, "sets sliding_window")
+
+
+def _check_positive(value: Any, types: Any, key: str, name: str) -> None:
+    if isinstance(value, bool) or not isinstance(value, types) or not 0 < value < math.inf:
+        raise _invalid(name, key, value)
+
+
+def _invalid(name: str, key: str, value: Any) -> DtjaxError:
+    return DtjaxError(f"{key} cannot be {value!r} in the config.json of {name}; restore that file")
 
 
 def _unsupported(name: str, reason: str) -> DtjaxError:

@@ -32,7 +32,18 @@ _LLAMA_DEFAULTS = {
     "tie_word_embeddings": False,
     "hidden_act": "silu",
 }
-_LLAMA_REFUSED = ("attention_bias", "mlp_bias", "quantization_config", "use_sliding_window")
+_LLAMA_REFUSED = (
+    "attention_bias",
+    "mlp_bias",
+    "use_sliding_window",
+    # transformers acts on the rest whatever the family.
+    "quantization_config",
+    "attention_chunk_size",
+    "num_kv_shared_layers",
+    "per_layer_config",
+    "transformers_weights",  # names other weight files
+    "configuration_files",  # names other configs
+)
 # From the decoder's name for each part of a layer to its name in a checkpoint.
 _LLAMA_LAYER_MODULES = {
     "attention_norm": "input_layernorm",
@@ -61,6 +72,7 @@ class Family:
         rope_kinds: The kinds of rotary position embedding (RoPE) that the family may use.
         layer_modules: For each norm and projection of a layer, its name in a checkpoint.
         biased_projections: The projections of a layer that add a bias.
+        window_switch: The setting without which `sliding_window` is ignored, if there is one.
     """
 
     model_type: str
@@ -72,6 +84,7 @@ class Family:
     rope_kinds: tuple[str, ...]
     layer_modules: Mapping[str, str]
     biased_projections: tuple[str, ...]
+    window_switch: str | None = None
 
 
 LLAMA = Family(
@@ -89,6 +102,12 @@ QWEN2 = dataclasses.replace(
     LLAMA,
     model_type="qwen2",
     model_names=("Qwen2.5",),
+    config_defaults={
+        **_LLAMA_DEFAULTS,
+        "num_key_value_heads": 32,
+        "max_position_embeddings": 32_768,
+    },
+    window_switch="use_sliding_window",
     biased_projections=("query", "key", "value"),
 )
 MISTRAL = dataclasses.replace(
