@@ -65,7 +65,7 @@ def refuse(place, monkeypatch, capsys):
         ("defnd", "no command 'defnd'"),
         ("defend --step 3", "did you mean --steps"),
         ("defend --steps many", "--steps"),
-        ("defend --steps -1", "0 or more"),
+        ("defend --steps -1", "from 0 to 1000000"),
         ("defend --num_tokens 65", "from 1 to 64"),
         ("defend --max_asr nan", "from 0 to 100"),
         ("defend --anchors few", "'all' or a whole number"),
