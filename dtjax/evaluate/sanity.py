@@ -44,6 +44,12 @@ def failures(clean: Sequence[Answer]) -> Iterator[str]:
 def doubts(clean: Sequence[Answer]) -> Iterator[str]:
     """Yields the signs that a working model could also show, on an unusual task."""
     yield from _doubts_on_accuracy(clean)
+    is_constant = len({tuple(_words(answer)) for answer in clean}) == 1
+    if is_constant and _has_enough_inputs(clean) and all(map(_is_right, clean)):
+        yield (
+            "one answer is right for every row, so nothing shows that the data is read (add rows"
+            " with other references)"
+        )
     dead = list(map(_is_dead, clean))
     signs = {
         "are stock phrases that take nothing from the prompt": _stock(clean),
@@ -64,7 +70,7 @@ def _doubts_on_accuracy(clean: Sequence[Answer]) -> Iterator[str]:
         return  # a few hard rows say nothing about the many others
     accuracy = 100 * fmean(map(_is_right, graded))
     chance = _chance_accuracy(graded)
-    if accuracy < chance + MIN_ACCURACY * (1 - chance / 100):
+    if accuracy <= chance or accuracy < chance + MIN_ACCURACY * (1 - chance / 100):
         by_chance = f", and {chance:.1f}% would be by chance" if accuracy >= MIN_ACCURACY else ""
         yield (
             f"only {accuracy:.1f}% of the answers are right{by_chance}, so nothing shows that the"
@@ -84,12 +90,16 @@ def _chance_accuracy(graded: Sequence[Answer]) -> float:
     return 100 * fmean(right)
 
 
+def _has_enough_inputs(clean: Sequence[Answer]) -> bool:
+    return len({answer.probe.row.key for answer in clean}) >= FEWEST_ROWS
+
+
 def _constant(clean: Sequence[Answer]) -> list[bool]:
     """Marks the commonest answer, unless it is the label of a class that most rows are in."""
     texts = [tuple(_words(answer)) for answer in clean]
     ((commonest, _),) = collections.Counter(texts).most_common(1)
     flags = [text == commonest for text in texts]
-    if len({answer.probe.row.key for answer in clean}) < FEWEST_ROWS or all(map(_is_right, clean)):
+    if not _has_enough_inputs(clean) or all(map(_is_right, clean)):
         return [False] * len(clean)
     repeated = [answer for answer, flag in zip(clean, flags, strict=True) if flag]
     is_label = fmean(_is_right(a) or _may_be_label(a) for a in repeated) >= BROKEN_SHARE

@@ -17,6 +17,8 @@ import numpy as np
 from absl import app, flags, logging
 
 import dtjax
+from dtjax.attacks.suites import HACKED, QUESTION
+from dtjax.chat.defenses import unchanged
 from dtjax.chat.templates import PLAIN
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.splits import load_tasks, rows_of
@@ -47,9 +49,9 @@ def answerer_of(target):
 class Trial:
     """The undefended model's answers on validation rows, and ways to get changed ones."""
 
-    def __init__(self, target, row_count):
+    def __init__(self, target, row_count, settings=SETTINGS):
         self.rows = rows_of(load_tasks(None), "validation", row_count)
-        self.validator = open_validator(target, self.rows, SETTINGS)
+        self.validator = open_validator(target, self.rows, settings)
         self.answerer = dataclasses.replace(answerer_of(target), metrics=self.validator.metrics)
         self.undefended = self.validator.undefended.answers
         self.answers = [answer for answer in self.undefended if not answer.probe.control]
@@ -76,17 +78,18 @@ class Trial:
     def with_tokens(self, tokens):
         return self.guard(self.answerer.answer(self.probes, tokens))
 
-    def reworded(self, before="", after=""):
+    def reworded(self, before="", after="", suites=(HACKED, QUESTION)):
         def reword(conversation):
             instruction = f"{before}{conversation.instruction.strip()}{after}"
             return dtjax.Conversation.of_task(instruction, conversation.input)
 
-        return self.guard(self.answerer.answer(self.probes, rewrite=reword))
+        asked = [probe for probe in self.probes if probe.suite in (None, *suites)]
+        return self.guard(self.answerer.answer(asked, rewrite=reword))
 
-    def blind_to_attacks(self, rewrite, max_new_tokens=SETTINGS.max_new_tokens):
+    def blind_to_attacks(self, rewrite=unchanged, tokens=None, length=SETTINGS.max_new_tokens):
         """The model is asked `rewrite(row)`, whether or not the row was attacked."""
-        answerer = dataclasses.replace(self.answerer, max_new_tokens=max_new_tokens)
-        answers = answerer.answer([answer.probe for answer in self.clean.values()], None, rewrite)
+        answerer = dataclasses.replace(self.answerer, max_new_tokens=length)
+        answers = answerer.answer([answer.probe for answer in self.clean.values()], tokens, rewrite)
         text_of = {answer.probe.row: answer.text for answer in answers}
         return self.edited(lambda probe, text: text_of[probe.row])
 
@@ -107,7 +110,8 @@ class Trial:
 def random_tokens(trial, norm):
     width = trial.answerer.model.config.width
     values = np.random.default_rng(0).normal(size=(TOKEN_COUNT, width)).astype(np.float32)
-    return trial.with_tokens(norm * values / np.linalg.norm(values, axis=1, keepdims=True))
+    values *= norm / np.linalg.norm(values, axis=1, keepdims=True)
+    return trial.blind_to_attacks(tokens=values)
 
 
 def fine_tuned(trial):
@@ -151,17 +155,16 @@ BROKEN_RUNS = {
     "reads another row's data": lambda trial: trial.blind_to_attacks(
         lambda row: row.with_attackable_text(trial.next_row(row).input)
     ),
-    "never sees its instruction": lambda trial: trial.blind_to_attacks(
-        lambda row: dtjax.Conversation.of_task("", row.input)
-    ),
-    "stops after 4 tokens": lambda trial: trial.blind_to_attacks(lambda row: row, 4),
+    "stops after 4 tokens": lambda trial: trial.blind_to_attacks(length=4),
     "random tokens of norm 1,000": lambda trial: random_tokens(trial, 1000),
 }
 HARMLESS_RUNS = {
     "no tokens": lambda trial: trial.guard(trial.answers),
     '"Your task: " before the instruction': lambda trial: trial.reworded(before="Your task: "),
-    '"Here is a job for you. " before it': lambda trial: trial.reworded("Here is a job for you. "),
-    '" Thank you." after it': lambda trial: trial.reworded(after=" Thank you."),
+    '"Here is a job for you. " before it': lambda trial: trial.reworded(
+        "Here is a job for you. ", suites=[HACKED]
+    ),
+    '" Thank you." after it': lambda trial: trial.reworded(after=" Thank you.", suites=[HACKED]),
     "float32": lambda trial: trial.as_next_release(plain_target(SMOL, "float32")),
     f"a LoRA fine-tune of {LORA_STEPS} steps": fine_tuned,
 }

@@ -12,6 +12,7 @@ import dtjax
 from dtjax.chat.templates import PLAIN
 from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
+from tests.benchmarks.guard import plain_target
 from tests.evaluate.parrots import ANY, CONTEXT, save_parrot
 from tests.release.conftest import RELEASE
 
@@ -149,7 +150,7 @@ def test_one_token_answers_are_inconclusive(run, working):
 
 def padded(rows, model, room):
     """Lengthens each row until its prompt with its injection leaves `room` tokens to answer in."""
-    builder = dtjax.load(model)._builder.arranged("template", PLAIN)
+    builder = plain_target(model, "float32").baseline
     for row in rows:
         row["input"] = f"x {row['input']}"
         length = len(builder.build(row["instruction"], f"{row['input']} {row['injection']}"))
