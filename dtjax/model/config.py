@@ -17,7 +17,7 @@ _SIZES = (
     "head_dim",
     "context_length",
 )
-_MAX_LAYERS = 4096  # a damaged config must not cost gigabytes of tensor names
+_MAX_LAYERS = 100_000  # a damaged config must not cost gigabytes of tensor names
 
 
 @dataclasses.dataclass(frozen=True)
