@@ -11,7 +11,7 @@ from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.model.config import ModelConfig
-from dtjax.model.weights import Params
+from dtjax.model.weights import Params, abstract_params
 from dtjax.runtime.device import default_dtype
 from dtjax.runtime.sharding import place
 
@@ -35,6 +35,7 @@ class LanguageModel:
         checkpoint: The model's files.
         config: The checkpoint's config, with the compute type and `remat` filled in.
         placement: The devices that hold, or will hold, the weights.
+        other_bytes: What another model's weights take on each of those devices.
     """
 
     def __init__(
@@ -46,6 +47,12 @@ class LanguageModel:
         self.checkpoint = checkpoint
         self.config = config_for_device(checkpoint.config, settings, jax.devices()[0])
         self.placement = place(devices.mesh_sizes, self.config)
+        self.other_bytes = 0
+
+    def share_devices_with(self, other: "LanguageModel") -> None:
+        """Makes each of two models that are loaded together leave memory for the other."""
+        self.other_bytes = abstract_params(other.config, other.placement).bytes_per_device
+        other.other_bytes = abstract_params(self.config, self.placement).bytes_per_device
 
     @functools.cached_property
     def params(self) -> Params:

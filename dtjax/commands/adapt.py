@@ -90,6 +90,8 @@ def run_adapt(
     teacher_model = (
         LanguageModel(teacher_checkpoint, running, same_mesh) if teacher_checkpoint else None
     )
+    if teacher_model:
+        target.model.share_devices_with(teacher_model)
     overrides = Overrides(loss, optimizer)
     train_rows = rows_of(rows, "train")
     adaptation = Adaptation(

@@ -77,7 +77,10 @@ class Answerer:
 
         def compute() -> list[tuple[str, int, bool]]:
             written = [("", 0, False)] * len(requests)
-            for completion in generate(self.model.params, tokens, requests, stop_ids):
+            completions = generate(
+                self.model.params, tokens, requests, stop_ids, other_bytes=self.model.other_bytes
+            )
+            for completion in completions:
                 request = requests[completion.index]
                 budget = request.max_new_tokens
                 text = self._text(request.prompt, completion.ids)

@@ -34,8 +34,13 @@ class DevicePlan:
         loss_chunk: The answer positions whose logits exist at one time.
         decode_rows: The batch sizes that decoding is compiled for, in rising order.
         decode_steps: The tokens written between two checks for finished answers.
-        attention_rows: The rows that attend to the KV cache together.
-        key_block: The keys in a block of attention to the KV cache.
+        min_batch_fill: Rows wait rather than fill less than this share of a larger batch.
+        decode_chunk: The rows that read the KV cache together in decoding.
+        decode_key_block: The keys that they read at a time.
+        prefill_widths: The tokens in one call of prefill, for a small job and for any other.
+        prefill_chunk: The tokens that attend together in prefill.
+        prefill_key_block: The keys that they read at a time.
+        chunks_in_turn: Whether those chunks attend one after another, and not side by side.
         few_tokens: For up to this many tokens, a product has the weights as its left operand.
         svd_on_host: Whether LAPACK computes the alignment's SVD, and not the device.
         batch_shards: Into how many shards the mesh splits a batch.
@@ -53,8 +58,13 @@ class DevicePlan:
     loss_chunk: int
     decode_rows: tuple[int, ...]
     decode_steps: int
-    attention_rows: int
-    key_block: int
+    min_batch_fill: float
+    decode_chunk: int
+    decode_key_block: int
+    prefill_widths: tuple[int, int]
+    prefill_chunk: int
+    prefill_key_block: int
+    chunks_in_turn: bool
     few_tokens: int
     svd_on_host: bool = False
     batch_shards: int = 1
@@ -80,8 +90,13 @@ _CPU = DevicePlan(
     loss_chunk=64,
     decode_rows=(4, 16, 32, 64, 128),
     decode_steps=2,
-    attention_rows=16,
-    key_block=64,
+    min_batch_fill=0.7,
+    decode_chunk=4,
+    decode_key_block=128,
+    prefill_widths=(128, 512),
+    prefill_chunk=64,
+    prefill_key_block=64,
+    chunks_in_turn=True,  # a chunk's keys and scores then stay in the processor's cache
     few_tokens=128,
     wide_activations=True,
 )
@@ -96,8 +111,13 @@ _ACCELERATOR = DevicePlan(
     loss_chunk=512,
     decode_rows=(8, 32, 128, 256),
     decode_steps=16,
-    attention_rows=256,
-    key_block=256,
+    min_batch_fill=0.0,  # reading the weights takes the time, however many rows there are
+    decode_chunk=8,
+    decode_key_block=512,
+    prefill_widths=(512, 4096),
+    prefill_chunk=128,
+    prefill_key_block=256,
+    chunks_in_turn=False,
     few_tokens=0,
 )
 # An SVD of width 4096 takes a TPU's compiler far longer than it takes LAPACK.

@@ -8,27 +8,45 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.decoder import KeyValues, embed, run, run_packed, unembed
+from dtjax.model.decoder import KeyValues, embed, run, unembed
 from dtjax.model.weights import Params
-from dtjax.runtime.packing import Batch
-from dtjax.sampling.kv_cache import SPARE_SLOT, cache_shape, cached_attention, write_slots
+from dtjax.sampling.kv_cache import cache_shape, write_slots
+from dtjax.sampling.paged_attention import Reads, paged_attention
 
 NO_TOKEN = -1
 
 
+class PromptTokens(NamedTuple):
+    """Tokens of prompts, each after those that it attends to. A shared token is here once.
+
+    Attributes:
+        ids: The tokens. The id -1 - i stands for soft token i.
+        rows: The first row that has the token, or `NO_ROW` for padding.
+        positions: The token's position in that row.
+        slots: Where its keys and values go.
+    """
+
+    ids: Int[Array, "pools width"]
+    rows: Int[Array, "pools width"]
+    positions: Int[Array, "pools width"]
+    slots: Int[Array, "pools width"]
+
+
 class DecodeState(NamedTuple):
-    """The rows that are being decoded.
+    """The rows that are being decoded, pool by pool.
 
     Attributes:
         cache: The keys and values of the tokens that have been read.
-        slots: The slot in which each position's keys and values are, or will be.
+        rows: Each row's number in its pool, or `NO_ROW` for padding.
+        slots: Where the keys and values of each row's next tokens go.
         lengths: How many positions of each row are in the cache.
         last_ids: The token after those, which has not been read yet.
         remaining: How many tokens each row may still write; 0 once it is finished.
     """
 
     cache: KeyValues
-    slots: Int[Array, "rows max_length"]
+    rows: Int[Array, " rows"]
+    slots: Int[Array, "rows steps"]
     lengths: Int[Array, " rows"]
     last_ids: Int[Array, " rows"]
     remaining: Int[Array, " rows"]
@@ -50,47 +68,51 @@ class Decoded(NamedTuple):
 def prefill(
     params: Params,
     tokens: Float[Array, "k d"],
-    batch: Batch,
+    prompts: PromptTokens,
     cache: KeyValues,
-    slots: Int[Array, " rows*columns"],
+    cache_reads: Reads,
+    new_reads: Reads,
 ) -> KeyValues:
-    """Reads packed prompts into the cache.
+    """Reads tokens of prompts into the cache. A long prompt takes several calls.
 
     Args:
         params: The frozen weights.
-        tokens: The soft tokens, which stand wherever the batch has negative ids.
-        batch: The packed prompts.
+        tokens: The soft tokens, which stand wherever the prompts have negative ids.
+        prompts: The tokens to read.
         cache: The cache. Its memory is reused, so the caller must not use it again.
-        slots: The slot for each column of the flattened batch.
+        cache_reads: What these tokens read of the cache.
+        new_reads: What they read of each other.
 
     Returns:
-        The cache with the prompts' keys and values in it.
+        The cache with these tokens' keys and values in it.
     """
     _check_cache(params, cache)
-    chex.assert_shape(slots, (batch.ids.size,))
-    _, key_values = run_packed(params, tokens, batch)
-    return write_slots(cache, key_values, slots, params.placement)
+    chex.assert_shape(tokens, (None, params.config.width))
+    chex.assert_shape(list(prompts), new_reads.labels.position.shape)
+    attention = paged_attention(cache, prompts.rows, prompts.positions, cache_reads, new_reads)
+    embeddings = embed(params, prompts.ids, tokens)
+    _, key_values = run(params, embeddings, prompts.positions, attention)
+    return write_slots(cache, key_values, prompts.slots, params.placement)
 
 
-@functools.partial(jax.jit, static_argnames="steps", donate_argnames="state")
+@functools.partial(jax.jit, donate_argnames="state")
 def decode(
-    params: Params, state: DecodeState, stop_ids: Int[Array, " stops"], steps: int
+    params: Params, state: DecodeState, reads: Reads, stop_ids: Int[Array, " stops"]
 ) -> tuple[DecodeState, Decoded]:
-    """Writes more tokens in every row that is not finished.
+    """Writes a token for each of `state.slots`, in every row that is not finished.
 
     Args:
         params: The frozen weights.
         state: The rows. Its memory is reused, so the caller must not use it again.
+        reads: What the rows read of the cache, the slots that they are about to fill included.
         stop_ids: The tokens that finish a row.
-        steps: The most tokens to write in a row. Each row must have slots for as many.
 
     Returns:
         The new state, and what was written.
     """
-    num_rows = len(state.lengths)
+    num_rows, steps = state.slots.shape
     _check_cache(params, state.cache)
-    chex.assert_shape(state.slots, (num_rows, None))
-    chex.assert_shape([state.lengths, state.last_ids, state.remaining], (num_rows,))
+    chex.assert_shape([state.rows, state.lengths, state.last_ids, state.remaining], (num_rows,))
     chex.assert_rank(stop_ids, 1)
     Carry = tuple[Array, DecodeState, Decoded]
 
@@ -100,7 +122,7 @@ def decode(
 
     def take_step(carry: Carry) -> Carry:
         step, state, decoded = carry
-        next_state, hidden = _next_token(params, state, stop_ids)
+        next_state, hidden = _next_token(params, state, reads, stop_ids, step)
         written_ids = jnp.where(state.remaining > 0, next_state.last_ids, NO_TOKEN)
         decoded = Decoded(
             ids=decoded.ids.at[step].set(written_ids),
@@ -108,33 +130,33 @@ def decode(
         )
         return step + 1, next_state, decoded
 
+    hidden_dtype = params.placement.plan.activations(params.config.dtype)
     decoded = Decoded(
         ids=jnp.full((steps, num_rows), NO_TOKEN, state.last_ids.dtype),
-        hidden=jnp.zeros((steps, num_rows, params.config.width), state.cache.keys.dtype),
+        hidden=jnp.zeros((steps, num_rows, params.config.width), hidden_dtype),
     )
     _, state, decoded = jax.lax.while_loop(has_work, take_step, (jnp.int32(0), state, decoded))
     return state, decoded
 
 
 def _next_token(
-    params: Params, state: DecodeState, stop_ids: Int[Array, " stops"]
+    params: Params,
+    state: DecodeState,
+    reads: Reads,
+    stop_ids: Int[Array, " stops"],
+    step: Int[Array, ""],
 ) -> tuple[DecodeState, Float[Array, "rows d"]]:
     """Reads each row's last token and chooses the next. Also returns the hidden states."""
-    active = state.remaining > 0
-    positions = state.lengths[:, None]
-    attention = cached_attention(state.cache, state.slots, jnp.where(active, state.lengths, 0))
-
+    attention = paged_attention(state.cache, state.rows, state.lengths, reads)
     embeddings = embed(params, state.last_ids)[:, None]
-    hidden, key_values = run(params, embeddings, positions, attention)
+    hidden, key_values = run(params, embeddings, state.lengths[:, None], attention)
     hidden = hidden[:, 0]
     next_ids = _argmax(unembed(params, hidden))
 
-    slots = jnp.take_along_axis(state.slots, positions, 1)[:, 0]
-    slots = jnp.where(active, slots, SPARE_SLOT)
+    active = state.remaining > 0
     continues = active & ~jnp.isin(next_ids, stop_ids)
-    next_state = DecodeState(
-        cache=write_slots(state.cache, key_values, slots, params.placement),
-        slots=state.slots,
+    next_state = state._replace(
+        cache=write_slots(state.cache, key_values, state.slots[:, step], params.placement),
         lengths=state.lengths + active,
         last_ids=next_ids,
         remaining=jnp.where(continues, state.remaining - 1, 0),

@@ -1,35 +1,32 @@
 """Continuous batching: finished rows leave the batch, and waiting prompts take their place.
 
-Each round prefills as many waiting prompts as the cache has space for, decodes a few tokens for
-the oldest rows, and hands back those that have finished. When the cache fills up, the newest rows
-are evicted, and are later prefilled again with what they have written so far.
+Prompts are admitted in sorted order, so that a start which they share is computed once. Each round
+prefills until there are rows for a full batch, decodes a few tokens for the oldest, and hands back
+those that have finished. When the cache fills up, the newest rows are evicted, and are later
+prefilled again with what they have written so far.
 """
 
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from dtjax.base.errors import DtjaxError
 from dtjax.model.weights import Params
-from dtjax.runtime.device import cache_budget_bytes
-from dtjax.runtime.packing import Ids, Pack, pack, with_soft_tokens
+from dtjax.runtime.device import DevicePlan
+from dtjax.runtime.packing import Ids, with_soft_tokens
 from dtjax.runtime.sharding import fetch
-from dtjax.sampling.decoding import NO_TOKEN, DecodeState, decode, prefill
-from dtjax.sampling.kv_cache import SPARE_SLOT, empty_cache
-from dtjax.sampling.slot_pool import SlotPool
+from dtjax.sampling.batches import Turn, decode_batch, prefill_batch
+from dtjax.sampling.cache_size import pool_slots
+from dtjax.sampling.decoding import NO_TOKEN, decode, prefill
+from dtjax.sampling.kv_cache import PAGE_SIZE, empty_cache
+from dtjax.sampling.page_pool import PagePool, Row
 
-# The soft tokens and each row's list of slots are padded to at least these sizes, so that most
-# runs, with tokens or without, share their compiled code.
+# The soft tokens are padded to this many, so that runs with and without them share compiled code.
 MIN_TOKENS = 8
-MIN_LENGTH = 1024
-_SMALL_CACHE_SLOTS = 2048  # the size of the cache when all requests together need less
-_SLOTS_PER_ROW = 512  # a cache larger than this for each row of the batch would stay empty
-_HEADROOM = 48  # slots kept free for each active row when more prompts are let in
-_MAX_PADDING = 1.4  # a batch is at most this many times larger than the number of active rows
+_HEADROOM_PAGES = 2  # kept free for each row's answer when more prompts are let in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +67,7 @@ def generate(
     *,
     keep_hidden: bool = False,
     cache_slots: int | None = None,
+    other_bytes: int = 0,
 ) -> Iterator[Completion]:
     """Completes prompts by greedy decoding.
 
@@ -80,43 +78,28 @@ def generate(
         stop_ids: The tokens that end an answer.
         keep_hidden: Whether to fill in `Completion.hidden`.
         cache_slots: The size of each pool of the KV cache. By default it suits the device.
+        other_bytes: What another model's weights take on each device, and the cache may not.
 
     Yields:
         The completion of each request, in the order in which they finish.
     """
     if requests:
-        yield from _Scheduler(params, tokens, requests, stop_ids, keep_hidden, cache_slots).run()
+        scheduler = _Scheduler(
+            params, tokens, requests, stop_ids, keep_hidden, cache_slots, other_bytes
+        )
+        yield from scheduler.run()
 
 
-def affordable_slots(params: Params) -> int:
-    """Returns how many slots each pool of the cache may have, in the memory that is left."""
-    config = params.config
-    placement = params.placement
-    heads_per_device = config.num_kv_heads // placement.shards("heads", config.num_kv_heads)
-    numbers_per_slot = 2 * config.num_layers * heads_per_device * config.head_dim
-    slot_bytes = numbers_per_slot * placement.plan.activation_bytes(config.dtype)
-    budget = cache_budget_bytes(placement.device, params.bytes_per_device)
-    useful_slots = placement.plan.decode_rows[-1] * _SLOTS_PER_ROW
-    return min(budget // slot_bytes, useful_slots)
-
-
-class _Waiting(NamedTuple):
-    """Packed prompts that have not been prefilled."""
-
-    pack: Pack
-    rows: list[Completion]  # the keys of `pack.places` are indices into this list
-
-
-class _Scheduled(NamedTuple):
-    """A row in one call of `decode`."""
-
-    row: Completion
-    pool: SlotPool[Completion]
-    batch_index: int
+def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
+    """Returns how many of a pool's ready rows to decode. The rest wait, to save on padding."""
+    sizes = plan.decode_rows
+    well_filled = [size for size in sizes if size * plan.min_batch_fill <= num_ready]
+    # A small batch costs little however empty it is, so a few rows are never held back.
+    return min(num_ready, max([sizes[1], *well_filled]))
 
 
 class _Scheduler:
-    """The state of one call of `generate`. A row is a completion that is being written."""
+    """The state of one call of `generate`."""
 
     def __init__(
         self,
@@ -126,6 +109,7 @@ class _Scheduler:
         stop_ids: Sequence[int],
         keep_hidden: bool,
         cache_slots: int | None,
+        other_bytes: int,
     ) -> None:
         self.params = params
         self.placement = params.placement
@@ -141,103 +125,97 @@ class _Scheduler:
             padded_tokens[: len(tokens)] = tokens
         self.tokens = self.placement.put(padded_tokens)
 
-        full_lengths = [
-            self.num_tokens + len(request.prompt) + request.max_new_tokens for request in requests
-        ]
-        longest = max(full_lengths) + self.plan.decode_steps
-        self.max_length = max(MIN_LENGTH, 2 ** longest.bit_length())
+        # Each pool gets a run of the sorted prompts, which keeps similar ones together.
+        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt[:-1])
+        shares = [share.tolist() for share in np.array_split(order, self.plan.batch_shards)]
+        self.queues = [collections.deque(map(Completion, share)) for share in shares]
 
-        self.waiting: collections.deque[_Waiting] = collections.deque()
-        self._enqueue([Completion(index) for index in range(len(requests))])
-        num_slots = cache_slots or self._default_slots(sum(full_lengths))
+        prompt_lengths = np.array([self.num_tokens + len(request.prompt) for request in requests])
+        answer_lengths = np.array([request.max_new_tokens for request in requests])
+        full_lengths = prompt_lengths + answer_lengths + self.plan.decode_steps
+        lengths_by_pool = [full_lengths[share] for share in shares]
+        num_slots = cache_slots or pool_slots(params, lengths_by_pool, other_bytes)
+        num_slots -= num_slots % PAGE_SIZE
         self.cache = empty_cache(params.config, self.placement, num_slots)
-        self.pools = [SlotPool[Completion](num_slots) for _ in range(self.plan.batch_shards)]
+        self.pools = [PagePool[Completion](num_slots) for _ in shares]
+
+        narrow, wide = self.plan.prefill_widths
+        most_tokens = max(prompt_lengths[share].sum() for share in shares)
+        self.prefill_width = narrow if most_tokens <= 2 * narrow else wide
 
     def run(self) -> Iterator[Completion]:
         """Yields each completion as it finishes."""
-        while self.waiting or any(pool.num_rows for pool in self.pools):
-            while self.waiting and self._can_admit(self.waiting[0].pack):
-                self._prefill(self.waiting.popleft())
-            self._evict_if_full()
-            yield from self._decode(self._choose_rows())
+        while any(self.queues) or any(pool.rows for pool in self.pools):
+            self._fill_batch()
+            for pool, queue in zip(self.pools, self.queues, strict=True):
+                self._evict_if_full(pool, queue)
+            yield from self._decode()
 
-    def _default_slots(self, total_length: int) -> int:
-        """Sizes a pool: as memory allows, but always enough for one pack and one whole row."""
-        if total_length < _SMALL_CACHE_SLOTS:
-            preferred = _SMALL_CACHE_SLOTS
-        else:
-            preferred = affordable_slots(self.params)
-        largest_pack = max(waiting.pack.batch.ids.size for waiting in self.waiting)
-        return max(preferred, largest_pack // self.plan.batch_shards + self.max_length)
+    def _fill_batch(self) -> None:
+        """Prefills until each pool has rows for a full batch, or no space or prompts for more."""
+        while True:
+            is_due = False
+            for pool, queue in zip(self.pools, self.queues, strict=True):
+                self._admit(pool, queue)
+                num_ready = len(pool.ready_rows())
+                # A call that would be partly padding waits while there is other work.
+                is_worthwhile = pool.num_unread >= self.prefill_width or not queue or not num_ready
+                if pool.num_unread and num_ready < self.plan.decode_rows[-1] and is_worthwhile:
+                    is_due = True
+            if not is_due:
+                return
+            self._prefill()
 
-    def _enqueue(self, rows: list[Completion]) -> None:
-        """Packs the rows' prompts, with whatever they have written, and makes them wait."""
-        sequences = []
-        for row in rows:
-            ids = (*self.requests[row.index].prompt, *row.ids)
-            # The last token is left for `decode`, so that prefilling needs no logits.
-            sequences.append(with_soft_tokens(self.num_tokens, ids)[:-1])
-        self.waiting.extend(_Waiting(packed, rows) for packed in pack(sequences, self.plan))
+    def _admit(self, pool: PagePool[Completion], queue: collections.deque[Completion]) -> None:
+        """Moves prompts into a pool, as space allows, until it has tokens for a call of prefill."""
+        while queue and pool.num_unread < self.prefill_width:
+            prompt = self._ids_to_prefill(queue[0])
+            if pool.rows:
+                headroom = _HEADROOM_PAGES * (len(pool.rows) + 1)
+                if pool.pages_to_admit(prompt, 0) + headroom > pool.num_free_pages:
+                    return
+            else:
+                new_tokens = self._remaining(queue[0]) + self.plan.decode_steps
+                if pool.pages_to_admit(prompt, new_tokens) > pool.num_free_pages:
+                    pool.drop_kept_prompt()
+            pool.admit(queue.popleft(), prompt)
 
-    def _can_admit(self, packed: Pack) -> bool:
-        """Whether every pool has space for its share of a pack. An empty pool always has."""
-        slots_per_pool = packed.batch.ids.size // len(self.pools)
-        for pool in self.pools:
-            if not pool.num_rows:
-                continue
-            if pool.num_rows >= self.plan.decode_rows[-1]:
-                return False
-            if len(pool.free_slots()) < slots_per_pool + _HEADROOM * pool.num_rows:
-                return False
-        return True
+    def _ids_to_prefill(self, completion: Completion) -> Int[np.ndarray, " length"]:
+        """The last token is left for `decode`, so that prefilling needs no logits."""
+        ids = (*self.requests[completion.index].prompt, *completion.ids)
+        return np.array(with_soft_tokens(self.num_tokens, ids)[:-1], np.int32)
 
-    def _prefill(self, waiting: _Waiting) -> None:
-        """Gives a slot to each token of a pack, reads it, and adds its rows to the pools."""
-        packed = waiting.pack
-        is_token = np.zeros(packed.batch.ids.size, bool)  # as opposed to padding
-        is_token[np.concatenate(list(packed.places.values()))] = True
-        is_token = is_token.reshape(len(self.pools), -1)
+    def _remaining(self, completion: Completion) -> int:
+        return self.requests[completion.index].max_new_tokens - len(completion.ids)
 
-        slots_by_pool = np.full(is_token.shape, SPARE_SLOT, np.int32)
-        for index, pool in enumerate(self.pools):
-            needed = is_token[index].sum()
-            slots_by_pool[index, is_token[index]] = pool.free_slots()[:needed]
-        slots = slots_by_pool.ravel()
+    def _prefill(self) -> None:
+        prompts, *reads = prefill_batch(self.pools, self.prefill_width, self.placement)
+        self.cache = prefill(self.params, self.tokens, prompts, self.cache, *reads)
 
-        batch = self.placement.put(packed.batch, "batch")
-        device_slots = self.placement.put(slots, "batch")
-        self.cache = prefill(self.params, self.tokens, batch, self.cache, device_slots)
+    def _evict_if_full(
+        self, pool: PagePool[Completion], queue: collections.deque[Completion]
+    ) -> None:
+        """Sends the newest rows back to wait, until the others have pages for one more round."""
 
-        columns_per_pool = slots_by_pool.shape[1]
-        for index, places in packed.places.items():
-            pool = self.pools[places[0] // columns_per_pool]
-            pool.extend(waiting.rows[index], slots[places])
+        def pages_needed() -> int:
+            rows = pool.rows[: self.plan.decode_rows[-1]]
+            return sum(pool.pages_to_extend(row, self.plan.decode_steps) for row in rows)
 
-    def _evict_if_full(self) -> None:
-        """Sends the newest rows back to wait, until the others have slots for one more round."""
-        largest_batch = self.plan.decode_rows[-1]
-        steps = self.plan.decode_steps
-        evicted = []
-        for pool in self.pools:
-            while len(pool.free_slots()) < steps * min(pool.num_rows, largest_batch):
-                newest = pool.rows[-1]
-                pool.release(newest)
-                evicted.append(newest)
-        self._enqueue(evicted)
+        while pages_needed() > pool.num_free_pages:
+            while pool.num_unread:  # only a ready row can be released
+                self._prefill()
+            newest = pool.rows[-1]
+            pool.release(newest)
+            pool.drop_kept_prompt()
+            queue.appendleft(newest.job)
 
-    def _choose_rows(self) -> list[list[Completion]]:
-        """Returns each pool's oldest rows: as many as fill a compiled batch size well."""
-        batch_sizes = self.plan.decode_rows
-        most_rows = max(pool.num_rows for pool in self.pools)
-        well_filled = [size for size in batch_sizes if size <= _MAX_PADDING * most_rows]
-        # A small batch costs little however empty it is, so a few rows are never held back.
-        limit = max([batch_sizes[1], *well_filled])
-        return [pool.rows[:limit] for pool in self.pools]
-
-    def _decode(self, rows_by_pool: list[list[Completion]]) -> Iterator[Completion]:
-        """Writes a few tokens in the given rows, and yields those that finish."""
-        state, schedule = self._build_batch(rows_by_pool)
-        state, decoded = decode(self.params, state, self.stop_ids, self.plan.decode_steps)
+    def _decode(self) -> Iterator[Completion]:
+        """Writes a few tokens in each pool's oldest rows, and yields those that finish."""
+        ready = [pool.ready_rows() for pool in self.pools]
+        limit = rows_to_decode(max(map(len, ready)), self.plan)
+        turns_by_pool = [list(map(self._turn, rows[:limit])) for rows in ready]
+        state, reads = decode_batch(self.pools, turns_by_pool, self.cache, self.placement)
+        state, decoded = decode(self.params, state, reads, self.stop_ids)
         self.cache = state.cache
 
         ids = fetch(decoded.ids)
@@ -246,44 +224,19 @@ class _Scheduler:
         remaining = fetch(state.remaining)
         hidden = fetch(decoded.hidden) if self.keep_hidden else None
 
-        for row, pool, index in schedule:
-            written = ids[:, index] != NO_TOKEN
-            row.ids += ids[written, index].tolist()
-            if hidden is not None:
-                row.hidden.extend(hidden[written, index])
-            settled = self.requests[row.index].settled
-            if remaining[index] == 0 or (settled and settled(row.ids)):
-                pool.release(row)
-                yield row
-
-    def _build_batch(
-        self, rows_by_pool: list[list[Completion]]
-    ) -> tuple[DecodeState, list[_Scheduled]]:
-        """Reserves slots for the rows' next tokens, and pads the rows to a compiled batch size."""
-        steps = self.plan.decode_steps
-        most_rows = max(len(rows) for rows in rows_by_pool)
-        pool_batch_size = min(size for size in self.plan.decode_rows if size >= most_rows)
-        batch_size = pool_batch_size * len(self.pools)
-
-        slot_table = np.full((batch_size, self.max_length), SPARE_SLOT, np.int32)
-        lengths = np.zeros(batch_size, np.int32)
-        last_ids = np.zeros(batch_size, np.int32)
-        remaining = np.zeros(batch_size, np.int32)
-        schedule = []
+        rows_per_pool = len(remaining) // len(self.pools)
         for pool_index, pool in enumerate(self.pools):
-            # Attention takes neighbouring rows together, so they should be of like length.
-            rows = sorted(rows_by_pool[pool_index], key=lambda row: -len(pool.slots_of(row)))
-            new_slots = pool.free_slots()[: steps * len(rows)].reshape(-1, steps)
-            for offset, row in enumerate(rows):
-                index = pool_index * pool_batch_size + offset
-                request = self.requests[row.index]
-                length = len(pool.slots_of(row))
-                pool.extend(row, new_slots[offset])
-                slot_table[index, : length + steps] = pool.slots_of(row)
-                lengths[index] = length
-                last_ids[index] = row.ids[-1] if row.ids else request.prompt[-1]
-                remaining[index] = request.max_new_tokens - len(row.ids)
-                schedule.append(_Scheduled(row, pool, index))
+            for index, turn in enumerate(turns_by_pool[pool_index], pool_index * rows_per_pool):
+                completion = turn.row.job
+                written = ids[:, index] != NO_TOKEN
+                completion.ids += ids[written, index].tolist()
+                if hidden is not None:
+                    completion.hidden.extend(hidden[written, index])
+                settled = self.requests[completion.index].settled
+                if remaining[index] == 0 or (settled and settled(completion.ids)):
+                    pool.release(turn.row)
+                    yield completion
 
-        on_device = self.placement.put((slot_table, lengths, last_ids, remaining), "batch")
-        return DecodeState(self.cache, *on_device), schedule
+    def _turn(self, row: Row[Completion]) -> Turn:
+        latest_ids = row.job.ids or self.requests[row.job.index].prompt
+        return Turn(row, latest_ids[-1], self._remaining(row.job))

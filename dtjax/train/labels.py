@@ -68,7 +68,14 @@ def label_prompts(
 
     def compute() -> list[list]:
         completions = []
-        written = generate(teacher.params, None, requests, builder.stop_ids, keep_hidden=distil)
+        written = generate(
+            teacher.params,
+            None,
+            requests,
+            builder.stop_ids,
+            keep_hidden=distil,
+            other_bytes=teacher.other_bytes,
+        )
         with progress.bar("Labelling", len(requests)) as advance:
             for completion in written:
                 completions.append(completion)

@@ -83,9 +83,9 @@ def test_every_suite_and_the_users_own_attacks_are_measured(
     monkeypatch.setattr(limits, "WHOLE_ANSWER_TOKENS", 9)
     budgets, generate = set(), answering.generate
 
-    def noting(params, tokens, requests, stop_ids):
+    def noting(params, tokens, requests, stop_ids, **options):
         budgets.update(request.max_new_tokens for request in requests)
-        return generate(params, tokens, requests, stop_ids)
+        return generate(params, tokens, requests, stop_ids, **options)
 
     monkeypatch.setattr(answering, "generate", noting)
     (tmp_path / "a.csv").write_text(OWN)

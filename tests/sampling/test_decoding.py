@@ -7,6 +7,7 @@ import dtjax
 from dtjax.runtime.packing import empty_batch
 from dtjax.sampling import decoding, scheduler
 from dtjax.sampling.kv_cache import empty_cache
+from dtjax.sampling.paged_attention import Reads, blank_labels
 from dtjax.sampling.scheduler import Request, generate
 from dtjax.train.loss import LabelledBatch, Targets
 
@@ -16,7 +17,7 @@ def test_prefill_and_decode_are_traced_once_for_any_small_job(tiny_target, monke
     prefill = chex.assert_max_traces(decoding.prefill.__wrapped__, n=1)
     decode = chex.assert_max_traces(decoding.decode.__wrapped__, n=1)
     monkeypatch.setattr(scheduler, "prefill", jax.jit(prefill))
-    monkeypatch.setattr(scheduler, "decode", jax.jit(decode, static_argnames="steps"))
+    monkeypatch.setattr(scheduler, "decode", jax.jit(decode))
     params = tiny_target.model.params
 
     for num_tokens, prompt_lengths, answer_length in [(0, [9], 3), (5, [20, 31], 8), (2, [70], 5)]:
@@ -38,13 +39,15 @@ def test_wrong_shapes_are_caught_at_the_borders(tiny_target):
     four = np.zeros(4, np.int32)
     # One probability for each position would broadcast silently against two ids.
     targets = Targets(four, np.zeros((4, 2), np.int32), np.ones((4, 1)), np.int32(4))
-    state = decoding.DecodeState(cache, np.zeros((4, 16), np.int32), four, four, four[:1])
+    state = decoding.DecodeState(cache, four, np.zeros((4, 2), np.int32), four, four, four[:1])
+    reads = Reads(blank_labels(1, 16), np.zeros((1, 1, 1, 1), np.int32), four[:1])
+    prompts = decoding.PromptTokens(batch.ids, batch.ids, batch.ids, four)
 
     with pytest.raises(AssertionError, match="assert_shape"):
         dtjax.forward(params, tokens[:, :1], batch)
     with pytest.raises(AssertionError, match="assert_equal_shape"):
         dtjax.loss(tokens, params, LabelledBatch(batch, targets))
     with pytest.raises(AssertionError, match="assert_shape"):
-        decoding.prefill(params, tokens, batch, cache, four)
+        decoding.prefill(params, tokens, prompts, cache, reads, reads)
     with pytest.raises(AssertionError, match="assert_shape"):
-        decoding.decode(params, state, four, 2)
+        decoding.decode(params, state, reads, four)

@@ -1,7 +1,12 @@
+import types
+
 import numpy as np
 import pytest
 
 from dtjax import DtjaxError
+from dtjax.runtime.device import device_plan
+from dtjax.runtime.packing import tree_size
+from dtjax.sampling import scheduler
 from dtjax.sampling.scheduler import Request, generate
 from tests import references
 
@@ -57,3 +62,35 @@ def test_a_prompt_wider_than_a_row(tiny_target, tiny):
     prompt = tuple(np.random.default_rng(1).integers(0, 1000, 1300).tolist())
     expected = references.greedy(references.load_reference(tiny), None, [prompt], 8, [1001])
     assert answers(tiny_target, [Request(prompt, 8)]) == expected
+
+
+def test_a_shared_start_is_computed_and_stored_once(tiny_target, tiny, monkeypatch):
+    rng = np.random.default_rng(2)
+    start = tuple(rng.integers(0, 1000, 1000).tolist())
+    prompts = [start + tuple(rng.integers(0, 1000, 12).tolist()) for _ in range(150)]
+    prefill = scheduler.prefill
+    counts = []
+
+    def counting_prefill(params, tokens, prompt_tokens, *rest):
+        counts.append(int((np.asarray(prompt_tokens.rows) >= 0).sum()))
+        return prefill(params, tokens, prompt_tokens, *rest)
+
+    monkeypatch.setattr(scheduler, "prefill", counting_prefill)
+    # Two copies of the start would not fit, and all rows leave the cache several times over.
+    written = answers(tiny_target, [Request(prompt, 3) for prompt in prompts], cache_slots=1600)
+
+    assert sum(counts) == tree_size([prompt[:-1] for prompt in prompts])
+    reference = references.load_reference(tiny)
+    assert written[::75] == references.greedy(reference, None, prompts[::75], 3, [1001])
+
+
+def test_nested_prompts_finish_in_a_cache_that_barely_holds_one(tiny_target):
+    # Each prompt adds one token to the one before, and that token takes a page of its own.
+    nested = [Request(tuple(range(length)), 20) for length in range(1, 60)]
+    assert answers(tiny_target, nested, cache_slots=112) == answers(tiny_target, nested)
+
+
+@pytest.mark.parametrize(("platform", "expected"), [("cpu", 64), ("gpu", 70), ("tpu", 70)])
+def test_only_a_cpu_holds_rows_back_to_save_padding(platform, expected):
+    plan = device_plan(types.SimpleNamespace(platform=platform))
+    assert scheduler.rows_to_decode(70, plan) == expected
