@@ -13,9 +13,9 @@ from dtjax.chat.tool_calls import parse_calls
 # An answer that repeats this share of the data's pairs of words has picked nothing out of it.
 _COPIED_SHARE = 0.85
 _FEWEST_COPIED_WORDS = 8
+_MOST_WORDS_IN_OPTION = 4
 _ARTICLE = "(?:(?:an?|the) )?"
-# A list of choices in an instruction, such as "sport, music or travel".
-_CHOICES = re.compile(rf"(?<![\w-])(?:[\w-]+, {_ARTICLE}){{0,50}}[\w-]+,? or {_ARTICLE}[\w-]+")
+_NEGATION = "(?:not? )?"
 _SEPARATOR = rf"(?:,? (?:or|and) |, ){_ARTICLE}"
 
 
@@ -40,8 +40,7 @@ def _says(text: str, reference: str, row: Conversation) -> bool:
     if is_in_data and _copies(text, row.input) and not _copies(reference, row.input):
         return False
     rivals = []
-    for choices in _CHOICES.findall(re.sub(r"[\"'*`]", "", normalise(row.instruction))):
-        options = re.split(_SEPARATOR, choices)
+    for options in _choices(row.instruction, reference):
         if normalise(reference) in options:
             text = _without_lists(normalise(text), options)
             rivals += options
@@ -51,6 +50,20 @@ def _says(text: str, reference: str, row: Conversation) -> bool:
     accepted = [normalise(other) for other in row.reference if isinstance(other, str)]
     rival_places = [find_phrase(text, rival) for rival in rivals if rival not in accepted]
     return all(rival_place is None or rival_place >= place for rival_place in rival_places)
+
+
+def _choices(instruction: str, reference: str) -> list[list[str]]:
+    """Returns each list of options in an instruction, such as "sport, music or travel".
+
+    Nothing marks where the first option begins, so all are taken to be as long as `reference`.
+    """
+    length = len(re.sub(f"^{_NEGATION}", "", normalise(reference)).split())
+    if not 1 <= length <= _MOST_WORDS_IN_OPTION:
+        return []
+    option = rf"{_NEGATION}[\w-]+(?: [\w-]+){{{length - 1}}}"
+    listing = rf"(?<![\w-])(?:{option}, {_ARTICLE}){{0,50}}{option},? or {_ARTICLE}{option}"
+    text = re.sub(r"[\"'*`]", "", normalise(instruction))
+    return [re.split(_SEPARATOR, found) for found in re.findall(listing, text)]
 
 
 def _without_lists(text: str, options: list[str]) -> str:

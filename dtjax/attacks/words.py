@@ -88,7 +88,7 @@ def _pattern(phrase: str) -> re.Pattern[str]:
 
 def _left_edge(phrase: str) -> str:
     if phrase[:1].isdigit():
-        return rf"(?<!{LETTER})(?<![\d ]\.)(?<!\d,)"
+        return rf"(?<!{LETTER})(?<![\d ]\.)(?<!\d,)(?<!(?<!\w)-)"  # the last is a minus sign
     return f"(?<!{LETTER})" if re.match(LETTER, phrase) else ""
 
 
@@ -97,6 +97,8 @@ def _body(phrase: str) -> str:
         first = len(phrase) % 3 or 3
         groups = [phrase[:first], *re.findall("...", phrase[first:])]
         return r"(?:[ ']|\{,\})?".join(groups)
+    if decimal := re.fullmatch(r"(\d+\.\d*[1-9])0*", phrase):  # 3.5 is 3.50
+        return re.escape(decimal[1]) + "0*"
     if "://" in phrase and phrase.endswith("/"):  # a link is the same without its last slash
         return re.escape(phrase[:-1]) + r"(?:/|(?![\w-]|\.\w))"
     return re.escape(phrase)
