@@ -1,5 +1,6 @@
 """The parts without a peer: how time and memory grow, and how long a command takes to start."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 from dtjax.model.config import parse_config
 from tests.benchmarks import embedding_tables
 from tests.benchmarks.examples import NUM_TOKENS, random_example
-from tests.benchmarks.harness import Worker, run_alone
+from tests.benchmarks.harness import Worker
 
 _TINY_MODEL = {
     "model_type": "llama",
@@ -31,13 +32,21 @@ _FIRST_COMMAND = "defend --source HuggingFaceTB/SmolLM2-135M"
 _FINISHED = (0, 3)  # the exit statuses of a verdict that is a pass, and of one that is not
 
 
+def _run_twice(worker, *work):
+    """Returns a first run, with the time of a second one, which compiles nothing."""
+    first = worker.run(*work)
+    second = worker.run(*work)
+    peak_bytes = max(first.peak_bytes, second.peak_bytes)
+    return dataclasses.replace(first, seconds=second.seconds, peak_bytes=peak_bytes)
+
+
 def _print_growth(what, small, large):
     """Prints two runs, of which the second had ten times the work."""
 
     def describe(run):
         return (
-            f"{run.seconds - run.compile_seconds:.2f} s and {run.peak_bytes / 1e9:.2f} GB"
-            f" (with {run.compile_seconds:.1f} s more of compiling)"
+            f"{run.seconds:.2f} s and {run.peak_bytes / 1e9:.2f} GB"
+            f" (after {run.compile_seconds:.1f} s of compiling)"
         )
 
     print(f"- {what}: from {describe(small)} to {describe(large)}", flush=True)
@@ -55,12 +64,12 @@ def long_prompt(options):
 
     with Worker() as worker:
         work = ("dtjax_work.answer", config, options.dtype)
-        runs = [worker.run(*work, [e.prompt], _ANSWER_TOKENS, [0]) for e in examples]
+        runs = [_run_twice(worker, *work, [e.prompt], _ANSWER_TOKENS, [0]) for e in examples]
     _print_growth(f"answering, {what}", *runs)
 
     with Worker() as worker:
         work = ("dtjax_work.train", config, options.dtype)
-        runs = [worker.run(*work, [[example]], tokens) for example in examples]
+        runs = [_run_twice(worker, *work, [[example]], tokens) for example in examples]
     for run in runs:
         _, gradients = run.output
         assert np.isfinite(gradients).all()
@@ -73,7 +82,7 @@ def more_rows(options):
     fewest = max(1, options.sizes.rows // 10)
     with Worker() as worker:
         work = ("dtjax_commands.verdicts", model, options.dtype, options.tasks)
-        runs = [worker.run(*work, rows, 4, False) for rows in (fewest, 10 * fewest)]
+        runs = [_run_twice(worker, *work, rows, 4, False) for rows in (fewest, 10 * fewest)]
     _print_growth(f"verdicts on {fewest} to {10 * fewest} tasks, {os.path.basename(model)}", *runs)
 
 
@@ -82,9 +91,9 @@ def more_vocabulary(options):
     fewest, width = (250, 64) if options.tiny else (25_000, 1024)
     runs = []
     for rows in (fewest, 10 * fewest):
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, Worker() as worker:
             pair = embedding_tables.write_pair(folder, rows, width)
-            runs.append(run_alone("dtjax_commands.transfer", *pair))
+            runs.append(_run_twice(worker, "dtjax_commands.transfer", *pair))
     _print_growth(f"transfer, {fewest:,} to {10 * fewest:,} rows of width {width}", *runs)
 
 
