@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import optax
 
 from dtjax.align.maps import AlignFn
-from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import Attacks, load_attacks
-from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import DefendResult
 from dtjax.base.settings import (
@@ -22,12 +20,10 @@ from dtjax.base.settings import (
     TransferSettings,
 )
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import Conversation
-from dtjax.chat.templates import SPLIT, PromptTemplate, read_template, recorded_template
-from dtjax.checkpoint.reader import Checkpoint
+from dtjax.chat.templates import recorded_template
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.commands import resuming
+from dtjax.commands import resuming, starting
 from dtjax.commands.finish import finish_run
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
@@ -104,16 +100,13 @@ def run_defend(
     checkpoint = open_model(model)
     running = resuming.with_earlier_dtype(running, out, "defend", checkpoint.name)
     native = load_matching_tokens(native_tokens, checkpoint)
-    earlier_template = resuming.earlier_template(out, "defend", checkpoint.name)
-    given = given or _default_tokens(
-        checkpoint, source, native, _wanted_template(running, test_rows) or earlier_template
-    )
+    given = given or starting.default_tokens(checkpoint, source, native, running, test_rows, out)
     if align and not given:
         raise DtjaxError("align= gives a map but there are no tokens to move; add tokens=")
     move = Transfer(given, source, checkpoint, transfer, native, devices, align) if given else None
     layout = move.layout if move else ""
     template = recorded_template(given.prompt_template) if given else None
-    count = _token_count(given, training)
+    count = starting.token_count(given, training)
     target = open_target(checkpoint, running, layout, count, devices, template=template)
     overrides = Overrides(loss, optimizer)
     adaptation = Adaptation(
@@ -173,36 +166,6 @@ def run_defend(
         )
         finish_run(folder, result, adapted.tokens, conclusion.untouched | tested)
     return result
-
-
-def _wanted_template(running: ModelSettings, rows: Sequence[Conversation]) -> PromptTemplate | None:
-    """Returns the shape of the user's own prompt, if they gave a template or logged messages."""
-    if running.prompt_template:
-        return read_template(running.prompt_template)
-    return SPLIT if all(row.logged and row.is_task for row in rows) else None
-
-
-def _default_tokens(
-    checkpoint: Checkpoint,
-    source: Path | None,
-    native: Tokens | None,
-    template: PromptTemplate | None,
-) -> Tokens | None:
-    """Returns the shipped tokens to move when the user names none, if any fit."""
-    source_checkpoint = open_model(source) if source else None
-    count = len(native.values) if native else None
-    tokens = nearest_tokens(checkpoint, source_checkpoint, count, template)
-    if source and not tokens:
-        raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
-    return tokens
-
-
-def _token_count(given: Tokens | None, training: AdaptSettings) -> int:
-    """Returns how many tokens the run will have, and warns if `--num_tokens` says otherwise."""
-    count = len(given.values) if given else training.num_tokens
-    if training.num_tokens not in (count, AdaptSettings().num_tokens):
-        progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
-    return count
 
 
 def _measure_tokens(

@@ -16,6 +16,7 @@ from dtjax.align.nearest_tokens import SHIPPED_MODELS, nearest_tokens, shipped_t
 from dtjax.attacks.suites import choose_attacks
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.target import open_model
+from dtjax.commands.starting import default_tokens
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import verdict
 from dtjax.report import tables
@@ -248,3 +249,18 @@ def test_a_resumed_run_keeps_its_compute_type(tiny, task_file, tmp_path, monkeyp
 def test_the_default_type_of_a_cpu(monkeypatch, has_instructions, width, dtype):
     monkeypatch.setattr(device, "_cpu_has_bfloat16", lambda: has_instructions)
     assert device.default_dtype(types.SimpleNamespace(platform="cpu"), width) == dtype
+
+
+def test_the_default_start_suits_the_prompt_and_a_released_run_keeps_its_own(smol_target, tmp_path):
+    def start(row, **settings):
+        running = dtjax.ModelSettings(**settings)
+        return default_tokens(smol_target.model.checkpoint, None, None, running, [row], tmp_path)
+
+    plain, split = (shipped_tokens(f"SmolLM2-135M-{name}").digest for name in ("plain", "Instruct"))
+    row = dtjax.Conversation.of_task("Sum.", "1 2")
+    assert start(row).digest == plain
+    assert start(row, prompt_template="builtin:split").digest == split
+    assert start(dataclasses.replace(row, logged=True)).digest == split
+    released = {"format_version": 1, "command": "defend", "embedding": "f00d"}
+    (tmp_path / "run.json").write_text(json.dumps(released))
+    assert start(row).digest == split

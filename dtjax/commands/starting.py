@@ -1,0 +1,49 @@
+"""The tokens that `defend` starts from."""
+
+from collections.abc import Sequence
+
+from dtjax.align.nearest_tokens import nearest_tokens
+from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
+from dtjax.base.settings import AdaptSettings, ModelSettings
+from dtjax.base.storage import Path
+from dtjax.chat.conversation import Conversation
+from dtjax.chat.templates import PLAIN, SPLIT, read_template
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.checkpoint.target import open_model
+from dtjax.commands import resuming
+from dtjax.tokens.value import Tokens
+
+
+def default_tokens(
+    checkpoint: Checkpoint,
+    source: Path | None,
+    native: Tokens | None,
+    running: ModelSettings,
+    rows: Sequence[Conversation],
+    out: Path | None,
+) -> Tokens | None:
+    """Returns the known tokens that suit the model and the user's prompt best, if any fit.
+
+    The arguments are those of `run_defend`, opened. A run in `out` keeps the start that it had.
+    """
+    if running.prompt_template:
+        template = read_template(running.prompt_template)
+    elif all(row.logged and row.is_task for row in rows):
+        template = SPLIT
+    else:
+        template = resuming.earlier_template(out, "defend", checkpoint.name) or PLAIN
+    source_checkpoint = open_model(source) if source else None
+    count = len(native.values) if native else None
+    tokens = nearest_tokens(checkpoint, source_checkpoint, count, template)
+    if source and not tokens:
+        raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
+    return tokens
+
+
+def token_count(given: Tokens | None, training: AdaptSettings) -> int:
+    """Returns how many tokens the run will have, and warns if `--num_tokens` says otherwise."""
+    count = len(given.values) if given else training.num_tokens
+    if training.num_tokens not in (count, AdaptSettings().num_tokens):
+        progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
+    return count
