@@ -1,4 +1,4 @@
-"""Two checkpoints that hold only an embedding table: one random, the other a noisy image of it."""
+"""Two checkpoints that are nearly all embedding table: one random, the other its noisy image."""
 
 import json
 import math
@@ -7,6 +7,9 @@ import pathlib
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
+
+from dtjax.model.config import parse_config
+from dtjax.model.tensors import EMBEDDING, stored_shapes
 
 _BLOCK_ROWS = 4096
 # As in real tables, the rows share a long mean and the directions differ in spread. These values
@@ -45,13 +48,18 @@ def _write_checkpoint(path, table):
         "model_type": "llama",
         "vocab_size": rows,
         "hidden_size": width,
-        "intermediate_size": width,
+        "intermediate_size": 2,
+        "head_dim": 2,
+        "tie_word_embeddings": True,
         "num_hidden_layers": 1,
         "num_attention_heads": 1,
     }
     tokenizer = {"model": {"vocab": {str(id_): id_ for id_ in range(rows)}}}
+    shapes = stored_shapes(parse_config(config, path.name))
+    tensors = {key: np.zeros(shape, table.dtype) for key, shape in shapes.items()}
+    tensors[EMBEDDING] = table
     path.mkdir()
     (path / "config.json").write_text(json.dumps(config))
     (path / "tokenizer.json").write_text(json.dumps(tokenizer))
-    safetensors.numpy.save_file({"model.embed_tokens.weight": table}, path / "model.safetensors")
+    safetensors.numpy.save_file(tensors, path / "model.safetensors")
     return str(path)

@@ -9,8 +9,8 @@ def transfer(source, target, tokens, dtype):
     """Work: `tokens` moved by the Procrustes map between two folders' tables."""
 
     def read(folder):
-        (table,) = safetensors.numpy.load_file(f"{folder}/model.safetensors").values()
-        return table.astype(dtype)
+        tensors = safetensors.numpy.load_file(f"{folder}/model.safetensors")
+        return tensors["model.embed_tokens.weight"].astype(dtype)
 
     def work():
         x = read(source)
