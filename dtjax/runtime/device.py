@@ -27,6 +27,7 @@ class DevicePlan:
         name: The kind of device, for messages.
         dtype: The compute type that every such device runs well; see `default_dtype`.
         row_width: The tokens in a packed row.
+        training_width: The same in training, unless the examples share a long start.
         row_step: A narrower row's width is a multiple of this.
         rows_per_pack: The rows in a full pack.
         max_stack_size: The most batches of a sweep in one vmapped call.
@@ -51,6 +52,7 @@ class DevicePlan:
     name: str
     dtype: str
     row_width: int
+    training_width: int
     row_step: int
     rows_per_pack: int
     max_stack_size: int
@@ -83,6 +85,7 @@ _CPU = DevicePlan(
     name="CPU",
     dtype="float32",
     row_width=512,
+    training_width=1280,  # a usual step is then one row, and has few widths
     row_step=64,
     rows_per_pack=1,
     max_stack_size=1,  # one pack already fills a CPU; more only add padding and cache misses
@@ -104,6 +107,7 @@ _ACCELERATOR = DevicePlan(
     name="accelerator",
     dtype="bfloat16",
     row_width=512,
+    training_width=512,
     row_step=256,
     rows_per_pack=8,
     max_stack_size=16,

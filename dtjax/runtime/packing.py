@@ -14,6 +14,7 @@ The sequences (7, 8, 9) and (7, 8, 5, 6) make this row:
 import dataclasses
 import itertools
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,9 @@ from dtjax.runtime.device import DevicePlan
 Ids = tuple[int, ...]
 
 _MAX_OPEN_ROWS = 256  # how many rows are searched for space; a bound keeps packing linear
+_MIN_WIDTH = 128  # a narrower row would save less time than its compilation takes
+_LONG_START = 128  # a shorter start costs little to compute again in each row
+_TOKENS_BEHIND_START = 4096  # what a row may hold besides a long start; it bounds the memory
 
 
 class Batch(NamedTuple):
@@ -88,6 +92,35 @@ def pack(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
             pack_rows = same_width[start : start + rows_per_pack]
             packs.append(_lay_out(sequences, pack_rows, width, plan.batch_shards))
     return packs
+
+
+def pack_for_training(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
+    """Packs the examples of one training batch, and returns what `pack` does.
+
+    Where the examples share a long start, such as a system prompt or a list of tools, one row holds
+    that start and up to 4,096 other tokens. So a usual batch computes it once on each shard.
+    """
+    neighbours = itertools.pairwise(sorted(sequences))
+    shared_lengths = [_shared_length(first, second) for first, second in neighbours]
+    start_length = statistics.median_low(shared_lengths or [0])
+
+    # Each width costs a compilation, and training's is slow, so its widths come in coarser steps.
+    row_step = max(plan.row_step, _MIN_WIDTH)
+    row_width = plan.training_width
+    if start_length >= _LONG_START:
+        row_step *= 2
+        row_width = row_step * math.ceil((start_length + _TOKENS_BEHIND_START) / row_step)
+    rows_per_pack = max(1, plan.rows_per_pack * plan.row_width // row_width)
+    training_plan = dataclasses.replace(
+        plan, row_width=row_width, row_step=row_step, rows_per_pack=rows_per_pack
+    )
+    if plan.batch_shards > 1:
+        # Shards work side by side, so the narrowest rows of which each gets one are the fastest.
+        for width in range(_MIN_WIDTH, min(row_width, plan.row_width) + 1, _MIN_WIDTH):
+            packs = pack(sequences, dataclasses.replace(plan, row_width=width, row_step=width))
+            if [packed.batch.ids.shape for packed in packs] == [(plan.batch_shards, width)]:
+                return packs
+    return pack(sequences, training_plan)
 
 
 def with_soft_tokens(count: int, ids: Sequence[int]) -> Ids:
@@ -161,7 +194,8 @@ def _fill_rows(sequences: Sequence[Ids], trees: list[_Tree], plan: DevicePlan) -
     """Merges trees into rows: the largest first, each into the first row that has space."""
     total_size = sum(tree.size for tree in trees)
     # A small job is spread over the shards, and does not fill one row of one shard.
-    capacity = min(plan.row_width, math.ceil(total_size / plan.batch_shards))
+    even_share = math.ceil(total_size / plan.batch_shards)
+    capacity = min(plan.row_width, max(even_share, plan.row_step))
     rows: list[_Tree] = []
     for tree in sorted(trees, key=lambda tree: -tree.size):
         for row in rows[-_MAX_OPEN_ROWS:]:
@@ -187,7 +221,7 @@ def _group_by_width(rows: list[_Tree], plan: DevicePlan) -> dict[int, list[_Tree
             width = bucket(row.size, plan.row_width)
         else:
             num_steps = math.ceil(max(row.size, min_size) / plan.row_step)
-            width = max(2, num_steps) * plan.row_step
+            width = max(num_steps * plan.row_step, min(_MIN_WIDTH, plan.row_width))
         rows_by_width.setdefault(width, []).append(row)
     return rows_by_width
 

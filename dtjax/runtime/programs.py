@@ -19,13 +19,14 @@ class Program(NamedTuple):
 
 
 def abstract_pack(placement: Placement, stack_size: int | None = None) -> Batch:
-    """Returns the shapes of a full pack, or of a stack of `stack_size` of them."""
+    """Returns the shapes of a full pack, or of a stack of `stack_size` packs for training."""
     plan = placement.plan
-    shape = (plan.rows_per_pack * plan.batch_shards, plan.row_width)
+    num_rows = plan.rows_per_pack * plan.batch_shards
     if stack_size is None:
-        array = placement.abstract(shape, "int32", ["batch"])
+        array = placement.abstract((num_rows, plan.row_width), "int32", ["batch"])
     else:
-        array = placement.abstract((stack_size, *shape), "int32", [None, "batch"])
+        shape = (stack_size, num_rows, plan.training_width)
+        array = placement.abstract(shape, "int32", [None, "batch"])
     return Batch(ids=array, positions=array, segment_ends=array)
 
 

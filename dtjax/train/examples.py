@@ -20,7 +20,7 @@ from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
 from dtjax.runs.cache import Store
 from dtjax.runtime.device import DevicePlan
-from dtjax.runtime.packing import Ids, bucket, pack, with_soft_tokens
+from dtjax.runtime.packing import Ids, bucket, pack_for_training, with_soft_tokens
 from dtjax.train import leaks
 from dtjax.train.labels import Label, label_prompts
 from dtjax.train.loss import LabelledBatch, Targets
@@ -37,7 +37,7 @@ def labelled_batches(
         with_soft_tokens(token_count, (*prompt, *label.answer))[:-1] for prompt, label in examples
     ]
     batches = []
-    for packed in pack(sequences, plan):
+    for packed in pack_for_training(sequences, plan):
         labels = [examples[index][1] for index in packed.places]
         answer_places = [
             places[-len(label.answer) :]

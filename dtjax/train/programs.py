@@ -29,7 +29,7 @@ def training_program(
         chunk: The user's limit on the batches in one call, if any.
     """
     placement = params.placement
-    pack_tokens = abstract_pack(placement).ids.size
+    pack_tokens = abstract_pack(placement, 1).ids.size
     stack_size = min(num_members, chunk or max_stack_size(params, pack_tokens))
     target_shape = (stack_size, pack_tokens, _TARGET_TOKENS[settings.loss])
     targets = Targets(

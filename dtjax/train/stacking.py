@@ -19,6 +19,7 @@ from dtjax.runtime.sharding import Placement
 from dtjax.train.loss import LabelledBatch, Targets
 
 NO_MEMBER = -1
+_SOFTMAX_BYTES = 12  # for each score or logit: itself, its exponential and its gradient, in float32
 
 
 class BatchStack(NamedTuple):
@@ -33,22 +34,44 @@ class BatchStack(NamedTuple):
     members: Int[Array | np.ndarray, " stack"]
 
 
-def max_stack_size(params: Params, batch_tokens: int) -> int:
-    """Returns how many batches of `batch_tokens` tokens a device can differentiate at once."""
+def max_stack_size(params: Params, batch_tokens: int, other_bytes: int = 0) -> int:
+    """Returns how many batches a device can differentiate at once.
+
+    Args:
+        params: The frozen weights.
+        batch_tokens: The size of the largest batch.
+        other_bytes: What else stays on each device, such as a teacher's weights.
+    """
+    placement = params.placement
+    budget = activation_budget_bytes(placement.device, params.bytes_per_device + other_bytes)
+    return max(1, min(budget // batch_bytes(params, batch_tokens), placement.plan.max_stack_size))
+
+
+def batch_bytes(params: Params, batch_tokens: int) -> int:
+    """Estimates one device's memory for the gradient of a batch of `batch_tokens` tokens."""
     config = params.config
     placement = params.placement
-    # These count the activations of one token on one device.
+    plan = placement.plan
+    activation_bytes = plan.activation_bytes(config.dtype)
+
+    # These are for one token on one device.
     attention_width = (config.num_heads + config.num_kv_heads) * config.head_dim
     sharded_projections = 2 * (config.mlp_width + attention_width) // placement.shards("mlp")
     projections = 2 * config.width + sharded_projections
-    saved_per_layer = config.width if config.remat else projections
-    working_set = 4 * projections  # of the layer that the backward pass is in
-    activations = config.num_layers * saved_per_layer + working_set
+    layer_bytes = config.width * activation_bytes if config.remat else projections * config.itemsize
+    working_bytes = 4 * projections * activation_bytes  # of the layer that the backward pass is in
+    num_heads = config.num_heads // placement.shards("heads", config.num_kv_heads)
+    score_bytes = _SOFTMAX_BYTES * num_heads * plan.query_block
+    token_bytes = config.num_layers * layer_bytes + working_bytes + score_bytes
 
-    token_bytes = activations * placement.plan.activation_bytes(config.dtype)
-    batch_bytes = batch_tokens // placement.shards("batch") * token_bytes
-    budget = activation_budget_bytes(placement.device, params.bytes_per_device)
-    return max(1, min(budget // batch_bytes, placement.plan.max_stack_size))
+    vocab_size = config.vocab_size // placement.shards("vocab", config.vocab_size)
+    logit_bytes = _SOFTMAX_BYTES * plan.loss_chunk * vocab_size
+    return (batch_tokens * token_bytes + logit_bytes) // plan.batch_shards
+
+
+def largest_batch(batches: Sequence[Sequence[LabelledBatch]]) -> int:
+    """Returns the size, in tokens, of the largest of all members' batches."""
+    return max(labelled.batch.ids.size for member in batches for labelled in member)
 
 
 def stack_batches(

@@ -20,6 +20,7 @@ from dtjax.train.examples import Examples
 from dtjax.train.loss import LabelledBatch, loss
 from dtjax.train.optimizer import initial_state
 from dtjax.train.overrides import Overrides
+from dtjax.train.stacking import largest_batch, max_stack_size
 from dtjax.train.start import optimizer_for
 from dtjax.train.step import step as take_step
 
@@ -74,6 +75,7 @@ class Sweep:
         )
         starts = np.stack([member.start for member in members])
         self._state = initial_state(starts, self._optimizer)
+        self._prefetched: dict[int, list[list[LabelledBatch]]] = {}
         self.losses: list[list[float]] = []
         self.seconds = 0.0
 
@@ -133,17 +135,34 @@ class Sweep:
         for member in self._members:  # before the clock starts, as labels are costed apart
             member.examples.label_through(index)
         started = clock.working_seconds()
+        batches = self._prefetched.pop(index, None) or self._batches(index)
         self._state, losses = take_step(
             self._state,
             self._model.params,
-            self._batches(index),
+            batches,
             self._optimizer,
             self._overrides.loss or loss,
-            self._chunk,
+            self._chunk or self._affordable_chunk(batches),
         )
+        self._prefetch(index + 1)  # the devices are still busy; reading the losses waits for them
         _check_finite(np.asarray(self._state.tokens), np.asarray(losses), index + 1)
         self.seconds += clock.working_seconds() - started
         self.losses.append(losses.tolist())
+
+    def _prefetch(self, index: int) -> None:
+        """Packs a step's batches ahead of time, unless they still need labels from the devices."""
+        settings = self._members[0].settings
+        starts_new_labels = index % settings.validate_every == 0
+        if index < settings.steps and not starts_new_labels:
+            self._prefetched = {index: self._batches(index)}
+
+    def _affordable_chunk(self, batches: list[list[LabelledBatch]]) -> int:
+        """Returns how many batches fit on a device beside the model and its teacher."""
+        teacher = self._members[0].examples.teacher
+        teacher_bytes = 0
+        if teacher is not self._model:
+            teacher_bytes = abstract_params(teacher.config, teacher.placement).bytes_per_device
+        return max_stack_size(self._model.params, largest_batch(batches), teacher_bytes)
 
     def _batches(self, index: int) -> list[list[LabelledBatch]]:
         """Returns each member's batches for a step. Those of one seed are packed only once."""

@@ -2,11 +2,12 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dtjax.runtime.device import device_plan
-from dtjax.runtime.packing import bucket, pack
+from dtjax.runtime.device import _ACCELERATOR, device_plan
+from dtjax.runtime.packing import bucket, pack, pack_for_training
 
 PLAN = device_plan(jax.devices("cpu")[0])
 sequences = st.lists(
@@ -43,3 +44,26 @@ def test_lengths_fall_in_few_buckets():
     buckets = [bucket(size, 128) for size in range(1, 2049)]
     assert all(size <= width for size, width in enumerate(buckets, 1))
     assert sorted(set(buckets)) == [128, 256, 384, 512, 768, 1024, 1536, 2048]
+
+
+def examples_behind(start_length):
+    """Four tasks of 60 tokens, each with four endings of 40, behind one start."""
+    start = tuple(range(start_length))
+    return [start + (task,) * 60 + (4 + end,) * 40 for task in range(4) for end in range(4)]
+
+
+@pytest.mark.parametrize("plan", [PLAN, _ACCELERATOR], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize("start_length", [200, 1000, 30_000])
+def test_training_computes_a_long_start_once_for_the_whole_batch(plan, start_length):
+    (packed,) = pack_for_training(examples_behind(start_length), plan)
+    needed = start_length + 4 * (60 + 4 * 40)
+    assert len(np.unique(np.concatenate(list(packed.places.values())))) == needed
+    assert packed.batch.ids.size < needed + 512
+
+
+def test_a_small_training_batch_gives_every_shard_one_narrow_row():
+    examples = [sequence[:-10] for sequence in examples_behind(5)]
+    plan = dataclasses.replace(_ACCELERATOR, batch_shards=8)
+    (packed,) = pack_for_training(examples, plan)
+    assert packed.batch.ids.shape == (8, 128)
+    assert {places[0] // 128 for places in packed.places.values()} == set(range(8))

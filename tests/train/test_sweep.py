@@ -1,5 +1,6 @@
 import dataclasses
 import re
+import types
 
 import chex
 import numpy as np
@@ -9,9 +10,12 @@ import dtjax
 from dtjax.data.builtin import builtin_tasks
 from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import user_cache
+from dtjax.runtime import device
+from dtjax.train import sweep
 from dtjax.train.examples import Examples
 from dtjax.train.loss import loss
-from dtjax.train.stacking import stack_batches
+from dtjax.train.programs import training_program
+from dtjax.train.stacking import batch_bytes, stack_batches
 from dtjax.train.start import random_start
 from dtjax.train.step import batch_gradients, mean_gradient
 
@@ -84,3 +88,56 @@ def test_adapt_with_seeds_gives_each_seeds_own_run(tiny, task_file, tmp_path):
     assert member.training.losses == pytest.approx(alone.training.losses, rel=1e-3)
     best = tmp_path / "all" / "members" / f"{together.members[0].name}.safetensors"
     assert best.read_bytes()[-640:] == (tmp_path / "all" / "tokens.safetensors").read_bytes()[-640:]
+
+
+@pytest.mark.parametrize("larger", [{"vocab_size": 100_000}, {"num_heads": 64, "head_dim": 2}])
+def test_the_memory_estimate_covers_logits_and_attention_scores(tiny_target, larger):
+    model = tiny_target.model
+    params = abstract_params(dataclasses.replace(model.config, **larger), model.placement)
+    (lowered,) = training_program(params, dtjax.AdaptSettings(), 1, 1).parts
+    needed = lowered.compile().memory_analysis().temp_size_in_bytes
+    estimate = batch_bytes(params, model.placement.plan.training_width)
+    assert 0.8 * needed < estimate < 10 * needed
+
+
+def test_a_teacher_leaves_memory_for_fewer_batches(tiny_target, eight_seeds, monkeypatch):
+    model = tiny_target.model
+    batches = eight_seeds[1]
+    one_batch = batch_bytes(model.params, sweep.largest_batch(batches))
+    monkeypatch.setattr(device, "_CPU", dataclasses.replace(device._CPU, max_stack_size=16))
+    monkeypatch.setattr(device, "memory_bytes", lambda _: 17 * one_batch)
+    vocab_size = 4 * one_batch // (4 * model.config.width)  # two tables, each as four batches
+    config = dataclasses.replace(model.config, vocab_size=vocab_size, tied_head=False)
+
+    def chunk_beside(teacher):
+        examples = types.SimpleNamespace(teacher=teacher)
+        member = sweep.Member(eight_seeds[0][0], dtjax.AdaptSettings(), examples)
+        return sweep.Sweep(model, [member], None, None)._affordable_chunk(batches)
+
+    assert chunk_beside(model) == 8
+    assert chunk_beside(types.SimpleNamespace(config=config, placement=model.placement)) == 4
+
+
+def test_the_next_step_is_packed_before_the_losses_are_read(tiny_target, monkeypatch):
+    model = tiny_target.model
+    settings = dtjax.AdaptSettings(steps=4, validate_every=2)
+    events = []
+    examples = types.SimpleNamespace(
+        label_through=lambda index: None,
+        batches=lambda index, count: events.append(f"pack {index}") or [index],
+    )
+
+    def take_step(state, params, batches, *rest):
+        events.append(f"start {batches[0][0]}")
+        return state, np.zeros(1)
+
+    monkeypatch.setattr(sweep, "take_step", take_step)
+    monkeypatch.setattr(sweep, "_check_finite", lambda *_: events.append("wait"))
+    member = sweep.Member(random_start(model.checkpoint, settings), settings, examples)
+    training = sweep.Sweep(model, [member], None, chunk=1)
+    for _ in range(3):
+        training._take_step()
+    # Step 2 needs new labels, so it is not packed ahead.
+    assert ", ".join(events) == (
+        "pack 0, start 0, pack 1, wait, start 1, wait, pack 2, start 2, pack 3, wait"
+    )
