@@ -164,13 +164,18 @@ def _shared_length(first: Ids, second: Ids) -> int:
     return min(len(first), len(second))
 
 
+def _shared_by_all(sequences: Sequence[Ids]) -> int:
+    """The length of the prefix that all sequences have."""
+    return _shared_length(min(sequences), max(sequences)) if sequences else 0
+
+
 def _group_by_prefix(sequences: Sequence[Ids], row_width: int) -> list[_Tree]:
     """Groups sequences that share so much that they belong in one row.
 
     In sorted order, a sequence joins the one before it if they share a quarter of the shorter one,
     not counting the prefix that all sequences have.
     """
-    shared_by_all = _shared_length(min(sequences), max(sequences)) if sequences else 0
+    shared_by_all = _shared_by_all(sequences)
     trees: list[_Tree] = []
     previous: Ids = ()
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
@@ -192,14 +197,15 @@ def _group_by_prefix(sequences: Sequence[Ids], row_width: int) -> list[_Tree]:
 
 def _fill_rows(sequences: Sequence[Ids], trees: list[_Tree], plan: DevicePlan) -> list[_Tree]:
     """Merges trees into rows: the largest first, each into the first row that has space."""
-    total_size = sum(tree.size for tree in trees)
+    shared_by_all = _shared_by_all(sequences)
+    total_size = sum(tree.size - shared_by_all for tree in trees)
     # A small job is spread over the shards, and does not fill one row of one shard.
-    even_share = math.ceil(total_size / plan.batch_shards)
+    even_share = shared_by_all + math.ceil(total_size / plan.batch_shards)
     capacity = min(plan.row_width, max(even_share, plan.row_step))
     rows: list[_Tree] = []
     for tree in sorted(trees, key=lambda tree: -tree.size):
         for row in rows[-_MAX_OPEN_ROWS:]:
-            if row.size + tree.size <= capacity:
+            if row.size + tree.size - shared_by_all <= capacity:
                 row.indices += tree.indices
                 row.size = tree_size([sequences[index] for index in row.indices])
                 break

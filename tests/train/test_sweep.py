@@ -1,6 +1,7 @@
 import dataclasses
 import re
 import types
+import unittest.mock
 
 import chex
 import numpy as np
@@ -122,10 +123,8 @@ def test_the_next_step_is_packed_before_the_losses_are_read(tiny_target, monkeyp
     model = tiny_target.model
     settings = dtjax.AdaptSettings(steps=4, validate_every=2)
     events = []
-    examples = types.SimpleNamespace(
-        label_through=lambda index: None,
-        batches=lambda index, count: events.append(f"pack {index}") or [index],
-    )
+    examples = unittest.mock.Mock()
+    examples.batches = lambda index, count: events.append(f"pack {index}") or [index]
 
     def take_step(state, params, batches, *rest):
         events.append(f"start {batches[0][0]}")
