@@ -6,10 +6,12 @@ time, as a function without arguments.
 """
 
 import concurrent.futures
+import contextlib
 import ctypes
 import dataclasses
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import pathlib
@@ -38,7 +40,7 @@ class Run:
     seconds: float
     compile_seconds: float
     compilations: int
-    peak_bytes: int
+    peak_bytes: float
     output: Any
 
 
@@ -154,9 +156,11 @@ def _reset_peak_memory():
     """Hands back what earlier work has freed, and has Linux start its record of the peak anew."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    pathlib.Path("/proc/self/clear_refs").write_text("5")
+    with contextlib.suppress(OSError):  # a sandbox such as gVisor may keep no such record
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
 
 
 def _peak_memory():
     status = pathlib.Path("/proc/self/status").read_text()
-    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", status)[1])
+    peak = re.search(r"VmHWM:\s+(\d+)", status)
+    return 1024 * int(peak[1]) if peak else math.nan

@@ -12,7 +12,7 @@ import numpy as np
 _CPU_SIZES = (1024, 2048)  # of square matrices; which is faster depends on the caches
 _ACCELERATOR_SIZES = (8192, 16_384)
 _CPU_READ_SHAPE = (2**17, 1024)  # half a gigabyte, far more than a cache holds
-_ACCELERATOR_READ_SHAPE = (2**19, 4096)
+_ACCELERATOR_READ_SHAPE = (2**18, 4096)
 _REPEATS = 8
 
 
