@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jaxtyping import Array, ArrayLike, BFloat16, Float
 
 BLOCK_ROWS = 4096  # rows in one product
@@ -61,8 +62,10 @@ def nearest_orthogonal_by_eigh(gram: Float[np.ndarray, "a b"]) -> Float[np.ndarr
     With G = `gram` and the eigendecomposition GᵀG = VΛVᵀ, the result is G VΛ^(-1/2)Vᵀ. It is
     computed on the host in float64, and needs columns of G that are far from dependent.
     """
-    eigenvalues, eigenvectors = np.linalg.eigh(_times_transpose(gram.T))  # in rising order
-    if eigenvalues[0] <= eigenvalues[-1] / _MAX_CONDITION**2:
+    # LAPACK works in place only on a column-major array, which the transpose is.
+    symmetric = _times_transpose(gram.T).T
+    eigenvalues, eigenvectors = scipy.linalg.eigh(symmetric, overwrite_a=True, driver="evd")
+    if eigenvalues.min() <= eigenvalues.max() / _MAX_CONDITION**2:
         return None
     eigenvectors *= eigenvalues**-0.25
     inverse_root = _times_transpose(eigenvectors)
