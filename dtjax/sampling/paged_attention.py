@@ -98,11 +98,11 @@ def plan_reads(
     is_needed = (page_first_row <= highest_row) & (lowest_row < page_end_row)
 
     most_blocks, pages_per_block = page_list_shape(labels.position.shape[-1], block_size)
-    pages = np.full((num_pools, num_chunks, most_blocks * pages_per_block), -1, np.int32)
+    lists = np.full((num_pools, num_chunks, most_blocks * pages_per_block), -1, np.int32)
     for pool, chunk in np.ndindex(num_pools, num_chunks):
         needed = np.flatnonzero(is_needed[pool, chunk])
-        pages[pool, chunk, : len(needed)] = needed
-    pages = pages.reshape(num_pools, num_chunks, most_blocks, pages_per_block)
+        lists[pool, chunk, : len(needed)] = needed
+    pages = lists.reshape(num_pools, num_chunks, most_blocks, pages_per_block)
     num_blocks = (pages[..., 0] >= 0).sum(-1, dtype=np.int32).max(0)
     return Reads(
         labels=placement.put(labels, "batch"),
@@ -250,6 +250,6 @@ def _visible(
         found = jnp.where(pool_pages[..., None] >= 0, found, NOWHERE)
         return found.reshape(len(pool_pages), 1, -1)
 
-    first_row, end_row, position = (look_up(label, pages) for label in labels)
+    first_row, end_row, position = (look_up(jnp.asarray(label), pages) for label in labels)
     rows = chunks.rows[..., None]
     return (first_row <= rows) & (rows < end_row) & (position < chunks.positions[..., None])
