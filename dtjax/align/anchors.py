@@ -51,7 +51,7 @@ def vocabulary(checkpoint: Checkpoint) -> Mapping[str, int]:
     except (KeyError, TypeError, ValueError) as error:
         raise DtjaxError(f"{path} holds no vocabulary; download it again") from error
     by_frequency = merged + sorted(ids, key=ids.__getitem__)
-    num_rows = checkpoint.config.vocab_size
+    num_rows = checkpoint.stated_config.vocab_size
     return {text: ids[text] for text in by_frequency if text in ids and ids[text] < num_rows}
 
 

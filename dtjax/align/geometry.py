@@ -161,7 +161,7 @@ def _mean_norms(row_norms: Float[np.ndarray, "2 n"]) -> Norms:
 
 
 def _vocabulary_norms(checkpoint: Checkpoint) -> Norms:
-    size = checkpoint.config.vocab_size
+    size = checkpoint.stated_config.vocab_size
     id_blocks = np.array_split(np.arange(size), math.ceil(size / BLOCK_ROWS))
     row_norms = [_row_norms(checkpoint.embedding_rows(ids)) for ids in id_blocks]
     return _mean_norms(np.hstack(row_norms))

@@ -42,7 +42,7 @@ def fit_map(
     Returns:
         The orthogonal map W, and the number of trained anchors that it was fitted on.
     """
-    shape = (source.config.width, target.config.width)
+    shape = (source.stated_config.width, target.stated_config.width)
     gram = placement.put(np.zeros(shape, np.float32))
     num_anchors = 0
     prefers_bfloat16 = default_dtype(placement.device, min(shape)) == "bfloat16"
@@ -189,7 +189,7 @@ def _padded_rows(
         rows[is_padding[share]] = 0
         return rows
 
-    return placement.assemble((size, checkpoint.config.width), ["anchors"], read_share)
+    return placement.assemble((size, checkpoint.stated_config.width), ["anchors"], read_share)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

@@ -78,7 +78,7 @@ def _shipped_by_preference(
         made_for = recorded_template(tokens.prompt_template)
         return (
             len(tokens.values) == count,
-            tokens.values.shape[1] == checkpoint.config.width,
+            tokens.values.shape[1] == checkpoint.stated_config.width,
             template is not None and template.instruction_role == made_for.instruction_role,
             tokens.fingerprint == checkpoint.embedding_fingerprint,
         )
@@ -108,7 +108,7 @@ def _published_relative(target: Checkpoint, vocab: Mapping[str, int]) -> str | N
     for model, (text, id_) in _LANDMARKS.items():
         if vocab.get(text) != id_:
             continue
-        if model == published.LLAMA_3 and target.config.rope_scaling:
+        if model == published.LLAMA_3 and target.stated_config.rope_scaling:
             return published.LLAMA_3_1  # the same vocabulary, but 3.1 scales its RoPE
         return model
     return None

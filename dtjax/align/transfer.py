@@ -62,7 +62,7 @@ class Transfer:
         self._settings = settings
         self._align = align
         self.method = settings.method if align is None else map_name(align)
-        self.placement = place(devices.mesh_sizes, target.config)
+        self.placement = place(devices.mesh_sizes, target.stated_config)
         self.native = load_matching_tokens(native_tokens, target)
         self._check_settings()
         self.source = open_model(source) if source else _recorded_source(tokens, target)
@@ -108,10 +108,10 @@ class Transfer:
             raise DtjaxError(
                 f"--method copy uses no map, but align gives {self.method}; leave out one of them"
             )
-        if is_copy and width != self.target.config.width:
+        if is_copy and width != self.target.stated_config.width:
             raise DtjaxError(
                 f"tokens of width {width} cannot be copied to {self.target.name}, of width"
-                f" {self.target.config.width}; use --method procrustes"
+                f" {self.target.stated_config.width}; use --method procrustes"
             )
         num_native = len(self.native.values) if self.native else 0
         if self._settings.norm == "native" and num_native != num_tokens:

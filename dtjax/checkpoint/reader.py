@@ -128,8 +128,10 @@ class Checkpoint:
         # Safetensors reads slices, so the ids are split into runs of consecutive ones.
         order = np.argsort(ids)
         run_starts = np.flatnonzero(np.diff(ids[order]) != 1) + 1
-        with self._open(EMBEDDING, (self.config.vocab_size, self.config.width)) as table:
-            rows = np.empty((len(ids), self.config.width), table[:1].dtype)
+        with self._open(
+            EMBEDDING, (self.stated_config.vocab_size, self.stated_config.width)
+        ) as table:
+            rows = np.empty((len(ids), self.stated_config.width), table[:1].dtype)
             for run in np.split(order, run_starts):
                 first_id = int(ids[run[0]])
                 rows[run] = table[first_id : first_id + len(run)]
@@ -137,7 +139,7 @@ class Checkpoint:
 
     @functools.cached_property
     def _embedding_sample(self) -> Float[np.ndarray, "n d"]:
-        vocab_size = self.config.vocab_size
+        vocab_size = self.stated_config.vocab_size
         run_starts = np.arange(_SAMPLE_RUNS) * vocab_size // _SAMPLE_RUNS
         ids = np.unique(run_starts[:, None] + np.arange(_SAMPLE_RUN_ROWS))
         return self.embedding_rows(ids[ids < vocab_size]).astype("<f4")
@@ -192,8 +194,10 @@ class Checkpoint:
     def _open_stored(
         self, key: str, shape: tuple[int, ...]
     ) -> contextlib.AbstractContextManager[Any]:
+        stored_keys = self._weights.keys
+        if key == EMBEDDING and key in stored_keys:  # a transfer needs no other tensor
+            return self._weights.open(key, shape)
         if self._base_config.tied_head and key in (EMBEDDING, HEAD):
-            stored_keys = self._weights.keys
             key = HEAD if HEAD in stored_keys and EMBEDDING not in stored_keys else EMBEDDING
         return self._weights.open(key, shape)
 

@@ -22,10 +22,10 @@ def check_fit(
         cure: What the message tells the user to do.
     """
     width = tokens.values.shape[1]
-    if width != checkpoint.config.width:
+    if width != checkpoint.stated_config.width:
         raise DtjaxError(
             f"the tokens have width {width}, but {checkpoint.name} has"
-            f" {checkpoint.config.width}; {cure}"
+            f" {checkpoint.stated_config.width}; {cure}"
         )
     if tokens.fingerprint not in ("", checkpoint.embedding_fingerprint):
         raise DtjaxError(

@@ -6,6 +6,7 @@ import runpy
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import dtjax
 from dtjax.attacks.suites import ATTACKS
@@ -106,3 +107,12 @@ def test_the_released_example_runs_unedited(release):
     first, *_, last = runpy.run_path("sweep_custom_loss.py")["main"]("source", "tokens")
     assert (last < first).all()
     assert dtjax.Tokens.load("tokens").values.shape == (5, 16)
+
+
+def test_a_folder_with_only_the_embedding_table_can_be_transferred_from_and_to(release):
+    for model in ("source", "target"):
+        path = release / model / "model.safetensors"
+        key = "model.embed_tokens.weight"
+        safetensors.numpy.save_file({key: safetensors.numpy.load_file(path)[key]}, path)
+    run("transfer", "today")
+    assert_same_tokens(release / "today", release / "finished" / "transfer")
