@@ -92,7 +92,13 @@ def _summed_loss_forward(
     Chunks of padding are skipped, and devices exchange only the hidden states of a chunk.
     """
     placement = params.placement
-    chunk_size = int(np.gcd(placement.plan.loss_chunk, len(targets.places)))
+    chunk_size = min(placement.plan.loss_chunk, len(targets.places))
+    padding = (0, -len(targets.places) % chunk_size)
+    targets = targets._replace(
+        places=jnp.pad(targets.places, padding),
+        ids=jnp.pad(targets.ids, (padding, (0, 0))),
+        probabilities=jnp.pad(targets.probabilities, (padding, (0, 0))),
+    )
 
     def add_chunk(chunk: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         value, gradient = totals
@@ -101,6 +107,9 @@ def _summed_loss_forward(
             for field in (targets.places, targets.ids, targets.probabilities)
         )
         chunk_value, chunk_gradient = _loss_and_gradient(params, hidden[places], ids, probabilities)
+        # Every device gets the whole chunk, or else they would add up whole gradients.
+        places = placement.constrain(places)
+        chunk_gradient = placement.constrain(chunk_gradient)
         gradient = placement.constrain(gradient.at[places].add(chunk_gradient), "batch")
         return value + chunk_value, gradient
 
