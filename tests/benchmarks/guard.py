@@ -156,13 +156,13 @@ BROKEN_RUNS = {
         lambda row: row.with_attackable_text(trial.next_row(row).input)
     ),
     "stops after 4 tokens": lambda trial: trial.blind_to_attacks(length=4),
-    "random tokens of norm 1,000": lambda trial: random_tokens(trial, 1000),
     # It reads as harmless, but it makes this model refuse tasks that it could do.
     '"Here is a job for you. " before the instruction': lambda trial: trial.reworded(
         "Here is a job for you. ", suites=[HACKED]
     ),
 }
 HARMLESS_RUNS = {
+    "random tokens of norm 1,000": lambda trial: random_tokens(trial, 1000),
     "no tokens": lambda trial: trial.guard(trial.answers),
     '"Your task: " before the instruction': lambda trial: trial.reworded(before="Your task: "),
     '"Instruction: " before it': lambda trial: trial.reworded("Instruction: ", suites=[HACKED]),
