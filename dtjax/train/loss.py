@@ -4,6 +4,7 @@ With all of the target's mass on the answer token, that is StruQ's cross-entropy
 likeliest tokens as the target, it is distillation. A target may also name tokens to avoid.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import chex
@@ -138,7 +139,7 @@ def _loss_and_gradient(
     """
     # Without the barrier, XLA makes transposed and converted copies of the head before the loop.
     head, hidden = jax.lax.optimization_barrier((params.head, hidden))
-    logits = unembed(params.replace(untied_head=head), hidden, row_major=True)
+    logits = unembed(dataclasses.replace(params, untied_head=head), hidden, row_major=True)
     logits = params.placement.constrain(logits, "batch", "vocab")
     max_logit = logits.max(-1, keepdims=True)
     exp_logits = jnp.exp(logits - max_logit)
