@@ -224,7 +224,10 @@ def _add_pages(
     """Adds one block of keys to the sums."""
     keys = read_pages(source.key_values.keys, source.layer, jnp.maximum(pages, 0))
     values = read_pages(source.key_values.values, source.layer, jnp.maximum(pages, 0))
-    scores = einsum("pckqgh,pckth->pckqgt", chunks.queries, keys, preferred_element_type="float32")
+    # With queries and groups on separate axes, XLA would transpose the keys one number at a time.
+    queries = jax.lax.collapse(chunks.queries, 3, 5)
+    scores = einsum("pckqh,pckth->pckqt", queries, keys, preferred_element_type="float32")
+    scores = scores.reshape(*chunks.queries.shape[:-1], -1)
     visible = _visible(chunks, source.reads.labels, pages)
     scores = jnp.where(visible[:, :, None, :, None], scores, MASKED_SCORE)
 

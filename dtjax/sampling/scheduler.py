@@ -25,7 +25,7 @@ from dtjax.sampling.kv_cache import PAGE_SIZE, empty_cache
 from dtjax.sampling.page_pool import PagePool, Row
 
 # The soft tokens are padded to this many, so that runs with and without them share compiled code.
-MIN_TOKENS = 8
+MIN_TOKENS = 32
 _HEADROOM_PAGES = 2  # kept free for each row's answer when more prompts are let in
 
 
