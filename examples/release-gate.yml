@@ -10,7 +10,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install ./dtjax # a clone or submodule of dtjax
-      # Status 3 (the bound or the usefulness guard is missed) and 2 (bad input) both fail the job.
+      # Status 3 (FAILED or INCONCLUSIVE) and 2 (bad input) both fail the job.
       - run: dtjax evaluate --model "$MODEL" --tokens tokens.safetensors --tasks held-out.csv --max_asr 10 --out gate
         env:
           MODEL: your-org/your-model@revision
