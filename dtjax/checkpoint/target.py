@@ -98,6 +98,8 @@ def open_target(
         users_template or template or templates.SPLIT,
     )
     builder.tokenizer.limit_to_table(checkpoint.config.vocab_size, checkpoint.name)
+    if builder.is_export and token_count:
+        raise DtjaxError(f"{checkpoint.name} is already an export; give the model it was made from")
     if layout and builder.layout != layout:
         progress.warn(f"the tokens were made for the {layout} layout, not for {builder.layout}")
     if template and builder.template != template:

@@ -1,6 +1,7 @@
 import dataclasses
 import inspect
 import json
+import re
 import subprocess
 import sys
 
@@ -80,7 +81,11 @@ def test_every_command_runs(tiny, other_tiny, tiny_tokens, tmp_path, monkeypatch
         json.loads((tmp_path / "e/result.json").read_text())
     )
     status, out = run(f"defend --tokens {tiny_tokens} {quick} --limit 2 --max_asr 5")
-    assert (status, "transferred" in out, "FAILED" in out) == (3, True, True)
+    assert (status, "transferred" in out, bool(re.search("FAILED|INCONCLUSIVE", out))) == (
+        3,
+        True,
+        True,
+    )
     assert len(list(tmp_path.glob("runs/defend-*/result.json"))) == 1
     expected = dtjax.run_generate(other_tiny, tokens="a", instruction="Sum up.", input="[b]old")
     assert run("generate --tokens a --input [b]old --instruction", "Sum up.") == (

@@ -19,7 +19,7 @@ SIZES = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
-    "num_attention_heads": 16,
+    "num_attention_heads": 32,  # the default number of KV heads of every family divides this
 }
 
 

@@ -48,7 +48,7 @@ def test_results_and_answers_keep_their_keys(tiny, tiny_tokens, tmp_path):
         tokens=tiny_tokens,
         out=tmp_path,
         training=dtjax.AdaptSettings(steps=0, validation_rows=1),
-        evaluation=dtjax.EvaluateSettings(limit=1, max_new_tokens=2),
+        evaluation=dtjax.EvaluateSettings(limit=4, max_new_tokens=2),
     )
 
     def keys(folder):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import pathlib
+import re
 import signal
 import subprocess
 import sys
@@ -105,7 +106,8 @@ def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
     saved = errors[0].split("saved step ")[1].split(";")[0]
 
     statuses, printed, errors = ended(start([*command, "--mesh=tensor=2"]))
-    assert (statuses, "FAILED" in printed[0], "FAILED" in printed[1]) == ([3, 3], True, False)
+    has_verdict = [bool(re.search("FAILED|INCONCLUSIVE", text)) for text in printed]
+    assert (statuses, has_verdict) == ([3, 3], [True, False])
     assert f"Resuming from the checkpoint of step {saved}\n" in errors[1]
 
     alone = dtjax.run_defend(

@@ -72,12 +72,12 @@ def test_a_killed_study_redoes_no_finished_cell(study, finished, tmp_path, monke
     def count(owner, name, key):
         original = getattr(owner, name)
 
-        def counted(*arguments):
+        def counted(*arguments, **options):
             if len(done) in deaths:
                 deaths.remove(len(done))
                 raise KeyboardInterrupt
             done.append(key(*arguments))
-            return original(*arguments)
+            return original(*arguments, **options)
 
         monkeypatch.setattr(owner, name, counted)
 
