@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import jax
 
 from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
 from dtjax.chat import layouts, templates
