@@ -24,6 +24,8 @@ _RELEASED_NAMES = {
     "context_length": "context",
 }
 _RELEASED_MODEL_TYPES = ("llama", "qwen2")
+# Any other field that has a default is newer than that release. It counts only where it is set.
+_RELEASED_DEFAULTS = ("dtype", "remat")
 
 
 class LanguageModel:
@@ -81,6 +83,9 @@ class LanguageModel:
         """A digest of all that decides the answer to a prompt: weights, tokenizer and config."""
         fields = dataclasses.asdict(self.config)
         fields["remat"] = False  # it changes no result
+        for field in dataclasses.fields(self.config):
+            if field.name not in _RELEASED_DEFAULTS and fields[field.name] == field.default:
+                del fields[field.name]
         if self.config.model_type in _RELEASED_MODEL_TYPES:
             del fields["model_type"]
         config = {_RELEASED_NAMES.get(name, name): value for name, value in fields.items()}

@@ -55,6 +55,11 @@ def _read_part(
     if not is_per_layer:
         return checkpoint.tensor(stored.key, stored.shape, index).astype(dtype, copy=False)
     stack = np.empty([stop - start for start, stop in bounds], dtype)
+    # The tensor may be one of several that are stored as a single matrix.
+    _, num_rows, *rest = stored.shape
+    whole_shape = (stored.num_parts * num_rows, *rest)
+    start, stop = (stored.part * num_rows + bound for bound in bounds[1])
+    whole_index = (slice(start, stop), *index[2:])
     for layer in range(config.num_layers):
-        stack[layer] = checkpoint.tensor(stored.key.format(layer), stored.shape[1:], index[1:])
+        stack[layer] = checkpoint.tensor(stored.key.format(layer), whole_shape, whole_index)
     return stack

@@ -17,7 +17,17 @@ _SIZES = (
     "head_dim",
     "context_length",
 )
+_CONSTANTS = (
+    "norm_eps",
+    "embedding_multiplier",
+    "attention_multiplier",
+    "residual_multiplier",
+    "logits_divisor",
+)
 _MAX_LAYERS = 100_000  # a damaged config must not cost gigabytes of tensor names
+_FULL_ATTENTION = ("full_attention", "attention")  # transformers 5's name, and transformers 4's
+_STATE_SPACE = ("linear_attention", "mamba")
+_EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +55,13 @@ class ModelConfig:
         head_dim: The size of one head.
         context_length: The most positions that the model reads.
         norm_eps: What RMSNorm adds to the mean square.
-        rope_theta: The base of the rotary frequencies.
+        rope_theta: The base of the rotary frequencies, or None for a model without RoPE.
         rope_scaling: How those frequencies are stretched, if they are.
         tied_head: Whether the output head is the embedding table.
+        embedding_multiplier: Multiplies the embeddings, those of soft tokens too.
+        attention_multiplier: Multiplies the attention scores. None stands for 1 / sqrt(head_dim).
+        residual_multiplier: Multiplies what attention and the MLP add to the hidden state.
+        logits_divisor: Divides the logits.
         dtype: The type of the weights on the device.
         remat: Whether the backward pass recomputes each layer whole, to save memory.
     """
@@ -62,9 +76,13 @@ class ModelConfig:
     head_dim: int
     context_length: int
     norm_eps: float
-    rope_theta: float
+    rope_theta: float | None
     rope_scaling: RopeScaling | None
     tied_head: bool
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float | None = None
+    residual_multiplier: float = 1.0
+    logits_divisor: float = 1.0
     dtype: str = "float32"
     remat: bool = False
 
@@ -108,10 +126,11 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     """
     model_type = raw.get("model_type")
     family = FAMILIES.get(str(model_type))
+    settings = {**family.config_defaults, **raw} if family else raw
+    _check_dense(settings, name)
     if family is None:
         raise _unsupported(name, f"is a {model_type!r} model")
 
-    settings = {**family.config_defaults, **raw}
     _check_supported(settings, family, name)
     try:
         fields = {field: settings[key] for field, key in family.config_fields.items()}
@@ -125,10 +144,21 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
         if field == "head_dim":
             fields[field] = fields[field] or fields["width"] // fields["num_heads"]
         _check_positive(fields[field], int, family.config_fields[field], name)
-    _check_positive(fields["norm_eps"], int | float, family.config_fields["norm_eps"], name)
+    for field in _CONSTANTS:
+        if field in fields:
+            _check_positive(fields[field], int | float, family.config_fields[field], name)
     config = ModelConfig(model_type=family.model_type, **fields)
     _check_consistent(config, settings, name)
     return config
+
+
+def _check_dense(settings: dict[str, Any], name: str) -> None:
+    """Refuses a model whose layers are not all attention and one MLP, whatever its type."""
+    layer_types = settings.get("layers_block_type") or settings.get("layer_types")
+    if isinstance(layer_types, list) and any(kind in _STATE_SPACE for kind in layer_types):
+        raise _unsupported(name, "has state-space (Mamba) or linear-attention layers")
+    if any(settings.get(count) for count in _EXPERT_COUNTS):
+        raise _unsupported(name, "has mixture-of-experts layers")
 
 
 def _check_supported(settings: dict[str, Any], family: Family, name: str) -> None:
@@ -146,12 +176,16 @@ def _check_supported(settings: dict[str, Any], family: Family, name: str) -> Non
     if settings.get("is_causal") not in (None, True):
         raise _unsupported(name, "turns is_causal off")
     layer_types = settings.get("layer_types") or []
-    if not isinstance(layer_types, list) or any(kind != "full_attention" for kind in layer_types):
+    if not isinstance(layer_types, list) or any(k not in _FULL_ATTENTION for k in layer_types):
         raise _unsupported(name, "has layer_types other than full_attention")
 
 
 def _rope_fields(settings: dict[str, Any], family: Family, name: str) -> dict[str, Any]:
     """Returns the config's `rope_theta` and `rope_scaling`."""
+    if family.rope_switch and (switch := settings[family.rope_switch]) != "rope":
+        if switch not in (None, "nope"):
+            raise _unsupported(name, f"has the {family.rope_switch} {switch!r}")
+        return {"rope_theta": None, "rope_scaling": None}
     # transformers 4 writes rope_scaling and type; transformers 5, rope_parameters and rope_type.
     rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):

@@ -63,7 +63,7 @@ def run_packed(
 def embed(
     params: Params, ids: Int[Array, "..."], tokens: Float[Array, "k d"] | None = None
 ) -> Float[Array, "... d"]:
-    """Returns the embedding of each id.
+    """Returns the embedding of each id, as the table holds it. `run` applies any multiplier.
 
     Args:
         params: The frozen weights.
@@ -94,7 +94,8 @@ def run(
         attention: What the tokens attend to: their packed row, or a cache.
 
     Returns:
-        The final hidden states, and these tokens' keys and values.
+        The final hidden states, and these tokens' keys and values. Where a model divides its
+        logits, the hidden states are divided, so the logits are always their product with the head.
     """
     decoder = Decoder(params.config, params.placement)
     outputs = decoder.apply({"params": params.decoder}, embeddings, positions, attention)
@@ -142,10 +143,12 @@ class Decoder(nn.Module):
         )(config, self.placement, name="layers")
 
         rotation = rotation_at(positions, config)
+        x = _scaled(x, config.embedding_multiplier)
         x = self.placement.constrain(x, "batch")
         x, key_values = layers(x, jnp.arange(config.num_layers), rotation, attention)
         gain = self.param("final_norm", nn.initializers.ones, (config.width,), config.dtype)
-        return _rms_norm(x, gain, config, self.placement.plan), key_values
+        x = _rms_norm(x, gain, config, self.placement.plan)
+        return _scaled(x, 1 / config.logits_divisor), key_values
 
 
 class Layer(nn.Module):
@@ -167,7 +170,7 @@ class Layer(nn.Module):
 
         normed = self._norm("attention_norm", x)
         queries = self._heads("query", normed, config.num_heads)
-        queries = rotate(queries, rotation) * config.head_dim**-0.5
+        queries = rotate(queries, rotation) * (config.attention_multiplier or config.head_dim**-0.5)
         queries = queries.reshape(num_rows, num_columns, config.num_kv_heads, -1, config.head_dim)
         keys = self._heads("key", normed, config.num_kv_heads)
         keys = rotate(keys, rotation)
@@ -178,7 +181,8 @@ class Layer(nn.Module):
         values = self.placement.constrain(values, "batch", None, "heads")
         attended = attention(queries, keys, values, layer, self.placement.plan)
         attended = attended.reshape(num_rows, num_columns, -1)
-        x += self._linear("out", attended, config.width)
+        update = self._linear("out", attended, config.width)
+        x += _scaled(update, config.residual_multiplier)
 
         normed = self._norm("mlp_norm", x)
         gate = self._linear("gate", normed, config.mlp_width, "mlp")
@@ -187,7 +191,8 @@ class Layer(nn.Module):
         gated = with_rounded_residuals(
             lambda gate, up: activation(gate) * up, config.dtype, self.placement.plan
         )
-        x += self._linear("down", gated(gate, up), config.width)
+        update = self._linear("down", gated(gate, up), config.width)
+        x += _scaled(update, config.residual_multiplier)
 
         return x, KeyValues(self._by_shard(keys), self._by_shard(values))
 
@@ -217,6 +222,13 @@ class Layer(nn.Module):
     ) -> Float[Array, "shards kv tokens head"]:
         num_shards = self.placement.plan.batch_shards
         return x.reshape(num_shards, -1, *x.shape[2:]).swapaxes(1, 2)
+
+
+def _scaled(x: Float[Array, "..."], factor: float) -> Float[Array, "..."]:
+    """Returns factor * x. The product is taken in float32, or the factor would be rounded too."""
+    if factor == 1:
+        return x
+    return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def _rms_norm(

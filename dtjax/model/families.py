@@ -56,6 +56,12 @@ _LLAMA_LAYER_MODULES = {
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
 }
+_GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": "embedding_multiplier",
+    "attention_multiplier": "attention_multiplier",
+    "residual_multiplier": "residual_multiplier",
+    "logits_divisor": "logits_scaling",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +77,10 @@ class Family:
         activation: The MLP's activation, by its name in both config.json and `jax.nn`.
         rope_kinds: The kinds of rotary position embedding (RoPE) that the family may use.
         layer_modules: For each norm and projection of a layer, its name in a checkpoint.
+            Projections that share a name are stored as one matrix, in this order.
         biased_projections: The projections of a layer that add a bias.
         window_switch: The setting without which `sliding_window` is ignored, if there is one.
+        rope_switch: The setting that must be "rope" for the model to use RoPE, if there is one.
     """
 
     model_type: str
@@ -85,6 +93,7 @@ class Family:
     layer_modules: Mapping[str, str]
     biased_projections: tuple[str, ...]
     window_switch: str | None = None
+    rope_switch: str | None = None
 
 
 LLAMA = Family(
@@ -122,5 +131,33 @@ MISTRAL = dataclasses.replace(
     },
     refused_settings=(*_LLAMA_REFUSED, "sliding_window"),
 )
+GRANITE = dataclasses.replace(
+    LLAMA,
+    model_type="granite",
+    model_names=("Granite 3",),
+    config_fields=_LLAMA_CONFIG_FIELDS | _GRANITE_MULTIPLIERS,
+    config_defaults=_LLAMA_DEFAULTS | dict.fromkeys(_GRANITE_MULTIPLIERS.values(), 1.0),
+)
+# The type also covers Granite's models with state-space layers and experts, which are refused.
+GRANITE_4 = dataclasses.replace(
+    GRANITE,
+    model_type="granitemoehybrid",
+    model_names=("dense Granite 4",),
+    config_fields={**GRANITE.config_fields, "mlp_width": "shared_intermediate_size"},
+    config_defaults={
+        **GRANITE.config_defaults,
+        "shared_intermediate_size": 1024,
+        "num_local_experts": 8,
+        "layer_types": ["mamba"],
+        "position_embedding_type": None,
+    },
+    layer_modules={
+        **_LLAMA_LAYER_MODULES,
+        "gate": "shared_mlp.input_linear",
+        "up": "shared_mlp.input_linear",
+        "down": "shared_mlp.output_linear",
+    },
+    rope_switch="position_embedding_type",
+)
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, MISTRAL)}
+FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, MISTRAL, GRANITE, GRANITE_4)}

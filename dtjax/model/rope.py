@@ -22,6 +22,8 @@ def rope_frequencies(config: ModelConfig) -> Float[np.ndarray, " half_head"]:
     Llama 3.1's scaling divides the low frequencies by a factor, keeps the high ones, and blends
     the two in between.
     """
+    if config.rope_theta is None:  # a model without RoPE turns nothing
+        return np.zeros(config.head_dim // 2, np.float32)
     exponents = np.arange(0, config.head_dim, 2) / config.head_dim
     frequencies = config.rope_theta**-exponents
     if scaling := config.rope_scaling:

@@ -16,11 +16,15 @@ class Stored(NamedTuple):
         key: Its name in a checkpoint, in which `{}` stands for the number of the layer.
         shape: Its shape. A matrix is [outputs, inputs].
         axes: The logical axes along which it may be split between devices.
+        part: Which one it is of the matrices that are stored under `key`, one above the other.
+        num_parts: How many those are. All have the same shape.
     """
 
     key: str
     shape: tuple[int, ...]
     axes: tuple[str | None, ...] = ()
+    part: int = 0
+    num_parts: int = 1
 
 
 def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
@@ -40,10 +44,12 @@ def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
         "down": ((width, config.mlp_width), ("width", "mlp")),
     }
     tensors = {}
-    for name, module in config.family.layer_modules.items():
+    modules = config.family.layer_modules
+    for name, module in modules.items():
         shape, axes = shapes_and_axes[name]
         prefix = "model.layers.{}." + module
-        tensors[name] = Stored(f"{prefix}.weight", shape, axes)
+        fused = [other for other in modules if modules[other] == module]
+        tensors[name] = Stored(f"{prefix}.weight", shape, axes, fused.index(name), len(fused))
         if name in config.family.biased_projections:
             tensors[f"{name}_bias"] = Stored(f"{prefix}.bias", shape[:1], axes[:1])
     return tensors
@@ -55,7 +61,8 @@ def stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {EMBEDDING: table_shape}
     for layer in range(config.num_layers):
         for tensor in layer_tensors(config).values():
-            shapes[tensor.key.format(layer)] = tensor.shape
+            num_rows, *rest = tensor.shape
+            shapes[tensor.key.format(layer)] = (tensor.num_parts * num_rows, *rest)
     shapes[FINAL_NORM] = (config.width,)
     if not config.tied_head:
         shapes[HEAD] = table_shape

@@ -63,7 +63,8 @@ def build_params(
 
     layers = {}
     for name, tensor in layer_tensors(config).items():
-        stacked = Stored(tensor.key, (config.num_layers, *tensor.shape), (None, *tensor.axes))
+        shape = (config.num_layers, *tensor.shape)
+        stacked = tensor._replace(shape=shape, axes=(None, *tensor.axes))
         layers[name] = make_array(stacked, sliced_dtype)
     final_norm = make_array(Stored(FINAL_NORM, (config.width,)), config.dtype)
 
