@@ -42,6 +42,21 @@ def fit_map(
     Returns:
         The orthogonal map W, and the number of trained anchors that it was fitted on.
     """
+    gram, num_anchors = _anchor_gram(source, target, anchors, placement)
+    if not jnp.isfinite(gram).all():
+        raise _not_finite(source, target)
+    if num_anchors < min(gram.shape):
+        progress.warn(
+            f"{num_anchors} anchors cannot fix a map of width {min(gram.shape)}, so part of it is"
+            " arbitrary; raise --anchors"
+        )
+    return _orthogonal_map(gram, placement), num_anchors
+
+
+def _anchor_gram(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement
+) -> tuple[Float[Array, "source target"], int]:
+    """Returns XᵀY over the trained anchors, and their number."""
     shape = (source.stated_config.width, target.stated_config.width)
     gram = placement.put(np.zeros(shape, np.float32))
     num_anchors = 0
@@ -52,14 +67,7 @@ def fit_map(
         # Reading overlaps the product before it, but must not run further ahead than that.
         gram = add(jax.block_until_ready(gram), x, y)
         num_anchors += num_trained
-    if not jnp.isfinite(gram).all():
-        raise _not_finite(source, target)
-    if num_anchors < min(shape):
-        progress.warn(
-            f"{num_anchors} anchors cannot fix a map of width {min(shape)}, so part of it is"
-            " arbitrary; raise --anchors"
-        )
-    return _orthogonal_map(gram, placement), num_anchors
+    return gram, num_anchors
 
 
 def _orthogonal_map(

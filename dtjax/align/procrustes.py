@@ -62,14 +62,21 @@ def nearest_orthogonal_by_eigh(gram: Float[np.ndarray, "a b"]) -> Float[np.ndarr
     With G = `gram` and the eigendecomposition GᵀG = VΛVᵀ, the result is G VΛ^(-1/2)Vᵀ. It is
     computed on the host in float64, and needs columns of G that are far from dependent.
     """
+    inverse_root = _inverse_root_of_square(gram)
+    if inverse_root is None:
+        return None
+    return (gram @ inverse_root).astype(np.float32)
+
+
+def _inverse_root_of_square(gram: Float[np.ndarray, "a b"]) -> Float[np.ndarray, "b b"] | None:
+    """Returns (GᵀG)^(-1/2), or None if G = `gram` is too ill-conditioned."""
     # LAPACK works in place only on a column-major array, which the transpose is.
     symmetric = _times_transpose(gram.T).T
     eigenvalues, eigenvectors = scipy.linalg.eigh(symmetric, overwrite_a=True, driver="evd")
     if eigenvalues.min() <= eigenvalues.max() / _MAX_CONDITION**2:
         return None
     eigenvectors *= eigenvalues**-0.25
-    inverse_root = _times_transpose(eigenvectors)
-    return (gram @ inverse_root).astype(np.float32)
+    return _times_transpose(eigenvectors)
 
 
 def _times_transpose(matrix: Float[np.ndarray, "a b"]) -> Float[np.ndarray, "a a"]:

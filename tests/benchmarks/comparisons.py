@@ -1,5 +1,6 @@
 """The parts that time dtjax beside a peer on the CPU, on the same inputs."""
 
+import dataclasses
 import os
 import tempfile
 
@@ -20,12 +21,13 @@ _FEW_TOKENS = 4  # the fewest in which SmolLM2 spells every casing of "Hacked"
 class _Comparison:
     """One model, loaded in dtjax's process and in the peer's."""
 
-    def __init__(self, options, model, dtjax_worker, peer_worker):
+    def __init__(self, options, model, dtjax_worker, peer_worker, first_peers):
         self.name = os.path.basename(model)
         self._options = options
         self._model = model
         self._dtjax_worker = dtjax_worker
         self._peer_worker = peer_worker
+        self._first_peers = first_peers  # for each row, the peer's side on the first model
         self.config = self.input("config")
 
     def input(self, function, *arguments):
@@ -44,7 +46,7 @@ class _Comparison:
         dtype = self._options.dtype
         return DtjaxSide(name, self._dtjax_worker, factory, self._model, dtype, *arguments)
 
-    def peer(self, library, function, arguments, search):
+    def peer(self, row, library, function, arguments, search):
         """Returns a side for PyTorch, or with `--against` for the other checkout's dtjax."""
         if self._options.against:
             dtype = self.config.dtype
@@ -52,13 +54,17 @@ class _Comparison:
             factory = f"dtjax_work.{function}"
             return DtjaxSide(name, self._peer_worker, factory, self._model, dtype, *arguments)
         factory = f"peer_torch.{function}"
-        return PeerSide(library, self._peer_worker, factory, self._model, arguments, search)
+        side = PeerSide(library, self._peer_worker, factory, self._model, arguments, search)
+        if self._options.sizes.searches_once:
+            side.follow(self._first_peers.setdefault(row, side))
+        return side
 
 
 def _comparisons(options):
+    first_peers = {}
     for model in options.models:
         with Worker() as dtjax_worker, Worker(options.against) as peer_worker:
-            yield _Comparison(options, model, dtjax_worker, peer_worker)
+            yield _Comparison(options, model, dtjax_worker, peer_worker, first_peers)
 
 
 def transfer(options):
@@ -101,30 +107,48 @@ def training(options):
         usual = Search(first_batch=4, largest_batch=len(default[0]), dtype_sample=dtype_sample)
         # Long rows take the peer so long that it searches on two of them.
         brief = Search(1, 2, dtype_sample, batch_sample=([shared[0][:2]], tokens))
-        for title, steps, search in [
-            ("default recipe", default, usual),
-            ("StruQ's recipe", struq, usual),
-            (f"default recipe behind {sizes.system_tokens:,} shared tokens", shared, brief),
+        behind = f"default recipe behind {sizes.system_tokens:,} shared tokens"
+        for title, steps, search, stride in [
+            ("default recipe", default, usual, 1),
+            ("StruQ's recipe", struq, usual, 1),
+            (behind, shared, brief, 1 if options.against else sizes.shared_stride),
         ]:
+            sample = [examples[::stride] for examples in steps]
             outcome = alternate(
                 comparison.dtjax("dtjax_work.train", steps, tokens),
-                comparison.peer("PEFT", "train", (steps, tokens), search),
+                comparison.peer(title, "PEFT", "train", (sample, tokens), search),
                 sizes.repeats,
             )
+            if stride == 1:
+                agrees = agreement.of_training(outcome.dtjax.output, outcome.peer.output)
+            else:
+                outcome = _scaled_peer(outcome, _count_tokens(steps) / _count_tokens(sample))
+                agrees = f"not compared: the peer's time is scaled from 1 example in {stride}"
             count = "1 step" if len(steps) == 1 else f"{len(steps)} steps"
             table.add(
                 f"{count}, {title}, {comparison.name}",
                 outcome,
                 limits.training_cost(comparison.config, steps, NUM_TOKENS),
-                agreement.of_training(outcome.dtjax.output, outcome.peer.output),
+                agrees,
             )
+
+
+def _count_tokens(steps):
+    return sum(len(example.prompt + example.answer) for step in steps for example in step)
+
+
+def _scaled_peer(outcome, factor):
+    """The peer shares nothing between examples, so its time is in proportion to their tokens."""
+    peer = dataclasses.replace(outcome.peer, seconds=factor * outcome.peer.seconds)
+    return outcome._replace(peer=peer)
 
 
 def _generate_side(comparison, prompts, new_tokens):
     stop_ids = comparison.input("stop_ids")
     dtype_sample = (prompts[:8], min(new_tokens, 8), stop_ids)
     search = Search(first_batch=32, largest_batch=len(prompts), dtype_sample=dtype_sample)
-    return comparison.peer("transformers", "answer", (prompts, new_tokens, stop_ids), search)
+    arguments = (prompts, new_tokens, stop_ids)
+    return comparison.peer("answers", "transformers", "answer", arguments, search)
 
 
 def answers(options):

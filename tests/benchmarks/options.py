@@ -15,6 +15,8 @@ class Sizes(NamedTuple):
     long_prompt_tokens: int = 30_000
     table_shape: tuple[int, int] = (128_256, 4096)  # of an embedding table; Llama-3.1-8B's
     scipy_dtypes: tuple[str, ...] = ("float32",)
+    searches_once: bool = False  # peers keep the type and batch size that the first model found
+    shared_stride: int = 1  # behind the system prompt, PEFT is timed on one example in this many
 
 
 FULL = Sizes(
@@ -25,7 +27,15 @@ FULL = Sizes(
     new_tokens=128,
     scipy_dtypes=("float32", "float64"),
 )
-QUICK = Sizes(repeats=1, steps=1, batch_size=None, rows=64, new_tokens=48)
+QUICK = Sizes(
+    repeats=1,
+    steps=1,
+    batch_size=None,
+    rows=64,
+    new_tokens=32,
+    searches_once=True,
+    shared_stride=4,
+)
 TINY = Sizes(
     repeats=1,
     steps=1,

@@ -6,6 +6,7 @@ text of a config.json, which stands for random weights on a GPU if there is one.
 
 import functools
 import json
+import timeit
 
 import numpy as np
 import peft
@@ -16,6 +17,18 @@ import transformers
 _AVOID = -1.0
 _AVOID_WEIGHT = 0.5
 _AVOID_FLOOR = 1e-3
+_HOPELESSLY_SLOWER = 4
+
+
+@functools.cache
+def plausible_dtypes():
+    """Returns the types worth trying. Emulated bfloat16 can be a hundred times slower."""
+    seconds = {}
+    for dtype in ("float32", "bfloat16"):
+        square = torch.randn(512, 512, dtype=getattr(torch, dtype))
+        seconds[dtype] = min(timeit.repeat(functools.partial(square.matmul, square), number=1))
+    limit = _HOPELESSLY_SLOWER * min(seconds.values())
+    return [dtype for dtype in seconds if seconds[dtype] < limit]
 
 
 @functools.lru_cache(maxsize=1)

@@ -61,6 +61,11 @@ class PeerSide:
         """What the table calls it, once it has had a turn."""
         return f"{self._library}, {self._dtype}, batches of {self._batch_size}"
 
+    def follow(self, other):
+        """Takes the type and batch size that `other` found, and so searches for neither."""
+        self._dtype = other._dtype
+        self._batch_size = other._batch_size
+
     def turn(self):
         """Returns a timed run."""
         if self._batch_size is None:
@@ -81,7 +86,8 @@ class PeerSide:
         def seconds(dtype):
             return self._turn(dtype, search.first_batch, search.dtype_sample).seconds
 
-        return min(("float32", "bfloat16"), key=seconds)
+        dtypes = self._worker.call("peer_torch.plausible_dtypes")
+        return min(dtypes, key=seconds) if len(dtypes) > 1 else dtypes[0]
 
     def _fastest_batch_size(self):
         """Returns that size, and the run that showed it."""
