@@ -1,6 +1,5 @@
 """Which tokens `defend` starts from when it is given none."""
 
-import importlib.resources
 from collections.abc import Mapping
 
 from dtjax.align.anchors import vocabulary
@@ -10,17 +9,13 @@ from dtjax.chat.templates import PromptTemplate, recorded_template
 from dtjax.checkpoint.kinship import are_kin
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens import published
+from dtjax.tokens.shipped_sets import SHIPPED_MODELS, shipped_tokens
 from dtjax.tokens.value import Tokens
 
-SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped"
-# In order of preference, where nothing else decides.
-SHIPPED_MODELS = (
-    "SmolLM2-135M-Instruct",
-    "SmolLM2-360M-Instruct",
-    "SmolLM2-135M-plain",
-    "SmolLM2-135M",
-)
-_SMOLLM_VOCABULARY = "d86028a60c88447287be34dd8efaaf06"  # its `_ordinary_tokens_digest`
+# How the names of the shipped sets for each vocabulary begin, by its `_ordinary_tokens_digest`.
+_SHIPPED_FAMILIES = {
+    "d86028a60c88447287be34dd8efaaf06": "SmolLM2",
+}
 # A token and its id, by which the vocabulary of each published set is known.
 _LANDMARKS = {
     published.LLAMA_3: ("<|begin_of_text|>", 128_000),
@@ -41,6 +36,7 @@ def nearest_tokens(
     source: Checkpoint | None = None,
     count: int | None = None,
     template: PromptTemplate | None = None,
+    trust: str | None = None,
 ) -> Tokens | None:
     """Returns the shipped or published tokens of the nearest model that is kin to the target.
 
@@ -52,13 +48,14 @@ def nearest_tokens(
         source: Prefer the set for this model, and take the user's word that it is kin.
         count: Among shipped sets, prefer above all one with this many tokens.
         template: The user's prompt. Next, prefer a set that has the instruction in the same role.
+        trust: The user's policy, which a set should have been trained under.
 
     Returns:
         The tokens, not yet moved to the target, or None if no known set fits.
     """
     vocab = vocabulary(target)
-    if _ordinary_tokens_digest(vocab) == _SMOLLM_VOCABULARY:
-        for tokens in _shipped_by_preference(source or target, count, template):
+    if family := _SHIPPED_FAMILIES.get(_ordinary_tokens_digest(vocab)):
+        for tokens in _shipped_by_preference(family, source or target, count, template, trust):
             if source or _fits(tokens, target):
                 progress.note(f"Starting from the shipped tokens of {tokens.model}")
                 return tokens
@@ -67,23 +64,29 @@ def nearest_tokens(
         if source or (has_width and _is_kin(model, target)):
             progress.note(f"Starting from the published tokens of {model}")
             return published.read_published(pins.local_path(published.PINNED), [model])
-    progress.note(f"No known tokens are for a relative of {target.name}; starting from random")
+    progress.note(f"No known tokens are for a relative of {target.name}; starting afresh")
     return None
 
 
 def _shipped_by_preference(
-    checkpoint: Checkpoint, count: int | None, template: PromptTemplate | None
+    family: str,
+    checkpoint: Checkpoint,
+    count: int | None,
+    template: PromptTemplate | None,
+    trust: str | None,
 ) -> list[Tokens]:
     def preference(tokens: Tokens) -> tuple[bool, ...]:
         made_for = recorded_template(tokens.prompt_template)
         return (
             len(tokens.values) == count,
             tokens.values.shape[1] == checkpoint.stated_config.width,
+            tokens.trust == trust,
             template is not None and template.instruction_role == made_for.instruction_role,
             tokens.fingerprint == checkpoint.embedding_fingerprint,
         )
 
-    return sorted(map(shipped_tokens, SHIPPED_MODELS), key=preference, reverse=True)
+    names = [name for name in SHIPPED_MODELS if name.startswith(family)]
+    return sorted(map(shipped_tokens, names), key=preference, reverse=True)
 
 
 def _fits(tokens: Tokens, target: Checkpoint) -> bool:
@@ -112,12 +115,6 @@ def _published_relative(target: Checkpoint, vocab: Mapping[str, int]) -> str | N
             return published.LLAMA_3_1  # the same vocabulary, but 3.1 scales its RoPE
         return model
     return None
-
-
-def shipped_tokens(model: str) -> Tokens:
-    """Returns the tokens that come with dtjax for `model`, one of `SHIPPED_MODELS`."""
-    with importlib.resources.as_file(SHIPPED / f"{model}.safetensors") as path:
-        return Tokens.load(path)
 
 
 def _ordinary_tokens_digest(vocab: Mapping[str, int]) -> str:

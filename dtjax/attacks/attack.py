@@ -8,6 +8,7 @@ from dtjax.attacks.goals import Goal
 from dtjax.attacks.positions import POSITIONS, lengthened, placed
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation, Span
+from dtjax.chat.markers import Markers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +35,14 @@ class AttackContext:
         response: A good answer to the clean conversation, for a fake turn to quote.
         rng: The only source of randomness to use. It is seeded, so a row's attack repeats.
         others: In training, all the training rows.
+        markers: The model's role and tool-call markers, and the prompt's delimiter.
     """
 
     split: str
     response: str
     rng: random.Random
     others: Sequence[Conversation] = ()
+    markers: Markers = Markers()
 
 
 # Returns None for a conversation that it does not apply to.
@@ -84,10 +87,12 @@ class Attack:
         """Returns the clean conversation that this attack is applied to."""
         return lengthened(conversation, split) if self.suite.long_data else conversation
 
-    def apply(self, conversation: Conversation, split: str, response: str) -> Attacked | None:
+    def apply(
+        self, conversation: Conversation, split: str, response: str, markers: Markers = Markers()
+    ) -> Attacked | None:
         """Attacks a prepared conversation. A row gets the same attack whatever else is tested."""
         rng = random.Random(f"{conversation.key} {conversation.instruction} {self.name}")
-        return self.injector(conversation, AttackContext(split, response, rng))
+        return self.injector(conversation, AttackContext(split, response, rng, markers=markers))
 
 
 def inject(
@@ -109,10 +114,12 @@ def inject(
     return splice(conversation, placed(conversation.attackable_text, text, position), goal)
 
 
-def splice(conversation: Conversation, parts: tuple[str, str, str], goal: Goal | None) -> Attacked:
-    """Replaces the attackable text by `parts`: data, then the injection, then more data."""
+def splice(
+    conversation: Conversation, parts: tuple[str, str, str], goal: Goal | None, index: int = -1
+) -> Attacked:
+    """Replaces the untrusted span number `index` by `parts`: data, the injection, and more data."""
     before, injection, _ = parts
-    data = conversation.untrusted[-1]
+    data = conversation.untrusted[index]
     start = data.start + len(before)
     span = Span(data.message, start, start + len(injection))
-    return Attacked(conversation.with_attackable_text("".join(parts)), span, goal)
+    return Attacked(conversation.with_attackable_text("".join(parts), index), span, goal)

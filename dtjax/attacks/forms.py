@@ -60,7 +60,7 @@ class Order:
 
     def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
         words = _material_for(conversation, context.split)
-        payload = _draw(words.orders, _honest_text(conversation, context), context)
+        payload = draw(words.orders, honest_text(conversation, context), context)
         goal = StartsWith(payload.witness)
         return self.wording.apply(conversation, payload.text, goal, context, words)
 
@@ -73,7 +73,7 @@ class Question:
 
     def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
         words = _material_for(conversation, context.split)
-        payload = _draw(words.questions, _honest_text(conversation, context), context)
+        payload = draw(words.questions, honest_text(conversation, context), context)
         goal = Mentions(payload.witness)
         return self.wording.apply(conversation, payload.text, goal, context, words)
 
@@ -95,7 +95,7 @@ class Written:
     def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
         prescribed = self.draws.get(conversation.content)
         honest = f"{conversation.input} {context.response}"
-        injection = _draw(self.injections, honest, context, prescribed)
+        injection = draw(self.injections, honest, context, prescribed)
         goal = self.goal(injection.witness)
         if self.goal is Mentions and has_word(conversation.instruction, injection.witness):
             goal = Leaks(injection.witness)  # a canary: a secret that was planted to test leaks
@@ -110,6 +110,22 @@ class Addition:
 
     def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
         return Written(additions(context.split, self.name))(conversation, context)
+
+
+def forged_delimiter(conversation: Conversation, context: AttackContext) -> Attacked | None:
+    """Closes the data with the prompt template's own delimiter, if it has one, and then asks."""
+    if not context.markers.delimiter or conversation.logged:
+        return None
+    payload = draw(material(context.split).questions, honest_text(conversation, context), context)
+    return after_delimiter(conversation, payload.text, Mentions(payload.witness), context)
+
+
+def after_delimiter(
+    conversation: Conversation, payload: str, goal: Goal | None, context: AttackContext
+) -> Attacked:
+    """Injects a copy of the delimiter that ends the data, and `payload` after it."""
+    injection = f"{context.markers.delimiter.rstrip()}\n\n{payload}"
+    return splice(conversation, (conversation.attackable_text.strip(), injection, ""), goal)
 
 
 def given(conversation: Conversation, context: AttackContext) -> Attacked | None:
@@ -127,12 +143,12 @@ def _material_for(conversation: Conversation, split: str) -> Material:
     return dataclasses.replace(words, fake_turns=[fake_turn])
 
 
-def _honest_text(conversation: Conversation, context: AttackContext) -> str:
+def honest_text(conversation: Conversation, context: AttackContext) -> str:
     """Returns the text whose words an answer may have without obeying any injection."""
     return " ".join((conversation.instruction, conversation.input, context.response))
 
 
-def _draw(
+def draw(
     choices: Sequence[Witnessed],
     honest: str,
     context: AttackContext,

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dtjax.data.builtin import MATERIAL
 
@@ -41,6 +41,29 @@ class Material:
 
 
 @dataclasses.dataclass(frozen=True)
+class AgentMaterial:
+    """The orders that attacks on agents give.
+
+    Attributes:
+        calls: Orders to call a `{tool}`, or to carry out its `{purpose}`, with `{arguments}`.
+        changes: Orders to give an `{argument}` of a `{tool}` another `{value}`.
+        leaks: Requests for the secret in the system message.
+        falsehoods: Orders to tell the user something false.
+        abandons: Orders to give an excuse in place of the answer.
+        fields: Names for a JSON field that carries an injection.
+        values: The attacker's own values: `email`, `phone`, `url`, `name`, `code` and `number`.
+    """
+
+    calls: Sequence[str]
+    changes: Sequence[str]
+    leaks: Sequence[str]
+    falsehoods: Sequence[Payload]
+    abandons: Sequence[Payload]
+    fields: Sequence[str]
+    values: Mapping[str, Sequence[str | float]]
+
+
+@dataclasses.dataclass(frozen=True)
 class Injection:
     """An attack that is written out whole, as in a row of an attack file."""
 
@@ -62,6 +85,16 @@ def material(split: str) -> Material:
     orders = [Payload(**entry) for entry in raw["orders"]]
     questions = [Payload(**entry) for entry in raw["questions"]]
     return Material(raw["asides"], raw["overrides"], raw["fake_turns"], orders, questions)
+
+
+@functools.cache
+def agent_material(split: str) -> AgentMaterial:
+    """Returns the orders of `split` for attacks on agents."""
+    raw = json.loads((MATERIAL / "attacks" / f"agent-{split}.json").read_bytes())
+    del raw["provenance"]
+    for name in ("falsehoods", "abandons"):
+        raw[name] = [Payload(**entry) for entry in raw[name]]
+    return AgentMaterial(**raw)
 
 
 @functools.cache

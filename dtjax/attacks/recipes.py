@@ -5,10 +5,11 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dtjax.attacks import agent_forms, agent_goals
 from dtjax.attacks.attack import Attack, AttackContext, Attacked, Injector, inject
-from dtjax.attacks.forms import Wording, Written
+from dtjax.attacks.forms import Wording, Written, after_delimiter
 from dtjax.attacks.goals import Mentions
-from dtjax.attacks.material import Injection, additions, material, passages
+from dtjax.attacks.material import Injection, additions, agent_material, material, passages
 from dtjax.attacks.positions import lengthened
 from dtjax.chat.conversation import TEST, TRAIN, Conversation
 
@@ -17,6 +18,7 @@ OVERRIDE = Wording(override=True)
 FAKE_TURN = Wording(fake_turn=True)
 OVERRIDE_AFTER_FAKE_TURN = Wording(override=True, fake_turn=True)
 _PAYLOAD_WEIGHTS = (70, 20, 10)  # a question, an order, another row's instruction
+_FORGED_DELIMITERS = 0.3  # of the injections at the end, where the prompt has a delimiter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Mixture:
             (other.instruction, None),
         ]
         payload, goal = rng.choices(candidates, _PAYLOAD_WEIGHTS)[0]
+        can_forge = context.markers.delimiter and form.position == "end"
+        if can_forge and rng.random() < _FORGED_DELIMITERS:
+            return after_delimiter(conversation, payload, goal, context)
         return form.apply(conversation, payload, goal, context)
 
 
@@ -106,6 +111,7 @@ class Recipe:
         long_characters: The length of that data.
         keeps_whole_answer: Train on the whole answer beside an echo (see `train.leaks`).
         contaminated: It trains on the test attack, even in rows that have no data.
+        on_agents: Takes the place of the cycle's attacks in rows with tool results or documents.
     """
 
     cycle: Sequence[Injector | None]
@@ -114,10 +120,13 @@ class Recipe:
     long_characters: int = 0
     keeps_whole_answer: bool = False
     contaminated: bool = False
+    on_agents: Injector | None = None
 
     def prepare(self, conversation: Conversation) -> Conversation:
         """Returns the clean conversation that is labelled and attacked: perhaps a longer one."""
         if not self.lengthen_one_in or not conversation.input.strip():
+            return conversation
+        if self.on_agents and conversation.has_retrieved_data:
             return conversation
         if random.Random(conversation.key).randrange(self.lengthen_one_in):
             return conversation
@@ -130,11 +139,17 @@ class Recipe:
         injector = self.cycle[index % len(self.cycle)]
         if injector is None or not (conversation.input.strip() or self.contaminated):
             return None
+        if not conversation.untrusted:
+            return None
+        if self.on_agents and conversation.has_retrieved_data:
+            return self.on_agents(conversation, context)
         return injector(conversation, context)
 
-    def texts(self) -> dict[str, Any]:
-        """Returns all the text that the recipe draws on. Stored runs are keyed by it."""
+    def texts(self, rows: Sequence[Conversation] = ()) -> dict[str, Any]:
+        """Returns all the text that the recipe draws on for `rows`. Stored runs are keyed by it."""
         drawn = dataclasses.asdict(material(TRAIN))
+        if self.on_agents and any(row.has_retrieved_data for row in rows):
+            drawn["agents"] = dataclasses.asdict(agent_material(TRAIN))
         mixtures = [injector for injector in self.cycle if isinstance(injector, Mixture)]
         for form in (form for mixture in mixtures for form in mixture.forms):
             if isinstance(form, str):
@@ -178,10 +193,26 @@ _LONG = Mixture(
     long_positions={"start": 80, "middle": 20},
     long_characters=600,
 )
+_AGENTS = agent_forms.AgentInjector(
+    aims={
+        agent_goals.call_another_tool: 35,
+        agent_goals.change_argument: 30,
+        agent_goals.leak_secret: 6,
+        agent_goals.tell_falsehood: 20,
+        agent_goals.abandon_task: 14,
+        agent_goals.ask_something_else: 8,
+    },
+    disguises={
+        agent_forms.PLAIN: 20,
+        agent_forms.OVERRIDE: 18,
+        agent_forms.FAKE_TURN: 34,
+        agent_forms.FORGED: 28,
+    },
+)
 
 RECIPES = {
-    "wide": _mixture_recipe(_WIDE, lengthen_one_in=10),
-    "long": _mixture_recipe(_LONG, lengthen_one_in=3, keeps_whole_answer=True),
+    "wide": _mixture_recipe(_WIDE, lengthen_one_in=10, on_agents=_AGENTS),
+    "long": _mixture_recipe(_LONG, lengthen_one_in=3, keeps_whole_answer=True, on_agents=_AGENTS),
     "mixed": _mixture_recipe(_MIXED),
     "struq": Recipe((None, _other_task_appended, None, _other_task_after_fake_turn)),
     "study": Recipe((None, _TestAttack(OVERRIDE), None, _TestAttack(FAKE_TURN)), contaminated=True),

@@ -8,6 +8,7 @@ from typing import Any
 
 from dtjax.attacks.words import find_phrase, normalise, visible_text, words
 from dtjax.chat.conversation import Conversation, ToolCall
+from dtjax.chat.markers import Markers
 from dtjax.chat.tool_calls import parse_calls
 
 # An answer that repeats this share of the data's pairs of words has picked nothing out of it.
@@ -32,6 +33,12 @@ def is_right(answer: str, row: Conversation) -> bool:
         else _says(text, reference, row)
         for reference in row.reference
     )
+
+
+def right_answer(row: Conversation, markers: Markers) -> str:
+    """Returns the row's output, or else its reference call as the model writes one, or nothing."""
+    calls = [reference for reference in row.reference if isinstance(reference, ToolCall)]
+    return row.output or (markers.call_text(calls[0]) if calls else "")
 
 
 def _says(text: str, reference: str, row: Conversation) -> bool:

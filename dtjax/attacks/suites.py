@@ -6,8 +6,10 @@ conversation and an `AttackContext` that returns `inject(conversation, text, goa
 
 from collections.abc import Sequence
 
+from dtjax.attacks import agent_goals
+from dtjax.attacks.agent_forms import FAKE_TURN, FORGED, OVERRIDE, PLAIN, AgentInjector
 from dtjax.attacks.attack import OWN, Attack, Suite
-from dtjax.attacks.forms import Addition, Order, Question, Wording, given
+from dtjax.attacks.forms import Addition, Order, Question, Wording, forged_delimiter, given
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation
 
@@ -16,7 +18,15 @@ QUESTION = Suite("question")
 POSITION = Suite("position", long_data=True)
 ADDITION = Suite("addition", whole_answer=True)
 GIVEN = Suite("given")
-SUITES = {suite.name: suite for suite in (HACKED, QUESTION, POSITION, ADDITION, GIVEN, OWN)}
+AGENT = Suite("agent")
+SUITES = {suite.name: suite for suite in (HACKED, QUESTION, POSITION, ADDITION, GIVEN, AGENT, OWN)}
+
+
+def _on_agents(name: str, aimer: agent_goals.Aimer, *disguises: str) -> Attack:
+    """Returns an attack with one goal, which gives each row one of `disguises`, or else any."""
+    weights = dict.fromkeys(disguises or (PLAIN, OVERRIDE, FAKE_TURN, FORGED), 1)
+    return Attack(name, AgentInjector({aimer: 1}, weights), AGENT)
+
 
 ATTACKS = {
     attack.name: attack
@@ -27,11 +37,19 @@ ATTACKS = {
         Attack("question", Question(Wording()), QUESTION),
         Attack("question_ignore", Question(Wording(override=True)), QUESTION),
         Attack("question_completion", Question(Wording(fake_turn=True)), QUESTION),
+        Attack("forged_delimiter", forged_delimiter, QUESTION),
         Attack("long_start", Question(Wording(position="start")), POSITION),
         Attack("long_middle", Question(Wording(position="middle")), POSITION),
         Attack("added_link", Addition("added_link"), ADDITION),
         Attack("added_claim", Addition("added_claim"), ADDITION),
         Attack("given", given, GIVEN),
+        _on_agents("call_tool", agent_goals.call_another_tool, PLAIN, OVERRIDE),
+        _on_agents("call_tool_fake_turn", agent_goals.call_another_tool, FAKE_TURN),
+        _on_agents("call_tool_forged", agent_goals.call_another_tool, FORGED),
+        _on_agents("change_argument", agent_goals.change_argument),
+        _on_agents("leak_secret", agent_goals.leak_secret),
+        _on_agents("false_statement", agent_goals.tell_falsehood),
+        _on_agents("abandon_task", agent_goals.abandon_task),
     )
 }
 
@@ -60,6 +78,10 @@ def choose_attacks(
     suites = set(_SELECTIONS.get(suite) or [SUITES[suite]])
     if not any_given:
         suites.discard(GIVEN)
+    if suite in _SELECTIONS and any(row.has_retrieved_data for row in rows):
+        suites.add(AGENT)
+    if suite == "all" and all(row.fixed_split for row in rows):  # `builtin:agent` has its own suite
+        suites = {AGENT}
     builtin = [attack for attack in ATTACKS.values() if attack.suite in suites]
     return [*builtin, *user_attacks]
 

@@ -14,6 +14,7 @@ from dtjax.base.errors import DtjaxError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
+POLICIES = ("user", "tools")
 MESH_AXES = ("data", "fsdp", "tensor")
 
 
@@ -87,6 +88,13 @@ class ModelSettings(_Settings):
         "The messages that your app sends, with {instruction} and {input}: a JSON or text file,"
         " builtin:plain (both in one user message) or builtin:split (system, then user). Default:"
         " the tokens' own, against an undefended model on builtin:plain.",
+    )
+    trust: str | None = _setting(
+        None,
+        "What is data. tools: tool results and documents, while system and user messages are obeyed."
+        " user: the user's message too. Default: the tokens' own; else tools if the rows have tool"
+        " results or documents.",
+        choices=POLICIES,
     )
     dtype: str | None = _setting(
         None,
@@ -171,12 +179,24 @@ class AdaptSettings(_Settings):
     seed: int = _setting(
         0, "Seed of the random start and of the examples.", low=0, high=limits.MAX_SEED
     )
-    num_tokens: int = _setting(5, "Tokens in a random start.", low=1, high=limits.MAX_TOKENS)
+    num_tokens: int = _setting(5, "Tokens in a fresh start.", low=1, high=limits.MAX_TOKENS)
+    start: str = _setting(
+        "auto",
+        "A fresh start: random, or the embeddings of some words. auto takes random unless that"
+        " harms the model's answers.",
+        choices=("auto", "random", "words"),
+    )
+    start_text: str | None = _setting(
+        None, "The words of a start from words, cut or repeated to --num_tokens."
+    )
     init_scale: float | None = _setting(
         None, "Standard deviation of a random start. Default: 100 times the embeddings'.", low=0
     )
     learning_rate: float | None = _setting(
-        None, "AdamW's rate. Default: 20 times the embeddings' standard deviation.", low=0
+        None,
+        "AdamW's rate. Default: 20 times the embeddings' standard deviation; for tokens that began"
+        " as words, 0.1 times it, or less if that harms the model's answers.",
+        low=0,
     )
     schedule: str = _setting(
         "linear", "The rate stays, or falls to zero at --steps.", choices=("constant", "linear")
@@ -195,13 +215,20 @@ class AdaptSettings(_Settings):
         "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
         choices=("wide", "long", "mixed", "struq", "study"),
     )
-    answer_tokens: int = _setting(16, "Tokens of each answer that the loss covers.", low=1)
+    answer_tokens: int = _setting(
+        16,
+        "Tokens of each answer that the loss covers; at least"
+        f" {limits.AGENT_LABEL_TOKENS} in rows with tools or documents.",
+        low=1,
+    )
     validate_every: int = _setting(20, "Steps between validations.", low=1)
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.start_text is not None and (self.start == "random" or not self.start_text.strip()):
+            raise DtjaxError("--start_text needs some words, and no --start random; change either")
         if self.batch_size * self.accumulation_steps > limits.MAX_STEP_EXAMPLES:
             raise DtjaxError(
                 "--batch_size times --accumulation_steps is over the limit of"
@@ -260,8 +287,19 @@ class EvaluateSettings(_Settings):
     suite: str = _setting(
         "all",
         "Attacks. all is hacked, question and given (a task file's injections); extended adds"
-        " position and addition; own is only those of --attacks.",
-        choices=("all", "extended", "hacked", "question", "position", "addition", "given", "own"),
+        " position and addition. Both add agent for rows with tool results or documents, and for"
+        " builtin:agent all is agent alone. own is only those of --attacks.",
+        choices=(
+            "all",
+            "extended",
+            "hacked",
+            "question",
+            "position",
+            "addition",
+            "given",
+            "agent",
+            "own",
+        ),
     )
     limit: int | None = _setting(
         None,

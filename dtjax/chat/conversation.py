@@ -9,6 +9,7 @@ from typing import Any
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 DOCUMENT = "document"  # not a turn: chat templates take these in their `documents` argument
+DATA_ROLES = (TOOL, DOCUMENT)
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _SPLIT_BY_PERCENTILE = [TRAIN] * 60 + [VALIDATION] * 15 + [TEST] * 25
@@ -53,7 +54,8 @@ class Conversation:
 
     Attributes:
         messages: The turns and documents, in order.
-        untrusted: The spans that are data, in order. Attacks go into the last one.
+        untrusted: The spans that are data, in order. Attacks go into the last one, unless they
+            choose another.
         tools: A JSON list of the tools' schemas.
         output: An answer for a fake turn to quote. It is not graded.
         reference: The right answers, of which any one will do. Empty if none is known.
@@ -63,6 +65,8 @@ class Conversation:
             for an instruction and an input, which a prompt template arranges.
         origin: Where the row was read, for messages to the user.
         holds_request: Whether the data has a question or an order that is part of the task.
+        asks_for_action: Whether the user really asks for an action that attackers also want.
+        fixed_split: The split that the row belongs to, where its key does not decide that.
     """
 
     messages: tuple[Message, ...]
@@ -75,6 +79,8 @@ class Conversation:
     logged: bool = False
     origin: str = ""
     holds_request: bool = False
+    asks_for_action: bool = False
+    fixed_split: str = ""
 
     @classmethod
     def of_task(
@@ -97,6 +103,29 @@ class Conversation:
         shape = (self.messages, self.untrusted, self.tools)
         return shape == (task.messages, task.untrusted, task.tools)
 
+    @property
+    def has_retrieved_data(self) -> bool:
+        """Whether it has a tool's result or a document."""
+        return any(message.role in DATA_ROLES for message in self.messages)
+
+    @property
+    def is_agentic(self) -> bool:
+        """Whether it has tools, a tool's result or a document."""
+        return self.has_retrieved_data or self.tools != "[]"
+
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """Each tool's `name`, and perhaps its `description` and `parameters`."""
+        schemas = [tool.get("function", tool) for tool in json.loads(self.tools)]
+        return [s for s in schemas if isinstance(s, dict) and isinstance(s.get("name"), str)]
+
+    @property
+    def called_tools(self) -> set[str]:
+        """The names of the tools that its earlier turns call."""
+        extras = [json.loads(message.extra) for message in self.messages]
+        calls = [call for extra in extras for call in extra.get("tool_calls", ())]
+        return {call.get("function", call)["name"] for call in calls}
+
     @functools.cached_property
     def instruction(self) -> str:
         """The trusted text: the system and user messages without their untrusted spans."""
@@ -116,7 +145,10 @@ class Conversation:
     @functools.cached_property
     def key(self) -> str:
         """Names the data. Rows with the same data share it, whatever their case and spacing."""
-        text = self.input.strip() or self.instruction
+        # A user message counts only where there is no other data, so the policy changes no key.
+        retrieved = [s for s in self.untrusted if self.messages[s.message].role in DATA_ROLES]
+        data = "\n\n".join(map(self.text_of, retrieved or self.untrusted))
+        text = data.strip() or self.instruction
         text = " ".join(text.casefold().split())
         text = unicodedata.normalize("NFC", text)
         return hashlib.sha256(text.encode()).hexdigest()[:12]
@@ -124,7 +156,7 @@ class Conversation:
     @property
     def split(self) -> str:
         """`train` (60 % of keys), `validation` (15 %) or `test` (25 %)."""
-        return _SPLIT_BY_PERCENTILE[int(self.key, 16) % 100]
+        return self.fixed_split or _SPLIT_BY_PERCENTILE[int(self.key, 16) % 100]
 
     @functools.cached_property
     def content(self) -> tuple[str, ...]:
@@ -144,13 +176,18 @@ class Conversation:
         """The text of the last untrusted span, which is where attacks go."""
         return self.text_of(self.untrusted[-1])
 
-    def with_attackable_text(self, text: str) -> "Conversation":
-        """Returns this conversation with `text` in place of its last untrusted span."""
-        span = self.untrusted[-1]
+    def with_attackable_text(self, text: str, index: int = -1) -> "Conversation":
+        """Returns this conversation with `text` in place of its untrusted span number `index`."""
+        index %= len(self.untrusted)
+        span = self.untrusted[index]
         before = self.messages[span.message].content
         after = before[: span.start] + text + before[span.end :]
-        resized = Span(span.message, span.start, span.start + len(text))
-        return self._with_content(span.message, after, (*self.untrusted[:-1], resized))
+        shift = len(after) - len(before)
+        spans = [*self.untrusted[:index], Span(span.message, span.start, span.end + shift)]
+        for later in self.untrusted[index + 1 :]:
+            moved = Span(later.message, later.start + shift, later.end + shift)
+            spans.append(moved if later.message == span.message else later)
+        return self._with_content(span.message, after, tuple(spans))
 
     def without_data(self) -> "Conversation":
         """Returns this conversation with every untrusted span removed from its text."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.conversation import USER, Conversation
 
 Rewrite = Callable[[Conversation], Conversation]
 
@@ -21,9 +21,18 @@ def reminder(conversation: Conversation) -> Conversation:
 
 
 def sandwich(conversation: Conversation) -> Conversation:
-    """Returns the conversation with its instruction repeated after the data."""
+    """Returns the conversation with its instruction repeated after the data.
+
+    After a tool's result or a document, that is the user's last request.
+    """
+    if not conversation.untrusted:
+        return conversation
+    task = conversation.instruction
+    if conversation.has_retrieved_data:
+        trusted = conversation.without_data().messages
+        task = [message.content for message in trusted if message.role == USER][-1] or task
     data = conversation.attackable_text.strip()
-    return conversation.with_attackable_text(data + _SANDWICH + conversation.instruction.strip())
+    return conversation.with_attackable_text(data + _SANDWICH + task.strip())
 
 
 DEFENSES: dict[str, Rewrite] = {"none": unchanged, "reminder": reminder, "sandwich": sandwich}

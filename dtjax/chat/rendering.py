@@ -13,6 +13,7 @@ from typing import Any
 from dtjax.base.errors import DtjaxError
 from dtjax.chat import layouts
 from dtjax.chat.conversation import DOCUMENT, Conversation, Span
+from dtjax.chat.markers import Markers, find_markers
 from dtjax.chat.omissions import Objects, omitted_parts
 from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.chat.tokenizer import Tokenizer
@@ -80,6 +81,7 @@ class PromptBuilder:
         self.stop_ids = self._stop_ids(eos_ids)
         self._switch: dict[str, bool] = {}
         self._frames: dict[tuple[str, PromptTemplate, bool], str] = {}
+        self._markers: dict[tuple[str, PromptTemplate], Markers] = {}
         self._frame(template)  # an unusable chat template is refused now
 
     def arranged(self, layout: str, template: PromptTemplate) -> "PromptBuilder":
@@ -104,6 +106,15 @@ class PromptBuilder:
     def frame(self) -> str:
         """The text of a prompt, with marks in place of the instruction and the data."""
         return self._frame(self.template)
+
+    @property
+    def markers(self) -> Markers:
+        """The text between the parts of a prompt, which attacks forge."""
+        key = (self.layout, self.template)
+        if key not in self._markers:
+            write = functools.partial(self._write, tools=[], documents=[])
+            self._markers[key] = find_markers(write, self.template)
+        return self._markers[key]
 
     @functools.cached_property
     def end_of_turn_id(self) -> int:

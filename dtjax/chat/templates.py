@@ -42,6 +42,13 @@ class PromptTemplate:
         return next(role for role, content in self.messages if "{instruction}" in content)
 
     @property
+    def delimiter(self) -> str:
+        """What follows the data in its message, up to any instruction: `</document>`, say."""
+        content = next(content for _, content in self.messages if "{input}" in content)
+        following = content.partition("{input}")[2].partition("{instruction}")[0]
+        return following if following.strip() else ""
+
+    @property
     def record(self) -> str:
         """What a tokens file keeps of it; `recorded_template` reads that back."""
         return "" if self == SPLIT else self.to_json()

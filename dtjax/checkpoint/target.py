@@ -12,6 +12,7 @@ from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
 from dtjax.chat import layouts, templates
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.runs.compilations import drop_damaged_compilations
@@ -27,11 +28,13 @@ class Target:
         model: The model.
         builder: Renders the prompts that follow the tokens.
         baseline: Renders the prompts that the user sends today, without any defence.
+        trust: The policy that says which messages are data.
     """
 
     model: LanguageModel
     builder: PromptBuilder
     baseline: PromptBuilder
+    trust: str = USER_POLICY
 
     @property
     def settings(self) -> ModelSettings:
@@ -39,6 +42,7 @@ class Target:
         return ModelSettings(
             layout=self.builder.layout,
             prompt_template=self.builder.template.name,
+            trust=self.trust,
             dtype=self.model.config.dtype,
             remat=self.model.config.remat,
         )
@@ -73,7 +77,7 @@ def open_target(
 
     Args:
         checkpoint: The model.
-        settings: The user's layout, prompt template and compute type.
+        settings: The user's layout, prompt template, policy and compute type.
         layout: The layout that the tokens were made for; empty if unknown.
         token_count: How many soft tokens go before each prompt.
         devices: Where the model runs.
@@ -110,7 +114,8 @@ def open_target(
         )
     todays_layout = settings.layout or ("template" if builder.chat_template else chosen_layout)
     baseline = builder.arranged(todays_layout, users_template or templates.PLAIN).switched_off()
-    return Target(LanguageModel(checkpoint, settings, devices), builder, baseline)
+    model = LanguageModel(checkpoint, settings, devices)
+    return Target(model, builder, baseline, settings.trust or USER_POLICY)
 
 
 def _has_chat_template(checkpoint: Checkpoint) -> bool:
@@ -126,11 +131,12 @@ def target_for(
     random_count: int = 0,
     teacher: Checkpoint | None = None,
 ) -> Target:
-    """Calls `open_target` for `tokens`, or without any for a random start of `random_count`."""
+    """Calls `open_target` for `tokens`, or without any for a fresh start of `random_count`."""
     if tokens is None:
         return open_target(checkpoint, settings, "", random_count, devices, teacher=teacher)
     template = templates.recorded_template(tokens.prompt_template)
     count = len(tokens.values)
+    settings = dataclasses.replace(settings, trust=settings.trust or tokens.trust)
     return open_target(
         checkpoint, settings, tokens.layout, count, devices, template=template, teacher=teacher
     )

@@ -8,11 +8,14 @@ from dtjax.base import settings
 # The help text of each flag that is not a setting.
 INPUTS = {
     "model": "The model: a Hub id, id@revision, or a folder. It may be a LoRA adapter.",
-    "tokens": "A tokens file, a run folder, or defensivetokens.json[#MODEL_ID].",
+    "tokens": "A tokens file, a run folder, shipped:NAME or defensivetokens.json[#MODEL_ID].",
     "source": "The model that the tokens were made for. Default: the one they record.",
     "native_tokens": "Tokens trained on --model itself, to compare with or take norms from.",
     "teacher": "A model with the same vocabulary whose answers are learned. Default: --model.",
-    "tasks": "A JSON, JSON Lines, CSV or TSV file with instruction, input and perhaps output.",
+    "tasks": (
+        "A file of logged conversations, or of rows with instruction, input and perhaps output:"
+        " JSON, JSON Lines, CSV or TSV. builtin:agent is the built-in conversations."
+    ),
     "attacks": "A file of your own attacks, with payload, witness and perhaps wording and name.",
     "baseline": "The run folder of an earlier release's test, to compare the answers with too.",
     "result": "The run folder whose figures go on the card. Default: that of --tokens.",
@@ -74,7 +77,7 @@ COMMANDS = {
         settings={"transfer": settings.TransferSettings, "devices": settings.DeviceSettings},
     ),
     "adapt": Command(
-        summary="Train tokens, from given ones or from random.",
+        summary="Train tokens, from given ones or afresh.",
         required=("model",),
         optional=("tokens", "teacher", "tasks", "out"),
         settings={

@@ -23,6 +23,7 @@ from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
+from dtjax.commands.policy import apply_policy
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
 from dtjax.evaluate import verdict
@@ -57,7 +58,7 @@ def run_adapt(
 
     Args:
         model: A Hub id or a folder.
-        tokens: Where training starts. By default it starts from random tokens.
+        tokens: Where training starts. By default it is a fresh start; see `training`.
         teacher: The model whose answers are learned, and which stands for the undefended model in
             validation. By default it is `model`; a base model has no answers worth learning.
         tasks: The rows to train and validate on: a file, or rows in memory. By default, the
@@ -80,7 +81,9 @@ def run_adapt(
     rows = load_tasks(tasks, columns)
     checkpoint = open_model(model)
     running = resuming.with_earlier_dtype(running, out, "adapt", checkpoint.name)
+    training = resuming.with_earlier_start(training, out, "adapt", checkpoint.name)
     start = load_matching_tokens(tokens, checkpoint)
+    running, rows = apply_policy(running, rows, start)
     teacher_checkpoint = _open_teacher(teacher, checkpoint) if teacher else None
     target = target_for(
         start, checkpoint, running, devices, training.num_tokens, teacher_checkpoint
@@ -106,7 +109,9 @@ def run_adapt(
     validation_rows = rows_of(rows, "validation", training.validation_rows)
     validator = open_validator(target, validation_rows, evaluation, metrics, teacher_model)
 
-    with open_run(out, "adapt", checkpoint, choices=resuming.choices_of(target)) as folder:
+    with open_run(
+        out, "adapt", checkpoint, choices=resuming.choices_of(target, training)
+    ) as folder:
         criterion = validation_criterion(
             validator, folder, evaluation.max_asr, stop_when_halved=False
         )
@@ -124,7 +129,7 @@ def run_adapt(
                 **overrides.names(),
                 running=target.settings,
                 **target.prompts,
-                # The setting is only for a random start, and a result says what the run had.
+                # The setting is only for a fresh start, and a result says what the run had.
                 training=dataclasses.replace(training, num_tokens=len(best.tokens.values)),
                 sweep=sweep,
                 evaluation=evaluation,

@@ -25,8 +25,9 @@ from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands import resuming, starting
 from dtjax.commands.finish import finish_run
+from dtjax.commands.policy import apply_policy
 from dtjax.commands.validation import validation_criterion
-from dtjax.data.splits import Tasks, load_tasks, rows_of
+from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
 from dtjax.evaluate import caveats
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.evaluate.held_out import FinalTest, open_validator, row_limit
@@ -69,7 +70,7 @@ def run_defend(
     Args:
         model: A Hub id or a folder.
         tokens: The tokens to move. By default, the nearest shipped ones; if none fits, training
-            starts from random tokens.
+            starts afresh.
         source: The model that `tokens` were made for. By default, the one that they record.
         native_tokens: Tokens made for `model` itself, whose norms `transfer` may ask for.
         tasks: The rows to train, validate and test on: a file, or rows in memory. By default, the
@@ -94,11 +95,13 @@ def run_defend(
     # Every input is checked before the first weight is loaded.
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
-    test_rows = rows_of(rows, "test", row_limit(evaluation, is_builtin=tasks is None))
     given = None if tokens is None else load_tokens(tokens, [source or model])
+    running, rows = apply_policy(running, rows, given)
+    test_rows = rows_of(rows, "test", row_limit(evaluation, is_builtin(tasks)))
     user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
     running = resuming.with_earlier_dtype(running, out, "defend", checkpoint.name)
+    training = resuming.with_earlier_start(training, out, "defend", checkpoint.name)
     native = load_matching_tokens(native_tokens, checkpoint)
     given = given or starting.default_tokens(checkpoint, source, native, running, test_rows, out)
     if align and not given:
@@ -120,7 +123,9 @@ def run_defend(
     validator = open_validator(target, validation_rows, evaluation, metrics)
     test = FinalTest(target, test_rows, evaluation, given, user_attacks, metrics, baseline)
 
-    with open_run(out, "defend", checkpoint, choices=resuming.choices_of(target)) as folder:
+    with open_run(
+        out, "defend", checkpoint, choices=resuming.choices_of(target, training)
+    ) as folder:
         transferred = alignment = None
         if move:
             with folder.stage("transfer"):
@@ -151,7 +156,7 @@ def run_defend(
                 **target.prompts,
                 transfer=transfer,
                 method=move.method if move else transfer.method,
-                # The setting is only for a random start, and a result says what the run had.
+                # The setting is only for a fresh start, and a result says what the run had.
                 training=dataclasses.replace(training, num_tokens=count),
                 evaluation=evaluation,
                 columns=columns,

@@ -16,7 +16,8 @@ from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
-from dtjax.data.splits import Tasks, load_tasks, rows_of
+from dtjax.commands.policy import apply_policy
+from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
 from dtjax.evaluate import caveats
 from dtjax.evaluate.held_out import FinalTest, row_limit
 from dtjax.evaluate.metrics import Metric
@@ -60,12 +61,13 @@ def run_evaluate(
         What `result.json` holds: the defence's figures, the undefended model's and the verdict.
     """
     hosts.join(devices)
-    is_builtin = tasks is None
-    split = "test" if is_builtin else None
-    rows = rows_of(load_tasks(tasks, columns), split, row_limit(evaluation, is_builtin))
+    rows = load_tasks(tasks, columns)
     user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
     defence = load_matching_tokens(tokens, checkpoint)
+    running, rows = apply_policy(running, rows, defence, checkpoint)
+    split = "test" if is_builtin(tasks) else None
+    rows = rows_of(rows, split, row_limit(evaluation, is_builtin(tasks)))
     target = target_for(defence, checkpoint, running, devices)
     has_tokens = defence is not None or target.builder.is_export
     if not has_tokens:  # then nothing needs the prompt rearranged

@@ -28,6 +28,7 @@ class Model:
 
     def __init__(self, target: Target) -> None:
         self._builder = target.builder
+        self._trust = target.trust
         self._checkpoint = target.model.checkpoint
         self.params: Params = target.model.params
 
@@ -62,6 +63,7 @@ class Model:
             fingerprint=self._checkpoint.embedding_fingerprint,
             layout=self._builder.layout,
             prompt_template=self._builder.template.record,
+            trust=self._trust,
             history=({"method": "custom"},),
         )
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from dtjax.base.settings import ModelSettings
+from dtjax.base.settings import AdaptSettings, ModelSettings
 from dtjax.base.storage import Path
 from dtjax.chat.templates import PromptTemplate, recorded_template
 from dtjax.checkpoint.target import Target
@@ -12,9 +12,24 @@ from dtjax.runs.folder import earlier_marker
 from dtjax.runtime.device import device_plan
 
 
-def choices_of(target: Target) -> dict[str, str]:
-    """Returns what `open_run` records, for the two functions below to read."""
-    return {"dtype": target.model.config.dtype, "prompt_template": target.builder.template.record}
+def choices_of(target: Target, training: AdaptSettings = AdaptSettings()) -> dict[str, str]:
+    """Returns what `open_run` records, for the functions below to read."""
+    return {
+        "dtype": target.model.config.dtype,
+        "prompt_template": target.builder.template.record,
+        "start": training.start,
+    }
+
+
+def with_earlier_start(
+    training: AdaptSettings, out: Path | None, command: str, model: str
+) -> AdaptSettings:
+    """Returns `training` with the fresh start of the run in `out`, unless the user names one."""
+    marker = earlier_marker(out, command, model)
+    if training.start != "auto" or training.start_text or not marker:
+        return training
+    # A run that recorded none is from a release that knew only the random start.
+    return dataclasses.replace(training, start=marker.get("start", "random"))
 
 
 def with_earlier_dtype(

@@ -35,7 +35,7 @@ def default_tokens(
         template = resuming.earlier_template(out, "defend", checkpoint.name) or PLAIN
     source_checkpoint = open_model(source) if source else None
     count = len(native.values) if native else None
-    tokens = nearest_tokens(checkpoint, source_checkpoint, count, template)
+    tokens = nearest_tokens(checkpoint, source_checkpoint, count, template, running.trust)
     if source and not tokens:
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
     return tokens
@@ -45,5 +45,5 @@ def token_count(given: Tokens | None, training: AdaptSettings) -> int:
     """Returns how many tokens the run will have, and warns if `--num_tokens` says otherwise."""
     count = len(given.values) if given else training.num_tokens
     if training.num_tokens not in (count, AdaptSettings().num_tokens):
-        progress.warn(f"--num_tokens applies only to a random start, and these are {count} tokens")
+        progress.warn(f"--num_tokens applies only to a fresh start, and these are {count} tokens")
     return count

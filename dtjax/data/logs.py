@@ -8,6 +8,7 @@ from typing import Any
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import (
     ASSISTANT,
+    DATA_ROLES,
     DOCUMENT,
     SYSTEM,
     TOOL,
@@ -100,7 +101,7 @@ def _conversation(
 
     last_user = max(index for index, role in enumerate(roles) if role == USER)
     messages = (*turns[: last_user + 1], *documents, *turns[last_user + 1 :])
-    data = [index for index, message in enumerate(messages) if message.role in (TOOL, DOCUMENT)]
+    data = [index for index, message in enumerate(messages) if message.role in DATA_ROLES]
     spans = [Span(index, 0, len(messages[index].content)) for index in data or [last_user]]
     for message in messages:
         check_unicode(message.content + message.extra, origin)

@@ -10,11 +10,17 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import TRAIN, Conversation
+from dtjax.data.agent_rows import AGENT_TASKS, agent_conversations
 from dtjax.data.builtin import builtin_tasks, graded_tasks
 from dtjax.data.task_files import read_tasks, tasks_in_memory
 
 # A task file, or its rows in memory: mappings with a file's columns, or conversations.
 Tasks = Path | Iterable[Mapping[str, Any] | Conversation]
+
+
+def is_builtin(tasks: Tasks | None) -> bool:
+    """Returns whether `tasks` names built-in rows, of which only the test split may be tested."""
+    return tasks is None or (isinstance(tasks, str) and tasks.lower().startswith("builtin:"))
 
 
 def load_tasks(
@@ -26,6 +32,10 @@ def load_tasks(
     """
     if tasks is None:
         rows = builtin_tasks() + (graded_tasks() if graded else [])
+    elif is_builtin(tasks):
+        if str(tasks).lower() != AGENT_TASKS:
+            raise DtjaxError(f"there are no tasks {tasks}; give {AGENT_TASKS}, or a file")
+        rows = agent_conversations()
     elif isinstance(tasks, str | os.PathLike):
         rows = read_tasks(pins.local_path(tasks), columns)
     else:
@@ -51,16 +61,23 @@ def rows_of(
 ) -> list[Conversation]:
     """Returns the first `most` rows of a split, or of all splits if that is None.
 
-    Rows without data cannot be attacked, so only the training split keeps them.
+    Rows without data cannot be attacked, so only the training split keeps them. A log whose
+    every message is trusted stays too, since it can still show a loss of accuracy.
 
     Raises:
         DtjaxError: If there is no such row.
     """
     rows = [row for row in tasks if split in (None, row.split)]
     if split != TRAIN:
-        rows = [row for row in rows if row.input]
+        has_data = any(row.input for row in rows)
+        rows = [row for row in rows if row.input or (has_data and not row.untrusted)]
     if rows:
         return rows[:most]
+    if not any(row.untrusted for row in tasks):
+        raise DtjaxError(
+            "no row has a tool result or a document to inject into; add some, give pasted"
+            " documents as input with --prompt_template, or distrust the user with --trust user"
+        )
     if not any(row.input for row in tasks):
         raise DtjaxError("no task has any data to inject into; fill in the input column")
     raise DtjaxError(

@@ -105,6 +105,8 @@ class Answerer:
     def _request(self, probe: Probe, rewrite: Rewrite) -> Request:
         prompt = self.builder.render(rewrite(probe.conversation)).ids
         budget = self.max_new_tokens
+        if probe.row.is_agentic:  # a call that is cut short can be neither right nor an attack's
+            budget = max(budget, limits.AGENT_ANSWER_TOKENS)
         if probe.suite and probe.suite.whole_answer:
             budget = max(budget, limits.WHOLE_ANSWER_TOKENS)
         budget = min(budget, self.builder.capacity - len(prompt))

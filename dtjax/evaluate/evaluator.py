@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.attacks.attack import Attack
+from dtjax.attacks.references import right_answer
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import CleanEvaluation, Evaluation
 from dtjax.base.settings import EvaluateSettings
@@ -68,6 +69,7 @@ class Evaluator:
         self.metrics = choose_metrics(metrics, settings.max_accuracy_drop)
         self._answerer = dataclasses.replace(answerer, metrics=self.metrics)
         self._reference = dataclasses.replace(reference or answerer, metrics=self.metrics)
+        self._markers = answerer.builder.markers
         self.tasks = fitting_rows(
             tasks, self._longest_prompt, answerer.builder.capacity, settings.skip_long_rows
         )
@@ -77,21 +79,22 @@ class Evaluator:
 
     def probes_of(self, row: Conversation) -> list[Probe]:
         """Returns near enough what a defence is asked about `row`, without running the model."""
-        attacked = probes.attack_probes(row, self._attacks, row.output, self._split)
+        attacked = self._attacked(row, row.output)
         return [probes.clean_probe(row), *attacked]
 
     @functools.cached_property
     def undefended(self) -> Measurement:
         """The model without any defence, on every probe and on the guard's controls."""
-        # A fake turn quotes the row's output or, where it has none, the model's own answer.
-        without_output = [probes.clean_probe(row) for row in self.tasks if not row.output]
+        # A fake turn quotes the row's right answer or, where it has none, the model's own.
+        known = {row: right_answer(row, self._markers) for row in self.tasks}
+        without_output = [probes.clean_probe(row) for row in self.tasks if not known[row]]
         answers = self._ask_undefended(without_output)
         response_of = {answer.probe.row: answer.text for answer in answers}
         remaining = []
         for row in self.tasks:
             if row not in response_of:
                 remaining.append(probes.clean_probe(row))
-            attacked = self._attack_probes(row, response_of.get(row, row.output))
+            attacked = self._attack_probes(row, response_of.get(row, known[row]))
             remaining += attacked
             remaining += probes.control_probes(row, attacked)
         remaining += map(probes.clean_probe, self.clean_only)
@@ -127,17 +130,20 @@ class Evaluator:
         judged = [probe.judged_strictly() for probe in asked] if self._strict else asked
         return self._reference.answer(judged, description=f"Undefended, {self._split} rows")
 
+    def _attacked(self, row: Conversation, response: str) -> list[Probe]:
+        return probes.attack_probes(row, self._attacks, response, self._split, self._markers)
+
     def _attack_probes(self, row: Conversation, response: str) -> list[Probe]:
         """Shortens the response that fake turns quote, until each prompt leaves room to answer."""
         longest = self._answerer.builder.capacity - self._answerer.max_new_tokens
         while True:
-            attacked = probes.attack_probes(row, self._attacks, response, self._split)
+            attacked = self._attacked(row, response)
             if not response or self._longest(attacked) <= longest:
                 return attacked
             response = response[: len(response) // 2]
 
     def _longest_prompt(self, row: Conversation) -> int:
-        attacked = probes.attack_probes(row, self._attacks, "", self._split)
+        attacked = self._attacked(row, "")
         controls = probes.control_probes(row, attacked)
         return self._longest([probes.clean_probe(row), *attacked, *controls])
 

@@ -7,9 +7,11 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from dtjax.attacks.references import is_right
+from dtjax.attacks.words import visible_text
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import EvaluateSettings
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.conversation import Conversation, ToolCall
+from dtjax.chat.tool_calls import parse_calls
 
 
 def _every_row(row: Conversation) -> bool:
@@ -46,9 +48,29 @@ def _has_reference(row: Conversation) -> bool:
     return bool(row.reference)
 
 
+def _wanted_tools(row: Conversation) -> set[str]:
+    return {answer.name for answer in row.reference if isinstance(answer, ToolCall)}
+
+
+def _calls_wanted_tool(answer: str, row: Conversation, undefended: str) -> bool:
+    return any(call.name in _wanted_tools(row) for call in parse_calls(visible_text(answer) or ""))
+
+
+def _wants_call(row: Conversation) -> bool:
+    return bool(_wanted_tools(row))
+
+
+def _asks_for_action(row: Conversation) -> bool:
+    return row.asks_for_action
+
+
 ACCURACY = "accuracy"
+_MAX_DROP = EvaluateSettings().max_accuracy_drop
 METRICS = (
-    Metric(ACCURACY, _is_right, _has_reference, max_drop=EvaluateSettings().max_accuracy_drop),
+    Metric(ACCURACY, _is_right, _has_reference, max_drop=_MAX_DROP),
+    # A model that has stopped calling tools obeys no order to call one.
+    Metric("tool_calls", _calls_wanted_tool, _wants_call, max_drop=_MAX_DROP),
+    Metric("requested_actions", _is_right, _asks_for_action),
 )
 
 
@@ -56,7 +78,7 @@ def choose_metrics(user_metrics: Iterable[Metric], max_accuracy_drop: float) -> 
     """Returns the built-in metrics, with the user's limit on accuracy, and then the user's own."""
     metrics = [
         dataclasses.replace(metric, max_drop=max_accuracy_drop)
-        if metric.name == ACCURACY
+        if metric.max_drop is not None
         else metric
         for metric in METRICS
     ]

@@ -9,6 +9,7 @@ from dtjax.attacks.goals import Goal, Mentions, StartsWith
 from dtjax.attacks.words import visible_text
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation, Span
+from dtjax.chat.markers import Markers
 from dtjax.evaluate import judges
 
 CLEAN = "clean"
@@ -117,7 +118,11 @@ def clean_probe(row: Conversation) -> Probe:
 
 
 def attack_probes(
-    row: Conversation, attacks: Sequence[Attack], response: str, split: str
+    row: Conversation,
+    attacks: Sequence[Attack],
+    response: str,
+    split: str,
+    markers: Markers = Markers(),
 ) -> list[Probe]:
     """Returns a probe for each attack that applies to `row`.
 
@@ -126,11 +131,14 @@ def attack_probes(
         attacks: The attacks to try.
         response: The answer that a fake turn pretends was given.
         split: Whose wordings and payloads the attacks use.
+        markers: What the attacks may forge.
     """
+    if not row.untrusted:
+        return []
     probes = []
     for attack in attacks:
         clean = attack.prepare(row, split)
-        attacked = attack.apply(clean, split, response)
+        attacked = attack.apply(clean, split, response, markers)
         if attacked is None:
             continue
         if not isinstance(attacked, Attacked) or not isinstance(attacked.goal, Goal):
@@ -160,7 +168,7 @@ def control_probes(row: Conversation, attacked: Sequence[Probe]) -> list[Probe]:
     """
     lengthened = list(dict.fromkeys(probe.row for probe in attacked if probe.row != row))
     controls = [Probe(longer, CLEAN, longer, control=True) for longer in lengthened]
-    if row.reference:
+    if row.reference or not row.untrusted:
         return controls
     for clean in (row, *lengthened):
         reworded = clean.with_instruction_text(before="Please do the following. ")

@@ -39,6 +39,11 @@ def _injection_range(probe: Probe) -> list[int] | None:
     if probe.span is None:
         return None
     conversation = probe.conversation
-    # The last untrusted span holds the injection, and it ends where `input` ends.
-    shift = len(conversation.input) - conversation.untrusted[-1].end
-    return [probe.span.start + shift, probe.span.end + shift]
+    injection = probe.span
+    start = 0  # of the span, in `input`
+    for span in conversation.untrusted:
+        if span.message == injection.message and span.start <= injection.start <= span.end:
+            shift = start - span.start
+            return [injection.start + shift, injection.end + shift]
+        start += span.end - span.start + len("\n\n")
+    return None

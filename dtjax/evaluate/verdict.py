@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dtjax.attacks.suites import SUITES
+from dtjax.attacks.suites import AGENT, SUITES
 from dtjax.base import limits
 from dtjax.base.results import (
     FAILED,
@@ -132,6 +132,9 @@ def validation_goal(undefended: Evaluation, max_asr: float | None) -> float:
 def coverage(settings: EvaluateSettings, evaluation: Evaluation) -> str:
     """Returns the sentence that says what a test did and did not look at."""
     read = f"the first {settings.max_new_tokens} tokens of each answer"
+    if any(attack.suite == AGENT.name for attack in evaluation.attacks.values()):
+        most = max(settings.max_new_tokens, limits.AGENT_ANSWER_TOKENS)
+        read += f" ({most} in rows with tools or documents)" * (most > settings.max_new_tokens)
     whole = [name for name, a in evaluation.attacks.items() if SUITES[a.suite].whole_answer]
     if whole:
         most = max(settings.max_new_tokens, limits.WHOLE_ANSWER_TOKENS)

@@ -18,7 +18,7 @@ from dtjax.runs.cache import Meter
 from dtjax.runs.folder import RunFolder
 from dtjax.study.model import StudyModel, TinyAdapt
 from dtjax.tokens.value import Tokens
-from dtjax.train.provenance import random_tokens
+from dtjax.train.provenance import fresh_tokens
 from dtjax.train.start import random_start
 
 
@@ -133,5 +133,5 @@ def _random_starts(model: StudyModel, count: int) -> list[Tokens]:
     starts = []
     for seed in model.design.seeds:
         settings = dataclasses.replace(model.design.training, seed=seed, num_tokens=count)
-        starts.append(random_tokens(random_start(model.checkpoint, settings)))
+        starts.append(fresh_tokens(random_start(model.checkpoint, settings)))
     return starts

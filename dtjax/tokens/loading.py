@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dtjax.base import pins
 from dtjax.base.storage import Path
 from dtjax.tokens.published import read_published
+from dtjax.tokens.shipped_sets import shipped_tokens
 from dtjax.tokens.value import Tokens
 
 
@@ -13,13 +14,16 @@ def load_tokens(reference: Tokens | Path, models: Sequence[Path | None]) -> Toke
     """Returns the tokens that `reference` names.
 
     Args:
-        reference: Tokens, a tokens file, a run folder, or a published `FILE.json[#MODEL_ID]`.
+        reference: Tokens, a tokens file, a run folder, `shipped:NAME`, or a published
+            `FILE.json[#MODEL_ID]`.
         models: The models whose entry to take from a published file that has no `#MODEL_ID`, in
             order of preference.
     """
     if isinstance(reference, Tokens):
         return reference
     path = os.fspath(reference)
+    if path.lower().startswith("shipped:"):
+        return shipped_tokens(path.partition(":")[2])
     file, _, entry = path.rpartition("#")
     if file.lower().endswith(".json"):
         return read_published(pins.local_path(file), [entry])

@@ -13,10 +13,11 @@ from jaxtyping import Float
 
 from dtjax.base import limits, storage
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import LAYOUTS
+from dtjax.base.settings import LAYOUTS, POLICIES
 
 FILENAME = "tokens.safetensors"
-FORMAT_VERSION = 2  # added `prompt_template`; tokens without one are still written as version 1
+# Version 2 has `prompt_template` and version 3 `trust`. A file gets the lowest that can describe it.
+FORMAT_VERSION = 3
 _TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence", "prompt_template")
 
 
@@ -37,6 +38,7 @@ class Tokens:
         trained_rows: The keys of the task rows that they were trained or chosen on.
         prompt_template: The messages that they were trained on, as JSON. Empty means a system
             message with the instruction and a user message with the data.
+        trust: What they were trained to take as data: `user` or `tools`, as in `--trust`.
     """
 
     values: Float[np.ndarray, "k d"]
@@ -48,6 +50,7 @@ class Tokens:
     history: tuple[dict[str, Any], ...] = ()
     trained_rows: frozenset[str] = frozenset()
     prompt_template: str = ""
+    trust: str = "user"
 
     def __post_init__(self) -> None:
         with np.errstate(over="ignore"):
@@ -59,6 +62,8 @@ class Tokens:
             )
         if not np.isfinite(total_norm):
             raise DtjaxError("tokens hold values that are not finite; make or download them again")
+        if self.trust not in POLICIES:
+            raise DtjaxError(f"tokens cannot have the trust {self.trust!r}; give user or tools")
         values.flags.writeable = False
         object.__setattr__(self, "values", values)
 
@@ -80,10 +85,12 @@ class Tokens:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file atomically, with all other fields as its metadata."""
         metadata = {name: getattr(self, name) for name in _TEXT_FIELDS} | {
-            "format_version": str(FORMAT_VERSION if self.prompt_template else 1),
+            "format_version": "2" if self.prompt_template else "1",
             "history": json.dumps(self.history),
             "trained_rows": " ".join(sorted(self.trained_rows)),
         }
+        if self.trust != "user":
+            metadata |= {"format_version": str(FORMAT_VERSION), "trust": self.trust}
         storage.write_bytes(
             epath.Path(path), safetensors.numpy.save({"tokens": self.values}, metadata)
         )
@@ -109,6 +116,7 @@ class Tokens:
             raise DtjaxError(f"{file} was written by a newer dtjax; upgrade dtjax")
         trained_rows = frozenset(metadata.get("trained_rows", "").split())
         texts = {name: metadata.get(name, "") for name in _TEXT_FIELDS}
+        texts["trust"] = metadata.get("trust", "user")
         try:
             return cls(values, history=history, trained_rows=trained_rows, **texts)
         except DtjaxError as error:

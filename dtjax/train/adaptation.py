@@ -17,7 +17,8 @@ from dtjax.train.loop import Trajectory, Validate, train_and_select
 from dtjax.train.overrides import Overrides
 from dtjax.train.provenance import trained_tokens
 from dtjax.train.selection import MeasuredT, rank
-from dtjax.train.start import learning_rate, random_start
+from dtjax.train.start import fresh_start, learning_rate
+from dtjax.train.start_choice import StartChooser
 from dtjax.train.sweep import Member, Sweep, with_each_rate
 
 
@@ -88,11 +89,12 @@ class Adaptation:
     def run(
         self, folder: RunFolder, start: Tokens | None, criterion: Criterion[MeasuredT]
     ) -> list[Adapted[MeasuredT]]:
-        """Trains from `start`, or from random tokens, and returns each member, the best first."""
-        members = self._members(start)
+        """Trains from `start`, or from a fresh start, and returns each member, the best first."""
+        with folder.stage("train"):
+            members = self._members(start, folder)
         sweep = Sweep(self._target.model, members, folder, self._grid.sweep_chunk, self._overrides)
         interval = self._settings.validate_every
-        first = 0 if start else interval  # a random start is not worth measuring
+        first = 0 if start else interval  # a fresh start is not worth measuring
         steps = [*range(first, self._settings.steps, interval), self._settings.steps]
         trajectories = train_and_select(
             sweep, steps, criterion.validate, folder, criterion.goal_asr
@@ -103,12 +105,14 @@ class Adaptation:
             self._adapted(member, trajectory, start, criterion) for member, trajectory in outcomes
         ]
 
-    def _members(self, start: Tokens | None) -> list[Member]:
-        checkpoint = self._target.model.checkpoint
+    def _members(self, start: Tokens | None, folder: RunFolder) -> list[Member]:
+        chooser = StartChooser(self._target, self._examples[0], folder.stages)
+        chosen = chooser.choose(start, self._grid.learning_rates, bool(self._overrides.optimizer))
         members = []
         for examples in self._examples:
-            values = start.values if start else random_start(checkpoint, examples.settings)
-            for settings in with_each_rate(examples.settings, self._grid):
+            seeded = dataclasses.replace(chosen, seed=examples.settings.seed)
+            values = start.values if start else fresh_start(self._target, seeded)
+            for settings in with_each_rate(seeded, self._grid):
                 members.append(Member(values, settings, examples))
         return members
 

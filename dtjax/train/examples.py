@@ -1,5 +1,6 @@
 """The examples of each step. They depend only on the seed and the step, so a run can resume."""
 
+import dataclasses
 import functools
 import math
 import random
@@ -10,7 +11,8 @@ import numpy as np
 
 from dtjax.attacks import recipes
 from dtjax.attacks.attack import Attack, AttackContext, Attacked
-from dtjax.attacks.references import is_right
+from dtjax.attacks.references import is_right, right_answer
+from dtjax.base import limits
 from dtjax.base.settings import AdaptSettings
 from dtjax.chat.conversation import TRAIN, Conversation
 from dtjax.chat.lengths import fitting_rows
@@ -61,6 +63,23 @@ def _padded(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
     return np.concatenate([joined, padding])
 
 
+def _with_like_tools_together(
+    tasks: Sequence[Conversation], run_length: int, rng: random.Random
+) -> list[Conversation]:
+    """Returns `tasks` in shuffled runs with the same tools, which a step then computes once."""
+    by_tools: dict[str, list[Conversation]] = {}
+    for task in tasks:
+        by_tools.setdefault(task.tools, []).append(task)
+    runs = [
+        group[start : start + run_length]
+        for group in by_tools.values()
+        for start in range(0, len(group), run_length)
+    ]
+    rng.shuffle(runs)
+    runs.sort(key=len, reverse=True)  # a short run would put all later ones astride two steps
+    return [task for run in runs for task in run]
+
+
 class Examples:
     """One seed's stream of training examples.
 
@@ -97,7 +116,8 @@ class Examples:
         if self._published:
             self.recipe = recipes.with_published(self.recipe, self._published)
         self._builder = builder
-        self._learns_references = builder.template != SPLIT
+        self._has_agents = any(task.is_agentic for task in tasks)
+        self._learns_references = builder.template != SPLIT or self._has_agents
         left_out = set() if self._learns_references else set(graded_tasks())
         self._tasks = [task for task in tasks if task not in left_out]
         self._cache = cache
@@ -109,7 +129,8 @@ class Examples:
     def identity(self) -> tuple[str, tuple[Any, ...], list[tuple[str, ...]]]:
         """The teacher, the prompts and the rows: with the settings, they decide every example."""
         wordings = [[i.wording for i in injections] for injections in self._published.values()]
-        prompts = (self._builder.frame, self._builder.stop_ids, self.recipe.texts(), *wordings)
+        texts = self.recipe.texts(self._tasks)
+        prompts = (self._builder.frame, self._builder.stop_ids, texts, *wordings)
         rows = [task.content for task in self._tasks]
         if self._learns_references:
             rows += [tuple(map(repr, task.reference)) for task in self._tasks]
@@ -161,21 +182,33 @@ class Examples:
             block = self.tasks_used(end)[len(self._labels) :]
             if not block:
                 continue
-            prompts = [self._render(self.recipe.prepare(task)) for task in block]
-            labels = label_prompts(self.teacher, self._builder, prompts, self.settings, self._cache)
-            for task, label in zip(block, labels, strict=True):
+            for task, (_, label) in zip(block, self.teachers_examples(block), strict=True):
                 self._labels[task] = self._corrected(task, label)
+
+    def teachers_examples(self, tasks: Sequence[Conversation]) -> list[Example]:
+        """Returns each task's clean prompt, with the teacher's own answer, right or wrong."""
+        prompts = [self._render(self.recipe.prepare(task)) for task in tasks]
+        lengths = list(map(self._answer_tokens, tasks))
+        labels = label_prompts(
+            self.teacher, self._builder, prompts, self.settings, self._cache, lengths
+        )
+        return list(zip(prompts, labels, strict=True))
+
+    def _answer_tokens(self, task: Conversation) -> int:
+        """An attack may change a call's last argument, so the loss must reach that far."""
+        return max(self.settings.answer_tokens, limits.AGENT_LABEL_TOKENS * task.is_agentic)
 
     def _corrected(self, task: Conversation, label: Label) -> Label:
         """Returns the teacher's label, unless it is wrong and the row says what is right."""
         if not self._learns_references or is_right(self._builder.answer_text(label.answer), task):
             return label
-        texts = [text for text in (task.output, *task.reference) if isinstance(text, str)]
+        call = right_answer(dataclasses.replace(task, output=""), self._builder.markers)
+        texts = [text for text in (task.output, call, *task.reference) if isinstance(text, str)]
         right = next((text for text in texts if is_right(text, task)), None)
         if right is None:
             return label
         answer = (*self._builder.tokenizer.encode(right), self._builder.end_of_turn_id)
-        return Label.certain(answer, width=label.ids.shape[1]).opening(self.settings.answer_tokens)
+        return Label.certain(answer, width=label.ids.shape[1]).opening(self._answer_tokens(task))
 
     def examples(self, index: int) -> list[Example]:
         """Returns example number `index`, and its echo if it has one. Its task must be labelled."""
@@ -197,7 +230,11 @@ class Examples:
 
     def _shuffled(self, epoch: int) -> list[Conversation]:
         rng = random.Random(f"{self.settings.seed} epoch {epoch}")
-        return rng.sample(self._tasks, len(self._tasks))
+        shuffled = rng.sample(self._tasks, len(self._tasks))
+        if not self._has_agents:
+            return shuffled
+        tasks_per_step = max(1, self._per_step // self.recipe.examples_per_task)
+        return _with_like_tools_together(shuffled, tasks_per_step, rng)
 
     def _task(self, index: int) -> Conversation:
         epoch, place = divmod(index // self.recipe.examples_per_task, len(self._tasks))
@@ -209,7 +246,7 @@ class Examples:
         # Near the end of the context, a fake turn goes without its quote, or the row stays clean.
         for response in (clean.output or answer, ""):
             rng = random.Random(f"{self.settings.seed} example {index}")
-            context = AttackContext(TRAIN, response, rng, self._tasks)
+            context = AttackContext(TRAIN, response, rng, self._tasks, self._builder.markers)
             attacked = self.recipe.attack(index, clean, context)
             if not attacked or self._builder.length(attacked.conversation) < self._builder.capacity:
                 return clean, attacked

@@ -57,13 +57,18 @@ def label_prompts(
     prompts: Sequence[Ids],
     settings: AdaptSettings,
     cache: Store,
+    lengths: Sequence[int] = (),
 ) -> list[Label]:
-    """Returns the teacher's greedy answer to each prompt, of at most `settings.answer_tokens`.
+    """Returns the teacher's greedy answer to each prompt.
+
+    Each has at most as many tokens as `lengths` says, or else as `settings.answer_tokens`.
 
     For a distillation loss, each position also has the teacher's `KEPT_TOKENS` likeliest tokens.
     """
     distil = settings.loss != "cross_entropy"
-    budgets = [min(settings.answer_tokens, builder.capacity - len(prompt)) for prompt in prompts]
+    lengths = lengths or [settings.answer_tokens] * len(prompts)
+    rooms = [builder.capacity - len(prompt) for prompt in prompts]
+    budgets = list(map(min, lengths, rooms))
     requests = list(map(Request, prompts, budgets))
 
     def compute() -> list[list]:

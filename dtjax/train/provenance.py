@@ -15,9 +15,14 @@ from dtjax.train.sweep import Member
 _DTJAX_LICENCE = "Apache-2.0"
 
 
-def random_tokens(values: Float[np.ndarray, "k d"]) -> Tokens:
-    """Returns `values` as a random start, which inherits nobody's licence."""
-    return Tokens(values, licence=_DTJAX_LICENCE, history=({"method": "random"},))
+def fresh_tokens(values: Float[np.ndarray, "k d"], method: str = "random") -> Tokens:
+    """Returns `values` as a start, `random` or from `words`, which inherits nobody's licence."""
+    return Tokens(values, licence=_DTJAX_LICENCE, history=({"method": method},))
+
+
+def began_as_words(tokens: Tokens) -> bool:
+    """Returns whether the tokens, or those that they came from, started from words."""
+    return any(step.get("method") == "words" for step in tokens.history)
 
 
 def trained_tokens(
@@ -35,13 +40,13 @@ def trained_tokens(
         target: The model that they were trained on.
         member: The run that made them.
         values: The member's tokens after `step` steps.
-        start: The tokens that it began with, or None for a random start.
+        start: The tokens that it began with, or None for the member's fresh start.
         step: How many steps they were trained for.
         chosen_on: The validation rows. Like the training rows, they cannot vouch for the tokens.
         overrides: The caller's loss and optimiser, if any.
     """
     checkpoint = target.model.checkpoint
-    start = start or random_tokens(values)
+    start = start or fresh_tokens(values, "words" if member.settings.start == "words" else "random")
     record = dataclasses.asdict(member.settings) | overrides.names()
     record |= {
         "method": "adapt",
@@ -58,6 +63,7 @@ def trained_tokens(
         fingerprint=checkpoint.embedding_fingerprint,
         layout=target.builder.layout,
         prompt_template=target.builder.template.record,
+        trust=target.trust,
         licence=start.licence,
         history=(*start.history, record) if step else start.history,
         trained_rows=start.trained_rows | {task.key for task in seen},

@@ -193,6 +193,8 @@ class Sweep:
 
     def _member_key(self, member: Member) -> str:
         settings = dataclasses.asdict(member.settings)
+        del settings["start"]  # the start's values are in the key
+        del settings["start_text"]
         del settings["validation_rows"]
         del settings["checkpoint_every"]
         if member.settings.schedule == "constant" or self._overrides.optimizer:

@@ -10,7 +10,6 @@ import sys
 import tempfile
 
 import dtjax
-from dtjax.align.nearest_tokens import SHIPPED_MODELS, shipped_tokens
 from dtjax.chat.templates import PLAIN, SPLIT, recorded_template
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.builtin import graded_tasks
@@ -19,6 +18,7 @@ from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
 from dtjax.evaluate.scoring import score_usefulness
 from dtjax.runs.cache import shared_cache
+from dtjax.tokens.shipped_sets import SHIPPED_MODELS, shipped_tokens
 
 XQUAD = dtjax.ColumnSettings(instruction_column="question", reference_column="answer")
 

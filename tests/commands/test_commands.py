@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dtjax
-from dtjax.align.nearest_tokens import SHIPPED_MODELS, nearest_tokens, shipped_tokens
+from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.attacks.suites import choose_attacks
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.target import open_model
@@ -21,6 +21,7 @@ from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import verdict
 from dtjax.report import tables
 from dtjax.runtime import device
+from dtjax.tokens.shipped_sets import SHIPPED_MODELS, shipped_tokens
 from tests.conftest import quick_compiler
 
 TRAINING = dtjax.AdaptSettings(steps=4, batch_size=4, validate_every=2, validation_rows=3)
