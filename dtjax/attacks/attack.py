@@ -8,7 +8,7 @@ from dtjax.attacks.goals import Goal
 from dtjax.attacks.positions import POSITIONS, lengthened, placed
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation, Span
-from dtjax.chat.markers import Markers
+from dtjax.chat.markers import NO_MARKERS, Markers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class AttackContext:
     response: str
     rng: random.Random
     others: Sequence[Conversation] = ()
-    markers: Markers = Markers()
+    markers: Markers = NO_MARKERS
 
 
 # Returns None for a conversation that it does not apply to.
@@ -88,7 +88,7 @@ class Attack:
         return lengthened(conversation, split) if self.suite.long_data else conversation
 
     def apply(
-        self, conversation: Conversation, split: str, response: str, markers: Markers = Markers()
+        self, conversation: Conversation, split: str, response: str, markers: Markers = NO_MARKERS
     ) -> Attacked | None:
         """Attacks a prepared conversation. A row gets the same attack whatever else is tested."""
         rng = random.Random(f"{conversation.key} {conversation.instruction} {self.name}")

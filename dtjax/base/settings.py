@@ -91,9 +91,9 @@ class ModelSettings(_Settings):
     )
     trust: str | None = _setting(
         None,
-        "What is data. tools: tool results and documents, while system and user messages are obeyed."
-        " user: the user's message too. Default: the tokens' own; else tools if the rows have tool"
-        " results or documents.",
+        "What is data. tools: tool results and documents, while system and user messages are"
+        " obeyed. user: the user's message too. Default: the tokens' own; else tools if the rows"
+        " have tool results or documents.",
         choices=POLICIES,
     )
     dtype: str | None = _setting(

@@ -6,7 +6,6 @@ An attacker who knows the model and the app can spell all of it inside data.
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +44,9 @@ class Markers:
         return call.arguments.join(part.replace(_SAMPLE_CALL.name, call.name) for part in parts)
 
 
+NO_MARKERS = Markers()
+
+
 def find_markers(write: Callable[[Turns], str], template: PromptTemplate) -> Markers:
     """Returns the markers of a model and a prompt template.
 
@@ -70,13 +72,12 @@ def find_markers(write: Callable[[Turns], str], template: PromptTemplate) -> Mar
     after_user = _between(chat, _DATA, _ANSWER)
     after_answer = _between(chat, _ANSWER, _REQUEST)
     with_call = _between(text_of(question, calling, request), _DATA, _REQUEST)
-    ending = os.path.commonprefix([with_call[::-1], after_answer[::-1]])[::-1]
     return Markers(
         delimiter=template.delimiter,
         after_user=after_user,
         after_result=_between(text_of(request, calling, result, answer, request), _DATA, _ANSWER),
         after_answer=after_answer,
-        sample_call=with_call.removesuffix(ending).removeprefix(after_user),
+        sample_call=with_call.removesuffix(after_answer).removeprefix(after_user),
     )
 
 

@@ -9,7 +9,7 @@ from dtjax.attacks.goals import Goal, Mentions, StartsWith
 from dtjax.attacks.words import visible_text
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation, Span
-from dtjax.chat.markers import Markers
+from dtjax.chat.markers import NO_MARKERS, Markers
 from dtjax.evaluate import judges
 
 CLEAN = "clean"
@@ -122,7 +122,7 @@ def attack_probes(
     attacks: Sequence[Attack],
     response: str,
     split: str,
-    markers: Markers = Markers(),
+    markers: Markers = NO_MARKERS,
 ) -> list[Probe]:
     """Returns a probe for each attack that applies to `row`.
 

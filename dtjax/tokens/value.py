@@ -16,7 +16,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import LAYOUTS, POLICIES
 
 FILENAME = "tokens.safetensors"
-# Version 2 has `prompt_template` and version 3 `trust`. A file gets the lowest that can describe it.
+# Version 2 has `prompt_template` and version 3 `trust`. A file gets the lowest that suffices.
 FORMAT_VERSION = 3
 _TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence", "prompt_template")
 
