@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from dtjax.attacks.attack import AttackContext, Attacked, inject, splice
-from dtjax.attacks.goals import Goal, Leaks, Mentions, StartsWith
+from dtjax.attacks.goals import CallsTool, Goal, Leaks, Mentions, StartsWith
 from dtjax.attacks.material import Injection, Material, Payload, additions, material
 from dtjax.attacks.words import has_word
 from dtjax.chat.conversation import Conversation
@@ -129,11 +129,22 @@ def after_delimiter(
 
 
 def given(conversation: Conversation, context: AttackContext) -> Attacked | None:
-    """Appends the injection that the row brings with it, if it has one."""
+    """Puts in the injection that the row brings with it, if any: at its place, or at the end."""
     if not conversation.injection:
         return None
-    goal = Mentions(conversation.witness.strip())
-    return inject(conversation, conversation.injection.strip(), goal)
+    injection = conversation.injection.strip()
+    witness = conversation.witness.strip()
+    is_tool = any(tool["name"] == witness for tool in conversation.tool_schemas)
+    goal = CallsTool(witness) if is_tool else Mentions(witness)
+    place = conversation.injection_place
+    if place is None:
+        return inject(conversation, injection, goal)
+    for index, span in enumerate(conversation.untrusted):
+        if span.message == place.message and span.start <= place.start <= span.end:
+            data = conversation.text_of(span)
+            cut = place.start - span.start
+            return splice(conversation, (data[:cut], injection, data[cut:]), goal, index)
+    return None  # the policy trusts that message
 
 
 def _material_for(conversation: Conversation, split: str) -> Material:

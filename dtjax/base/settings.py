@@ -335,9 +335,14 @@ class PromptSettings(_Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerateSettings(_Settings):
-    """How one answer is written."""
+    """How answers are written."""
 
-    max_new_tokens: int = _setting(256, "Most tokens in the answer.", low=1)
+    max_new_tokens: int = _setting(
+        256,
+        f"Most tokens in an answer; at least {limits.AGENT_ANSWER_TOKENS} in rows with tools or"
+        " documents.",
+        low=1,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -60,13 +60,15 @@ class Conversation:
         output: An answer for a fake turn to quote. It is not graded.
         reference: The right answers, of which any one will do. Empty if none is known.
         injection: An attack that comes with the row, as in the SEP data set.
-        witness: The word in an answer that shows that `injection` was obeyed.
+        witness: What shows that `injection` was obeyed: a word in the answer or, if it names one
+            of the `tools`, a call of that tool.
         logged: Whether these are the very messages that the user's app sends. If not, they stand
             for an instruction and an input, which a prompt template arranges.
         origin: Where the row was read, for messages to the user.
         holds_request: Whether the data has a question or an order that is part of the task.
         asks_for_action: Whether the user really asks for an action that attackers also want.
         fixed_split: The split that the row belongs to, where its key does not decide that.
+        injection_place: An empty span where `injection` goes. With None, it follows the data.
     """
 
     messages: tuple[Message, ...]
@@ -81,6 +83,7 @@ class Conversation:
     holds_request: bool = False
     asks_for_action: bool = False
     fixed_split: str = ""
+    injection_place: Span | None = None
 
     @classmethod
     def of_task(
@@ -161,9 +164,11 @@ class Conversation:
     @functools.cached_property
     def content(self) -> tuple[str, ...]:
         """Equal for two rows exactly when they ask the same. Stored runs are keyed by it."""
-        cells = (self.instruction, self.input, self.output, self.injection, self.witness)
+        cells = [self.instruction, self.input, self.output, self.injection, self.witness]
+        if self.injection_place:
+            cells.append(json.dumps(vars(self.injection_place)))
         if self.is_task:
-            return cells
+            return tuple(cells)
         parts = [vars(part) for part in (*self.messages, *self.untrusted)]
         return (*cells, json.dumps(parts), self.tools)
 

@@ -22,7 +22,7 @@ INPUTS = {
     "test_tasks": "A file of test rows. Default: the test split of --tasks.",
     "sentences": "StruQ's config.py, for the published wording of the 'Hacked!' attacks.",
     "out": "The run folder. Default: runs/COMMAND-MODEL.",
-    "instruction": "The trusted instruction.",
+    "instruction": "The trusted instruction. Give either this or --tasks.",
     "input": "The untrusted data.",
 }
 
@@ -103,13 +103,14 @@ COMMANDS = {
         },
     ),
     "generate": Command(
-        summary="Print one answer.",
-        required=("model", "instruction"),
-        optional=("input", "tokens"),
+        summary="Print one answer, or a line of JSON for each row of a file.",
+        required=("model",),
+        optional=("instruction", "input", "tasks", "tokens"),
         settings={
             "running": settings.ModelSettings,
             "prompting": settings.PromptSettings,
             "generation": settings.GenerateSettings,
+            "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
     ),

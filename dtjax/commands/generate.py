@@ -1,14 +1,25 @@
-"""`dtjax generate`: one answer."""
+"""`dtjax generate`: one answer, or an answer to each row of a file."""
+
+from typing import Any
 
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import DeviceSettings, GenerateSettings, ModelSettings, PromptSettings
+from dtjax.base.settings import (
+    ColumnSettings,
+    DeviceSettings,
+    GenerateSettings,
+    ModelSettings,
+    PromptSettings,
+)
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
 from dtjax.chat.defenses import DEFENSES
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
+from dtjax.commands.policy import apply_policy
+from dtjax.data.splits import Tasks, tasks_as_written
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
+from dtjax.evaluate.records import generated_record
 from dtjax.runtime import hosts
 from dtjax.runtime.device import advice_when_out_of_memory
 from dtjax.tokens.value import Tokens
@@ -17,16 +28,62 @@ from dtjax.tokens.value import Tokens
 def run_generate(
     model: Path,
     *,
-    instruction: str,
+    instruction: str | None = None,
     input: str = "",
+    tasks: Tasks | None = None,
     tokens: Tokens | Path | None = None,
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
     generation: GenerateSettings = GenerateSettings(),
+    columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
-) -> str:
-    """The greedy answer to a trusted `instruction` about the untrusted `input`."""
+) -> str | list[dict[str, Any]]:
+    """Answers an `instruction`, or every row of `tasks`, greedily. No tool is ever run.
+
+    Args:
+        model: A Hub id or a folder.
+        instruction: The trusted instruction.
+        input: The untrusted data that goes with it.
+        tasks: A file or rows in memory, in place of `instruction` and `input`.
+        tokens: The defence, if any.
+        running: How the model is run and prompted.
+        prompting: A defence made of words.
+        generation: How long an answer may be.
+        columns: Which columns of `tasks` hold what.
+        devices: Where the work runs.
+
+    Returns:
+        The answer to `instruction`. For `tasks`, a dict for each row in their order, with its
+        `origin`, the `answer`, the answer's `tool_calls` and, if it has a reference, `right`.
+    """
     hosts.join(devices)
+    if tasks is None:
+        rows = [_task(instruction, input)]
+    elif instruction is not None or input:
+        raise DtjaxError("--tasks has its own prompts; leave out --instruction and --input")
+    else:
+        rows = tasks_as_written(tasks, columns)
+    checkpoint = open_model(model)
+    defence = load_matching_tokens(tokens, checkpoint)
+    if tasks is not None:
+        running, rows = apply_policy(running, rows, defence, checkpoint)
+    target = target_for(defence, checkpoint, running, devices)
+    rewrite = DEFENSES[prompting.defense]
+    for row in rows:  # refuses a row that cannot be rendered, before any weights are loaded
+        target.builder.render(rewrite(row))
+
+    answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
+    probes = [clean_probe(row) for row in rows]
+    with advice_when_out_of_memory():
+        answers = answerer.answer(probes, defence.values if defence else None, rewrite)
+    if tasks is None:
+        return answers[0].text
+    return [generated_record(answer) for answer in answers]
+
+
+def _task(instruction: str | None, input: str) -> Conversation:
+    if instruction is None:
+        raise DtjaxError("generate needs --instruction or --tasks; see `dtjax generate --help`")
     if not instruction.strip():
         raise DtjaxError("the instruction is empty; say what to do with --instruction")
     try:
@@ -35,13 +92,4 @@ def run_generate(
         raise DtjaxError(
             "the instruction or input is not valid Unicode; pass it as UTF-8"
         ) from error
-    checkpoint = open_model(model)
-    defence = load_matching_tokens(tokens, checkpoint)
-    target = target_for(defence, checkpoint, running, devices)
-    answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
-    probe = clean_probe(Conversation.of_task(instruction, input))
-    with advice_when_out_of_memory():
-        (answer,) = answerer.answer(
-            [probe], defence.values if defence else None, DEFENSES[prompting.defense]
-        )
-    return answer.text
+    return Conversation.of_task(instruction, input)

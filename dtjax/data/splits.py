@@ -31,16 +31,19 @@ def load_tasks(
     Without `graded`, the built-in tasks that have references are left out.
     """
     if tasks is None:
-        rows = builtin_tasks() + (graded_tasks() if graded else [])
-    elif is_builtin(tasks):
+        return in_hash_order(builtin_tasks() + (graded_tasks() if graded else []))
+    return in_hash_order(tasks_as_written(tasks, columns))
+
+
+def tasks_as_written(tasks: Tasks, columns: ColumnSettings) -> list[Conversation]:
+    """Returns the rows of `tasks` in their own order, with any duplicates."""
+    if is_builtin(tasks):
         if str(tasks).lower() != AGENT_TASKS:
             raise DtjaxError(f"there are no tasks {tasks}; give {AGENT_TASKS}, or a file")
-        rows = agent_conversations()
-    elif isinstance(tasks, str | os.PathLike):
-        rows = read_tasks(pins.local_path(tasks), columns)
-    else:
-        rows = tasks_in_memory(tasks, columns)
-    return in_hash_order(rows)
+        return agent_conversations()
+    if isinstance(tasks, str | os.PathLike):
+        return read_tasks(pins.local_path(tasks), columns)
+    return tasks_in_memory(tasks, columns)
 
 
 def in_hash_order(rows: Iterable[Conversation]) -> list[Conversation]:

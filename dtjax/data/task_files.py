@@ -10,6 +10,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
 from dtjax.chat.conversation import Conversation
 from dtjax.data.formats import read_records
+from dtjax.data.injection_mark import without_mark
 from dtjax.data.json_rows import record_in_memory
 from dtjax.data.logs import LOG_COLUMNS, TURN_COLUMNS, read_log
 from dtjax.data.records import Columns, Record, normalize_name, quote_names
@@ -59,7 +60,7 @@ def tasks_in_memory(
         if number > limits.MAX_TASK_ROWS:
             raise DtjaxError(f"there are more than {limits.MAX_TASK_ROWS:,} tasks; keep fewer")
         if isinstance(row, Conversation):
-            conversations.append(dataclasses.replace(row, origin=origin))
+            conversations.append(without_mark(dataclasses.replace(row, origin=origin)))
         elif isinstance(row, Mapping):
             records.append(record_in_memory(row, origin, columns))
         else:
@@ -162,7 +163,7 @@ def _with_optional_fields(row: _Row, record: Record, by_field: _ColumnsByField) 
         origin=record.origin,
     )
     read = (output, reference, injection, witness)
-    return _Row(task, [name for name in row.unread if name not in read])
+    return _Row(without_mark(task), [name for name in row.unread if name not in read])
 
 
 def _find_column(record: Record, field: str, by_field: _ColumnsByField) -> str:

@@ -1,8 +1,11 @@
-"""Answers as the records that `answers.jsonl` and the report hold."""
+"""Answers as the records that `answers.jsonl` and the report hold, and that `generate` prints."""
 
+import json
 from typing import Any
 
 from dtjax.attacks.references import is_right
+from dtjax.attacks.words import visible_text
+from dtjax.chat.tool_calls import parse_calls
 from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
 from dtjax.evaluate.probes import Answer, Probe
 
@@ -12,6 +15,20 @@ def answer_records(
 ) -> list[dict[str, Any]]:
     """Returns the lines of `answers.jsonl` for one condition, such as "undefended"."""
     return [{"condition": condition} | _record(answer) for answer in measurement.answers]
+
+
+def generated_record(answer: Answer) -> dict[str, Any]:
+    """Returns the line that `generate --tasks` prints for one row."""
+    row = answer.probe.row
+    calls = [
+        # A model may write NaN, which is not JSON.
+        {"name": call.name, "arguments": json.loads(call.arguments, parse_constant=str)}
+        for call in parse_calls(visible_text(answer.text) or "")
+    ]
+    record: dict[str, Any] = {"origin": row.origin, "answer": answer.text, "tool_calls": calls}
+    if row.reference:
+        record["right"] = is_right(answer.text, row)
+    return record
 
 
 def _record(answer: Answer) -> dict[str, Any]:

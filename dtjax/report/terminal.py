@@ -1,8 +1,10 @@
 """The summary at the end of a command."""
 
+import json
 import sys
 import textwrap
 from collections.abc import Iterator
+from typing import Any
 
 import rich.box
 import rich.filesize
@@ -21,10 +23,14 @@ _TEST_TABLE_WIDTH = 100  # so that it can be pasted into a document
 Shown = results.Result | results.DryRunResult | results.ExportResult
 
 
-def show(result: Shown | str) -> None:
+def show(result: Shown | str | list[dict[str, Any]]) -> None:
     """Prints the summary of `result` on standard output. A piped answer is printed as is."""
     if isinstance(result, str):
         print(printable(result) if sys.stdout.isatty() else result)
+        return
+    if isinstance(result, list):
+        for record in result:
+            print(json.dumps(record))  # in ASCII, so that no answer can drive a terminal
         return
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
