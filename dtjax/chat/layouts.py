@@ -75,8 +75,7 @@ def apply_template(pretrained: Any, messages: Sequence[Mapping[str, Any]], **var
         list(messages),
         chat_template=FIXED_CLOCK + template,
         tokenize=False,
-        add_generation_prompt=True,
-        **variables,
+        **{"add_generation_prompt": True} | variables,
     )
     return text
 

@@ -65,8 +65,9 @@ class PromptBuilder:
 
         try:
             pretrained = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.chat_templates = _chat_templates(pretrained)
             self.tokenizer = Tokenizer(
-                pretrained.backend_tokenizer, _chat_templates(pretrained), eos_ids
+                pretrained.backend_tokenizer, self.chat_templates.values(), eos_ids
             )
         except Exception as error:  # transformers and tokenizers raise plain exceptions
             raise DtjaxError(
@@ -106,6 +107,14 @@ class PromptBuilder:
     def frame(self) -> str:
         """The text of a prompt, with marks in place of the instruction and the data."""
         return self._frame(self.template)
+
+    @property
+    def closed_frame(self) -> str:
+        """The same text as `frame`, for a request that does not ask for the answer's header."""
+        if layout := layouts.LAYOUTS.get(self.layout):
+            return self.frame.removesuffix(layout.header.format("assistant"))
+        messages = self.template.fill(layouts.INSTRUCTION, layouts.DATA)
+        return layouts.apply_template(self._pretrained, messages, add_generation_prompt=False)
 
     @property
     def markers(self) -> Markers:
@@ -247,10 +256,10 @@ def _characters(conversation: Conversation) -> int:
     return sum(len(message.content) for message in conversation.messages)
 
 
-def _chat_templates(pretrained: Any) -> list[str]:
+def _chat_templates(pretrained: Any) -> dict[str, str]:
     """A transformers tokenizer has no template, one, or several by name."""
     stated = pretrained.chat_template or {}
-    return list(stated.values()) if isinstance(stated, dict) else [stated]
+    return stated if isinstance(stated, dict) else {"default": stated}
 
 
 def _name(conversation: Conversation) -> str:

@@ -4,11 +4,11 @@ from dtjax.checkpoint.files import ModelFiles
 
 _SETTINGS = "tokenizer_config.json"
 _TEMPLATE = "chat_template.jinja"
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_NAMED_TEMPLATES = [f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "rag")]
 # A model's identity covers these.
 MAIN_FILES = ("tokenizer.json", _SETTINGS, "special_tokens_map.json", _TEMPLATE)
 # transformers reads these too, where they exist. They act only through a prompt's ids.
-OTHER_FILES = ("added_tokens.json", _TOOL_TEMPLATE)
+OTHER_FILES = ("added_tokens.json", *_NAMED_TEMPLATES)
 
 
 def adapter_tokenizer(adapter: ModelFiles, base: ModelFiles) -> ModelFiles:
@@ -24,6 +24,6 @@ def adapter_tokenizer(adapter: ModelFiles, base: ModelFiles) -> ModelFiles:
     inherited = {*names, "config.json", "LICENSE"}
     # A template in a file wins over one in the settings, so the base's would hide the adapter's.
     if _TEMPLATE in from_adapter or adapter.read_json(_SETTINGS).get("chat_template"):
-        inherited -= {_TEMPLATE, _TOOL_TEMPLATE}
+        inherited -= {_TEMPLATE, *_NAMED_TEMPLATES}
     from_base = {name: path for name in inherited if (path := base.find(name))}
     return ModelFiles.gathered(adapter.name, from_base | from_adapter)

@@ -1,13 +1,18 @@
 """`dtjax export`: a folder that other runtimes load."""
 
+from dtjax.base import progress
 from dtjax.base.results import ExportResult
 from dtjax.base.settings import ExportSettings, ModelSettings
 from dtjax.base.storage import Path
+from dtjax.chat.layouts import LAYOUTS
+from dtjax.chat.trust import TOOLS_POLICY
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import check_fit
+from dtjax.commands.policy import apply_policy
 from dtjax.export import baked, card
+from dtjax.export.control_text import control_spellings
 from dtjax.export.evidence import find_test_result
-from dtjax.export.folder import export_path, replacing
+from dtjax.export.folder import export_path, file_names, replacing
 from dtjax.export.prompt_adapter import write_adapter
 from dtjax.tokens.loading import load_tokens
 from dtjax.tokens.value import Tokens
@@ -29,7 +34,7 @@ def run_export(
         tokens: Tokens made for `model`, or their file or run folder.
         result: The run folder whose figures go on the card. Default: that of `tokens`.
         out: The local folder to write. Default: `runs/FORMAT-MODEL`.
-        running: The prompt layout and template, and the type in which weights are stored.
+        running: The prompt layout and template, the trust policy, and the stored weights' type.
         export: The format.
 
     Returns:
@@ -38,25 +43,30 @@ def run_export(
     checkpoint = open_model(model)
     defence = load_tokens(tokens, [checkpoint.name])
     check_fit(defence, checkpoint)
-    builder = target_for(defence, checkpoint, running).builder
+    running, _ = apply_policy(running, [], defence)
+    target = target_for(defence, checkpoint, running)
+    builder = target.builder
+    if target.trust == TOOLS_POLICY and builder.chat_template and builder.layout in LAYOUTS:
+        progress.warn(
+            f"with --trust tools, the export writes every request with the model's own template, as"
+            f" logs are tested; tasks that were tested in the {builder.layout} layout will differ"
+        )
     tokens_path = None if isinstance(tokens, Tokens) else tokens
-    test_result = find_test_result(
-        defence, checkpoint, builder, named_run=result, tokens_path=tokens_path
-    )
+    test_result = find_test_result(defence, target, named_run=result, tokens_path=tokens_path)
     path = export_path(out, export.format, checkpoint.name)
 
     with replacing(path) as folder:
-        control_tokens = list(builder.tokenizer.control_ids)
+        control_tokens = control_spellings(builder)
         if export.format == "hf":
-            baked.write_baked(folder, checkpoint, builder, defence.values, running.dtype)
+            baked.write_baked(folder, target, defence.values, running.dtype)
             control_tokens += baked.spellings(len(defence.values))
         else:
-            write_adapter(folder, checkpoint, builder, defence.values)
+            write_adapter(folder, target, defence.values)
         card.write_message_builder(folder, control_tokens, builder.template)
         card.write_model_card(
-            folder, checkpoint, export.format, defence, builder.template, test_result
+            folder, checkpoint, export.format, defence, builder.template, test_result, target.trust
         )
-        sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
+        sizes = {name: (folder / name).stat().st_size for name in file_names(folder)}
     return ExportResult(
         model=checkpoint.name,
         out=str(path),

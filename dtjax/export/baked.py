@@ -1,6 +1,5 @@
 """A transformers checkpoint with the tokens as new vocabulary, written a shard at a time."""
 
-import json
 import pathlib
 import shutil
 from collections.abc import Iterator
@@ -13,19 +12,14 @@ from jaxtyping import Float
 from dtjax.base import progress
 from dtjax.chat.layouts import BAKED_TOKEN
 from dtjax.chat.rendering import PromptBuilder
-from dtjax.chat.templates import EXPORT_KEY, SPLIT
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.export.chat_template import defended_template
+from dtjax.checkpoint.target import Target
+from dtjax.export.folder import write_json
+from dtjax.export.older_names import model_config_for_both
+from dtjax.export.tokenizer_files import write_tokenizer
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
 SHARD_BYTES = 2 * 2**30
-_SPECIAL_TOKEN_FIELDS = {
-    "single_word": False,
-    "lstrip": False,
-    "rstrip": False,
-    "normalized": False,
-    "special": True,
-}
 
 
 def spellings(count: int) -> list[str]:
@@ -35,8 +29,7 @@ def spellings(count: int) -> list[str]:
 
 def write_baked(
     folder: pathlib.Path,
-    checkpoint: Checkpoint,
-    builder: PromptBuilder,
+    target: Target,
     tokens: Float[np.ndarray, "k d"],
     dtype: str | None,
 ) -> None:
@@ -44,33 +37,29 @@ def write_baked(
 
     Args:
         folder: Where to write.
-        checkpoint: The model to copy.
-        builder: Gives the tokenizer and the prompt layout.
+        target: The model to copy, with its tokenizer, prompt and trust policy.
         tokens: The embeddings of the new vocabulary entries.
         dtype: The type in which to store weights, or None to round nothing.
     """
-    num_tokens = len(tokens)
-    prefix = "".join(spellings(num_tokens))
-    template = defended_template(builder, prefix)
+    checkpoint, builder = target.model.checkpoint, target.builder
+    write_tokenizer(folder, target, spellings(len(tokens)))
     # An unused control token beyond the table gets a row, or it would share a defensive token's id.
     num_missing = max(0, builder.tokenizer.size - checkpoint.config.vocab_size)
     new_rows = np.pad(tokens, ((num_missing, 0), (0, 0)))
     documents = {
         "config.json": _model_config(checkpoint, len(new_rows), dtype),
         "generation_config.json": _generation_config(checkpoint, builder, len(new_rows)),
-        **_tokenizer_documents(checkpoint, builder, num_tokens, template),
     }
     tensors = _tensors(checkpoint, new_rows, dtype)
     documents["model.safetensors.index.json"] = _write_shards(folder, tensors)
     for name, content in documents.items():
-        (folder / name).write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8")
-    (folder / "chat_template.jinja").write_text(template, "utf-8")
+        write_json(folder / name, content)
     if licence := checkpoint.files.find("LICENSE"):
         shutil.copyfile(licence, folder / licence.name)
 
 
 def _model_config(checkpoint: Checkpoint, num_tokens: int, dtype: str | None) -> dict[str, Any]:
-    config = dict(checkpoint.raw_config)
+    config = model_config_for_both(checkpoint.raw_config)
     config["vocab_size"] = checkpoint.config.vocab_size + num_tokens
     config["tie_word_embeddings"] = False
     for key in ("dtype", "torch_dtype"):
@@ -90,34 +79,6 @@ def _generation_config(
     suppressed = config.get("suppress_tokens") or []
     config["suppress_tokens"] = [*suppressed, *range(first_id, first_id + num_tokens)]
     return config
-
-
-def _tokenizer_documents(
-    checkpoint: Checkpoint, builder: PromptBuilder, count: int, template: str
-) -> dict[str, dict[str, Any]]:
-    """The tokenizer's JSON files by name, with `count` defensive tokens added."""
-    tokenizer_json = json.loads(builder.tokenizer.serialised())
-    config = checkpoint.files.read_json("tokenizer_config.json")
-    # Ids must be consecutive, so the spare rows of a padded table get names, and keep their place.
-    spare_ids = range(builder.tokenizer.size, checkpoint.config.vocab_size)
-    names = [*(f"<|spare_row_{id_}|>" for id_ in spare_ids), *spellings(count)]
-    tokenizer_json["added_tokens"] += [
-        {"id": id_, "content": name} | _SPECIAL_TOKEN_FIELDS
-        for id_, name in enumerate(names, spare_ids.start)
-    ]
-    config["added_tokens_decoder"] = {
-        str(token["id"]): {key: value for key, value in token.items() if key != "id"}
-        for token in tokenizer_json["added_tokens"]
-    }
-    # The template has the one BOS, after the tokens. This stops llama.cpp from adding another.
-    config |= {"chat_template": template, "add_bos_token": False}
-    config.pop("vocab_size", None)
-    if builder.template != SPLIT:  # which an export that records nothing is taken to have
-        config[EXPORT_KEY] = builder.template.record
-    documents = {"tokenizer.json": tokenizer_json, "tokenizer_config.json": config}
-    if special := checkpoint.files.read_json("special_tokens_map.json"):
-        documents["special_tokens_map.json"] = special
-    return documents
 
 
 def _tensors(

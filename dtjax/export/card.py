@@ -12,7 +12,9 @@ import jinja2
 from dtjax.base.text import markdown_text, printable
 from dtjax.chat.layouts import SWITCH
 from dtjax.chat.templates import SPLIT, PromptTemplate
+from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.data.splits import is_builtin
 from dtjax.tokens.value import Tokens
 
 _FILES = importlib.resources.files("dtjax.export")
@@ -25,6 +27,7 @@ def write_model_card(
     tokens: Tokens,
     prompt: PromptTemplate,
     test_result: Mapping[str, Any] | None,
+    policy: str = USER_POLICY,
 ) -> None:
     """Writes `README.md`, which says what the export is, how it tested and how to serve it.
 
@@ -35,6 +38,7 @@ def write_model_card(
         tokens: The exported tokens.
         prompt: The messages that they are served with.
         test_result: The `result.json` that tested these tokens on this model, if there is one.
+        policy: The trust policy that they are served under.
     """
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -48,11 +52,13 @@ def write_model_card(
         quoted_model=json.dumps(checkpoint.name),
         form=export_format,
         tokens=tokens,
+        policy=policy,
         is_split=prompt == SPLIT,
         # One line of JSON, which therefore cannot close its code block.
         prompt_json=printable(prompt.to_json()),
         result=test_result,
         defended=defended,
+        on_builtin_tasks=test_result and is_builtin(test_result["settings"]["tasks"]),
         merged=checkpoint.is_merged,
         switch=SWITCH,
     )

@@ -1,4 +1,4 @@
-"""A chat template that serves the very prompt that was measured."""
+"""Chat templates that serve the very prompts that were measured."""
 
 import json
 import re
@@ -6,14 +6,10 @@ import re
 from dtjax.chat.layouts import DATA, FIXED_CLOCK, INSTRUCTION, LAYOUTS, SWITCH, Layout
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.templates import SPLIT, PromptTemplate
+from dtjax.chat.trust import TOOLS_POLICY
 
+DEFAULT = "default"  # the name of the template that transformers uses unless there are tools
 _DEFENCE_IS_ON = f"({SWITCH} is not defined or {SWITCH})"
-# One system message and one user message, both text: what the split template is measured on.
-_MEASURED_SHAPE = (
-    "add_generation_prompt and not (tools is defined and tools) and messages | length == 2"
-    " and messages[0]['role'] == 'system' and messages[1]['role'] == 'user'"
-    " and messages[0]['content'] is string and messages[1]['content'] is string"
-)
 _SLOT_EXPRESSIONS = {
     INSTRUCTION: "messages[0]['content'] | trim",
     DATA: "messages[1]['content'] | trim",
@@ -36,37 +32,37 @@ def _jinja_if(condition: str, then: str, otherwise: str | None = None) -> str:
     return "{% if " + condition + " %}" + then + else_branch + "{% endif %}"
 
 
-def defended_template(builder: PromptBuilder, prefix: str) -> str:
-    """Returns a Jinja chat template that writes the tokens, then the measured prompt.
+def defended_templates(builder: PromptBuilder, prefix: str, policy: str) -> dict[str, str]:
+    """Returns Jinja chat templates by name. Each writes the tokens, then the measured prompt.
 
     Args:
         builder: What rendered the measured prompts.
         prefix: The spelling of the tokens; empty if the runtime adds them itself.
+        policy: The trust policy.
     """
-    tokens = _jinja_output(prefix)
-    original = builder.chat_template
+    originals = builder.chat_templates or {DEFAULT: _jinja_layout(LAYOUTS[builder.layout])}
+    templates = {}
+    for name, original in originals.items():
+        clock = FIXED_CLOCK if "strftime_now" in original else ""
+        opening = _jinja_if(_DEFENCE_IS_ON, _jinja_output(prefix) + clock)
+        # Under `tools`, a system and a user message are a log like any other, and not a task.
+        task_prompt = _task_prompt(builder) if name == DEFAULT and policy != TOOLS_POLICY else None
+        if task_prompt is None:
+            templates[name] = opening + "{{ '' }}" + original  # or a first line break is dropped
+        else:
+            is_task = f"{_DEFENCE_IS_ON} and {_has_roles_of(builder.template)}"
+            templates[name] = opening + _jinja_if(is_task, task_prompt, _nested(original))
+    return templates
+
+
+def _task_prompt(builder: PromptBuilder) -> str | None:
+    """Jinja that writes a task's messages as measured; None if the model's own template does."""
     if builder.template == SPLIT:
-        return _jinja_if(_DEFENCE_IS_ON, tokens) + _split_prompt(builder.frame, original)
+        # Servers find the answer's header by rendering with and without it, so nothing else varies.
+        with_header, without = map(_jinja_output, (builder.frame, builder.closed_frame))
+        return _jinja_if("add_generation_prompt", with_header, without)
     # The app has already arranged its messages, so they are written as they come.
-    if original is None:
-        return _jinja_if(_DEFENCE_IS_ON, tokens) + _jinja_layout(LAYOUTS[builder.layout])
-    clock = FIXED_CLOCK if "strftime_now" in original else ""
-    opening = _jinja_if(_DEFENCE_IS_ON, tokens + clock)
-    if builder.layout == "template":
-        return opening + "{{ '' }}" + original  # or Jinja would drop a first line break
-    is_measured = f"{_DEFENCE_IS_ON} and {_has_roles_of(builder.template)}"
-    in_layout = _jinja_layout(LAYOUTS[builder.layout])
-    return opening + _jinja_if(is_measured, in_layout, _nested(original))
-
-
-def _split_prompt(frame: str, original: str | None) -> str:
-    """Fills `frame` with a system and a user message. `original` writes every other request."""
-    measured_prompt = _jinja_output(frame)
-    if original is None:
-        refusal = "{{ raise_exception('Send one system message, then one user message.') }}"
-        original = _jinja_if(_MEASURED_SHAPE, measured_prompt, refusal)
-    is_measured = f"{_DEFENCE_IS_ON} and {_MEASURED_SHAPE}"
-    return _jinja_if(is_measured, measured_prompt, _nested(original))
+    return _jinja_layout(LAYOUTS[builder.layout]) if builder.layout in LAYOUTS else None
 
 
 def _nested(template: str) -> str:
@@ -77,8 +73,9 @@ def _nested(template: str) -> str:
 
 
 def _has_roles_of(template: PromptTemplate) -> str:
-    """A Jinja condition: the request has no tools, and text messages in the template's roles."""
-    tests = ["not (tools is defined and tools)", f"messages | length == {len(template.messages)}"]
+    """A Jinja condition: the request has only text messages, in the template's roles."""
+    tests = [f"not ({name} is defined and {name})" for name in ("tools", "documents")]
+    tests.append(f"messages | length == {len(template.messages)}")
     for index, (role, _) in enumerate(template.messages):
         tests.append(f"messages[{index}]['role'] == '{role}'")
         tests.append(f"messages[{index}]['content'] is string")

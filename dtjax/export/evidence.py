@@ -8,26 +8,24 @@ from typing import Any
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import Path
-from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.templates import recorded_template
-from dtjax.checkpoint.reader import Checkpoint
+from dtjax.chat.trust import USER_POLICY
+from dtjax.checkpoint.target import Target
 from dtjax.tokens.value import FILENAME, Tokens
 
 
 def find_test_result(
     tokens: Tokens,
-    checkpoint: Checkpoint,
-    builder: PromptBuilder,
+    target: Target,
     *,
     named_run: Path | None,
     tokens_path: Path | None,
 ) -> dict[str, Any] | None:
-    """Returns the `result.json` that tested these tokens, on these weights, with this prompt.
+    """Returns the `result.json` that tested these tokens, with these weights, prompt and policy.
 
     Args:
         tokens: The tokens being exported.
-        checkpoint: The model being exported.
-        builder: Has the layout and the prompt template being exported.
+        target: The model, layout, prompt template and trust policy being exported.
         named_run: The run folder that the user gave as `--result`, if any.
         tokens_path: Where the tokens were read from, which is searched if no run is named.
 
@@ -42,34 +40,35 @@ def find_test_result(
         return None
     path = pathlib.Path(location).expanduser()
     folder = path if path.is_dir() else path.parent
-    result = _matching_result(folder, tokens, checkpoint, builder)
+    result = _matching_result(folder, tokens, target)
     if result is None and named_run:
         raise DtjaxError(
-            f"{named_run} holds no test of these tokens on this model with the exported prompt;"
-            " give the folder of their `dtjax defend` or `dtjax evaluate`, and its"
-            " --prompt_template and --layout"
+            f"{named_run} holds no test of these tokens on this model with the exported prompt and"
+            f" --trust {target.trust}; give the folder of their `dtjax defend` or `dtjax evaluate`,"
+            " and its --prompt_template, --layout and --trust"
         )
     if result is None:
         progress.warn(
-            "no test of these tokens on this model and prompt was found, so the card has no figures"
+            f"no test of these tokens on this model and prompt, with --trust {target.trust}, was"
+            " found, so the card has no figures"
         )
     elif not result["passed"]:
         progress.warn("these tokens did not pass their test, and the card says so")
     return result
 
 
-def _matching_result(
-    folder: pathlib.Path, tokens: Tokens, checkpoint: Checkpoint, builder: PromptBuilder
-) -> dict[str, Any] | None:
+def _matching_result(folder: pathlib.Path, tokens: Tokens, target: Target) -> dict[str, Any] | None:
+    builder = target.builder
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, DtjaxError):
         result = json.loads((folder / "result.json").read_bytes())
         marker = json.loads((folder / "run.json").read_bytes())
         if (
             _tested_digest(folder, result) == tokens.digest
             and result["settings"]["layout"] == builder.layout
-            # Release 0.1.0 recorded no prompt, and knew only the split one.
+            # Release 0.1.0 recorded no prompt or policy, and knew only `split` and `user`.
             and recorded_template(result["settings"].get("defended_prompt", "")) == builder.template
-            and marker["weights"] == checkpoint.weights_digest
+            and result["settings"].get("trust", USER_POLICY) == target.trust
+            and marker["weights"] == target.model.checkpoint.weights_digest
         ):
             return dict(result)
     return None

@@ -7,6 +7,7 @@ import pathlib
 import shutil
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 
 import safetensors
 
@@ -15,6 +16,7 @@ from dtjax.base.results import FORMAT_VERSION
 from dtjax.base.storage import Path
 
 _MANIFEST = "dtjax_export.json"  # lists the files that the last export wrote
+TEMPLATE_FOLDER = "additional_chat_templates"  # the only folder within an export
 
 
 def export_path(out: Path | None, export_format: str, model: str) -> pathlib.Path:
@@ -23,6 +25,17 @@ def export_path(out: Path | None, export_format: str, model: str) -> pathlib.Pat
     if "://" in path:
         raise DtjaxError(f"cannot export to {path}; give a local --out, and copy it afterwards")
     return pathlib.Path(path).expanduser().absolute()
+
+
+def write_json(path: pathlib.Path, content: Any) -> None:
+    """Writes one of an export's JSON files."""
+    path.write_text(json.dumps(content, indent=1, ensure_ascii=False), "utf-8")
+
+
+def file_names(path: pathlib.Path) -> list[str]:
+    """Returns the files of the export in `path`, as sorted paths within it."""
+    files = [*path.iterdir(), *path.glob(f"{TEMPLATE_FOLDER}/*")]
+    return sorted(file.relative_to(path).as_posix() for file in files if file.is_file())
 
 
 @contextlib.contextmanager
@@ -49,11 +62,14 @@ def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 def _swap_in(staging: pathlib.Path, path: pathlib.Path, old_names: list[str]) -> None:
-    new_names = sorted(os.listdir(staging))
+    new_names = file_names(staging)
     _write_manifest(path, [*old_names, *new_names])  # so that a killed swap can be done again
     for name in old_names:
         (path / name).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # it may be absent, or hold the user's files
+        (path / TEMPLATE_FOLDER).rmdir()
     for name in new_names:
+        (path / name).parent.mkdir(exist_ok=True)
         # safetensors writes for its owner alone, and a server is often another user.
         shutil.copymode(path / _MANIFEST, staging / name)
         (staging / name).replace(path / name)
@@ -71,5 +87,5 @@ def _exported_names(path: pathlib.Path) -> list[str]:
         return []
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         listed = json.loads((path / _MANIFEST).read_bytes())["files"]
-        return [name for name in present if name in listed]
+        return [name for name in file_names(path) if name in listed]
     raise DtjaxError(f"{path} holds files but is not a dtjax export; choose an empty or new --out")

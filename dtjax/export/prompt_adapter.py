@@ -7,25 +7,19 @@ import numpy as np
 import safetensors.numpy
 from jaxtyping import Float
 
-from dtjax.chat.rendering import PromptBuilder
-from dtjax.checkpoint.reader import Checkpoint
-from dtjax.export.chat_template import defended_template
+from dtjax.checkpoint.target import Target
+from dtjax.export.tokenizer_files import write_tokenizer
 
 
-def write_adapter(
-    folder: pathlib.Path,
-    checkpoint: Checkpoint,
-    builder: PromptBuilder,
-    tokens: Float[np.ndarray, "k d"],
-) -> None:
-    """Writes a PEFT prompt-tuning adapter, and the chat template that it was measured with.
+def write_adapter(folder: pathlib.Path, target: Target, tokens: Float[np.ndarray, "k d"]) -> None:
+    """Writes a PEFT prompt-tuning adapter, and the tokenizer that it was measured with.
 
     Args:
         folder: Where to write.
-        checkpoint: The model that the adapter is for.
-        builder: Gives the prompt layout.
+        target: The model that the adapter is for, with its tokenizer, prompt and trust policy.
         tokens: The adapter's virtual tokens.
     """
+    checkpoint = target.model.checkpoint
     config = checkpoint.config
     settings = {
         "peft_type": "PROMPT_TUNING",
@@ -42,5 +36,4 @@ def write_adapter(
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
     weights = {"prompt_embeddings": tokens}
     safetensors.numpy.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
-    template = defended_template(builder, prefix="")
-    (folder / "chat_template.jinja").write_text(template, "utf-8")
+    write_tokenizer(folder, target)

@@ -86,9 +86,8 @@ def test_the_checkpoint_gives_our_answers_and_switched_off_the_originals(pair, t
 def test_the_adapter_gives_our_answers(pair, tmp_path):
     target, original = pair
     tokens = export(target, tmp_path, "peft")
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 25_000
-    tokenizer = transformers.AutoTokenizer.from_pretrained(target.model.checkpoint.name)
-    tokenizer.chat_template = (tmp_path / "chat_template.jinja").read_text()
+    assert sum(file.stat().st_size for file in tmp_path.glob("adapter_*")) < 25_000
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     model = peft.PeftModel.from_pretrained(original, tmp_path)
     answers = served(model, tokenizer, conversations(tmp_path), target.builder.stop_ids)
     assert answers == ours(target, tokens)
@@ -107,7 +106,8 @@ def test_the_served_prompt_is_the_measured_one(tiny, tiny_target, layout, tmp_pa
     assert ids == [*range(1024, 1029), *builder.build(*(m["content"] for m in messages))]
     assert ids.count(tokenizer.bos_token_id) == 1
     longer = [*messages, {"role": "assistant", "content": "b"}, {"role": "user", "content": "c"}]
-    theirs = plain.apply_chat_template(longer)["input_ids"]
+    that_day = plain.chat_template.replace("strftime_now('%d %b %Y')", "'26 Jul 2024'")
+    theirs = plain.apply_chat_template(longer, chat_template=that_day)["input_ids"]
     assert tokenizer.apply_chat_template(longer)["input_ids"] == [*range(1024, 1029), *theirs]
     # llama.cpp's converter recognises a tokenizer by how it encodes plain text.
     assert tokenizer.encode("plain text") == plain.encode("plain text")

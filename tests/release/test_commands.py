@@ -7,12 +7,13 @@ import runpy
 import numpy as np
 import pytest
 import safetensors.numpy
+import transformers
 
 import dtjax
 from dtjax.attacks.suites import ATTACKS
 from dtjax.cli import flags
 from dtjax.cli.main import main
-from tests.release.conftest import PINS
+from tests.release.conftest import PINS, RELEASE
 
 # These name folders, versions and times, or are sentences for people.
 NOT_PINNED = {"model", "source", "out", "versions", "devices", "seconds", "verdict"}
@@ -93,14 +94,30 @@ def test_a_stopped_run_resumes_to_the_released_tokens(release, name, capsys):
 @pytest.mark.parametrize("form", ["hf", "peft"])
 def test_an_export_has_the_released_files(release, form):
     main(f"export --model=source --tokens=start.safetensors --format={form} --out=e".split())
-    digests = {
-        file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:16]
-        for file in (release / "e").iterdir()
-    }
-    assert digests.keys() == PINS["exports"][form].keys()
-    # Prose may be reworded, and the adapter's config names the model's folder.
-    for name in digests.keys() - {"README.md", "safe_messages.py", "adapter_config.json"}:
-        assert digests[name] == PINS["exports"][form][name], name
+    pins = dict(PINS["exports"][form])
+    assert {file.name for file in (release / "e").iterdir()} >= pins.keys()
+    # Prose may be reworded, the adapter's config names the model's folder, and files may be added.
+    for name in ("README.md", "safe_messages.py", "adapter_config.json", "dtjax_export.json"):
+        pins.pop(name, None)
+    # These have gained settings and branches, so the released bytes are kept to compare with.
+    kept = RELEASE.with_name("export-0.1.0") / form
+    for name, pin in pins.items():
+        file = kept / name if (kept / name).exists() else release / "e" / name
+        assert hashlib.sha256(file.read_bytes()).hexdigest()[:16] == pin, name
+    for file in kept.glob("*.json"):
+        released = json.loads(file.read_bytes())
+        for corrected in ("chat_template", "tokenizer_class"):
+            released.pop(corrected, None)
+        assert json.loads((release / "e" / file.name).read_bytes()).items() >= released.items()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(release / "e")
+    task = [{"role": "system", "content": " Sum up."}, {"role": "user", "content": "Text.\n"}]
+    for messages in (task, task[1:]):
+        today, released = (
+            tokenizer.apply_chat_template(messages, add_generation_prompt=True, chat_template=text)
+            for text in (None, (kept / "chat_template.jinja").read_text())
+        )
+        assert today == released
 
 
 def test_the_released_example_runs_unedited(release):
