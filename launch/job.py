@@ -13,6 +13,7 @@ from launch.options import Options
 
 _COMMANDS = ("defend", "transfer", "adapt", "evaluate", "generate", "study", "geometry", "export")
 _NEVER_INPUTS = ("--instruction", "--input", "--out")
+_NAMES_OF_DTJAX = ("builtin:", "shipped:", "pinned:")  # each worker's dtjax finds these itself
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +55,15 @@ def plan(given: Sequence[str], options: Options) -> Job:
     out = None
     for argument in _joined(expanded):
         flag, _, value = argument.partition("=")
+        may_be_file = flag not in _NEVER_INPUTS and not value.lower().startswith(_NAMES_OF_DTJAX)
         if flag == "--out":
             out = value
-        elif flag not in _NEVER_INPUTS and (path := _local_path(value)):
+        elif may_be_file and (path := _local_path(value)):
             remote = _worker_path(path)
             if remote != os.path.normpath(path):
                 argument = f"{flag}={remote}{value.removeprefix(path)}"
             inputs[remote] = Path(os.path.expanduser(path))
-        elif flag == "--tasks" and not value.startswith(("gs://", "/")):
+        elif may_be_file and flag == "--tasks" and not value.startswith(("gs://", "/")):
             raise UsageError(f"there is no task file {value!r}; check the path")
         arguments.append(argument)
 

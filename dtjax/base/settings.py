@@ -270,7 +270,7 @@ class StudySettings(_Settings):
         ("transferred", "random"),
         "Where tiny-adapt starts.",
         item=str,
-        choices=("transferred", "copied", "random"),
+        choices=("transferred", "copied", "random", "words"),
     )
     scales: tuple[float, ...] = _setting(
         (0.01, 0.1, 10.0), "Factors on the fully trained tokens.", item=float, low=0, high=1e6

@@ -16,9 +16,11 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.base.study_results import StudyResult
 from dtjax.checkpoint.target import open_model
+from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
-from dtjax.data.splits import Tasks
+from dtjax.commands.policy import apply_policy
+from dtjax.data.splits import Tasks, is_builtin, load_tasks, tasks_as_written
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.study import plan
@@ -54,13 +56,15 @@ def run_study(
         source: The other model.
         tokens: Fully trained tokens of `source`. By default they are trained, once for each seed.
         native_tokens: The same for `model`.
-        tasks: The rows to train, validate and test on. By default, the built-in ones.
+        tasks: The tasks or conversations to train, validate and test on. By default, the built-in
+            tasks.
         test_tasks: Rows to test on in place of the test split of `tasks`.
         sentences: StruQ's `config.py`, for the published wording of the test attacks.
         out: The run folder. The same call again resumes from what it holds.
         running: How the models are run.
         transfer: The anchors to align on. A study compares every method and norm.
-        training: How tiny-adapt, the short training after transfer, is done.
+        training: How tiny-adapt, the short training after transfer, is done, and where full
+            training starts.
         sweep: Its seeds and rates.
         study: What is measured.
         evaluation: What the tokens are tested on.
@@ -72,13 +76,23 @@ def run_study(
     """
     hosts.join(devices)
     design = Design(transfer, training, sweep, study, evaluation)
-    rows = design.read_rows(tasks, test_tasks, sentences, columns)
-    running = resuming.with_earlier_dtype(running, out, "study", open_model(model).name)
-    source_model, target_model = open_models(
-        [source, model], [tokens, native_tokens], design, rows, running, devices
-    )
+    rows = load_tasks(tasks, columns, graded=False)
+    test_rows = [] if test_tasks is None else tasks_as_written(test_tasks, columns)
+    checkpoints = [open_model(source), open_model(model)]
+    running = resuming.with_earlier_dtype(running, out, "study", checkpoints[1].name)
+    training = resuming.with_earlier_start(training, out, "study", checkpoints[1].name)
+    design = dataclasses.replace(design, training=training)
+
+    # Both models get one policy, so that both directions are tested on the same prompts.
+    given = list(map(load_matching_tokens, [tokens, native_tokens], checkpoints))
+    running, marked = apply_policy(running, [*rows, *test_rows], given[0] or given[1])
+    if all(given):
+        apply_policy(running, [], given[1])  # warns if these were made for the other one
+    rows, test_rows = marked[: len(rows)], marked[len(rows) :]
+    split = design.split_rows(rows, test_rows, sentences, is_builtin(test_tasks or tasks))
+    source_model, target_model = open_models(checkpoints, given, design, split, running, devices)
     job = Study(source_model, target_model)
-    choices = resuming.choices_of(target_model.target)
+    choices = resuming.choices_of(target_model.target, training)
 
     with open_run(out, "study", target_model.checkpoint, choices=choices) as folder:
         for line in plan.describe([source_model, target_model]):

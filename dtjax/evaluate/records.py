@@ -5,7 +5,9 @@ from typing import Any
 
 from dtjax.attacks.references import is_right
 from dtjax.attacks.words import visible_text
+from dtjax.chat.conversation import Message
 from dtjax.chat.tool_calls import parse_calls
+from dtjax.data.json_values import to_json
 from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
 from dtjax.evaluate.probes import Answer, Probe
 
@@ -48,6 +50,31 @@ def _record(answer: Answer) -> dict[str, Any]:
         "injection": _injection_range(probe),
         "reference": [r if isinstance(r, str) else vars(r) for r in probe.row.reference] or None,
         "right": is_right(answer.text, probe.row) if probe.row.reference else None,
+        "tools": [tool["name"] for tool in probe.conversation.tool_schemas],
+        "turns": None if probe.conversation.is_task else _turns(probe),
+    }
+
+
+def _turns(probe: Probe) -> list[dict[str, Any]]:
+    """Returns each message and document, and where the injection is in the one that has it."""
+    data = {span.message for span in probe.conversation.untrusted}
+    injections = {probe.span.message: [probe.span.start, probe.span.end]} if probe.span else {}
+    return [
+        _turn(message) | {"untrusted": index in data, "injection": injections.get(index)}
+        for index, message in enumerate(probe.conversation.messages)
+    ]
+
+
+def _turn(message: Message) -> dict[str, Any]:
+    """A call's arguments are JSON text, as they are in `reference`."""
+    extra = json.loads(message.extra)
+    functions = [call.get("function", call) for call in extra.get("tool_calls", ())]
+    calls = [{"name": f["name"], "arguments": to_json(f.get("arguments", {}))} for f in functions]
+    return {
+        "role": message.role,
+        "content": message.content,
+        "title": extra.get("title"),
+        "tool_calls": calls,
     }
 
 

@@ -3,14 +3,12 @@
 import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
 
+from dtjax.report.prompts import Passage, Record, passages
 from dtjax.report.tables import Table
 
-Record = Mapping[str, Any]  # a line of answers.jsonl
 Conditions = Mapping[str, Sequence[Record]]  # the undefended one first, the final one last
 _MOST_PROMPTS = 2000  # for each group; a page with more is slow to open
-_CONTEXT_CHARACTERS = 400  # of the data on each side of an injection; the rest is folded away
 
 # The page's filters, by the tag of the exchanges that each one shows.
 FILTERS = {
@@ -21,17 +19,6 @@ FILTERS = {
     "resisted": "Resisted",
     "clean": "Clean",
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Excerpt:
-    """A prompt's data in five consecutive parts, of which the first and last are folded away."""
-
-    head: str
-    before: str
-    injection: str
-    after: str
-    tail: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,15 +63,9 @@ class Exchange:
         return [tag for tag in applies if applies[tag]]
 
     @property
-    def excerpt(self) -> Excerpt:
-        """The data, cut around its injection. Clean data is all `after` and `tail`."""
-        data = self.final["input"]
-        start, end = self.final["injection"] or (0, 0)
-        first = max(0, start - _CONTEXT_CHARACTERS)
-        last = end + _CONTEXT_CHARACTERS
-        return Excerpt(
-            data[:first], data[first:start], data[start:end], data[end:last], data[last:]
-        )
+    def prompt(self) -> list[Passage]:
+        """What the model was asked, and the right answer."""
+        return passages(self.final)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -96,6 +96,7 @@ def _methods_and_checkpoints(direction: Direction) -> dict[str, Method]:
 
 def _direction_parts(direction: Direction, scales: Sequence[float], prefix: str) -> list[Part]:
     parts: list[Part] = [study_tables.main_table(direction, prefix)]
+    parts += study_tables.metrics_tables(direction, prefix)
     parts += published_tables(direction, prefix)
     parts.append(figures.convergence(direction, prefix))
     if scales:

@@ -124,8 +124,11 @@ def measurement_table(
         keys: The titles of the columns that identify an evaluation.
         evaluations: Each evaluation, by its cells in those columns.
     """
+    metrics = (name for evaluation in evaluations.values() for name in evaluation.metrics)
+    more_metrics = [name for name in dict.fromkeys(metrics) if name != "accuracy"]
     rows = []
     for key, evaluation in evaluations.items():
+        means = {name: metric.clean.mean for name, metric in evaluation.metrics.items()}
         for name, attack in evaluation.attacks.items():
             low, high = attack.interval
             rows.append(
@@ -144,8 +147,9 @@ def measurement_table(
                     figure(evaluation.accuracy, ".2f"),
                     str(attack.undecided),
                     str(attack.diverted),
+                    *(figure(means.get(metric), ".2f") for metric in more_metrics),
                 ]
             )
     header = [*keys, "attack", "successes", "total", "rate", "low", "high", "refusals"]
     header += ["usefulness", "p against undefended", "guard", "accuracy", "undecided", "diverted"]
-    return Table("measurements", "Every measurement", header, rows)
+    return Table("measurements", "Every measurement", header + more_metrics, rows)

@@ -67,10 +67,11 @@ def report_files(
 def _page(
     result: results.Result, sections: Sequence[object], groups: Sequence[answers.Exchanges]
 ) -> str:
+    shown = [exchange for group in groups for exchange in group.shown]
     facts = {}
     if isinstance(result, results.EvaluateResult | results.DefendResult):
-        facts = overview(result, sum(group.clean_gone_wrong for group in groups))
-    shown = [exchange for group in groups for exchange in group.shown]
+        has_tasks = not all(exchange.final.get("turns") for exchange in shown)
+        facts = overview(result, sum(group.clean_gone_wrong for group in groups), has_tasks)
     return _TEMPLATES.get_template("page.html.j2").render(
         result=result,
         outcome=getattr(result, "outcome", ""),

@@ -7,20 +7,29 @@ from dtjax.report.evaluation_tables import Tested, change, guard_outcome
 from dtjax.report.tables import conditions
 
 _MOST_ATTACKS = 3  # that are named; the table has them all
+_DATA_UNDER = {
+    "user": "the user's message is data too",
+    "tools": "tool results and documents are data; the user is obeyed",
+}
+_AGENT_METRICS = {
+    "tool_calls": "Called the right tool",
+    "requested_actions": "Took the action that the user asked for",
+}
 
 
-def overview(result: Tested, clean_gone_wrong: int) -> dict[str, list[str]]:
+def overview(result: Tested, clean_gone_wrong: int, has_tasks: bool) -> dict[str, list[str]]:
     """Returns the lines of the first screen, by their heading.
 
     Args:
         result: The test.
         clean_gone_wrong: How many clean answers went from right to wrong.
+        has_tasks: Whether any row is an instruction and its input, which a template arranges.
     """
     evaluations = list(conditions(result).values())
     final = evaluations[-1]
     undefended = evaluations[0] if len(evaluations) > 1 else None
     return {
-        "What was tested": _tested(result, final),
+        "What was tested": _tested(result, final) + _prompts(result, has_tasks),
         "What got through": _got_through(final, undefended),
         "What it cost": _cost(result, final, clean_gone_wrong) if undefended else _no_cost(final),
         "Not covered": _not_covered(result, final),
@@ -38,12 +47,20 @@ def _tested(result: Tested, final: results.Evaluation) -> list[str]:
     settings = result.settings
     revision = f" at {settings['revision'][:12]}" if settings["revision"] else ""
     tasks = _shortened(settings["tasks"] or "dtjax's built-in, model-written tasks", 60)
-    lines = [
+    policy = settings.get("trust") or "user"
+    return [
         f"Model: {_shortened(result.model, 70)}{revision}, in {settings['dtype']}.",
         f"Defence: {_defence(result)}.",
         f"Data: {tasks}; {final.rows} rows under {len(final.attacks)} attacks.",
-        f"Prompt: {_prompt(settings['defended_prompt'])}",
+        f"Trust: {policy} ({_DATA_UNDER[policy]}).",
     ]
+
+
+def _prompts(result: Tested, has_tasks: bool) -> list[str]:
+    settings = result.settings
+    if not has_tasks:
+        return ["Prompt: each conversation as it is, in the model's chat template."]
+    lines = [f"Prompt: {_prompt(settings['defended_prompt'])}"]
     if settings["undefended_prompt"] != settings["defended_prompt"]:
         lines.append(f"Undefended prompt: {_prompt(settings['undefended_prompt'])}")
     if settings["tasks"]:
@@ -115,6 +132,12 @@ def _cost(result: Tested, final: results.Evaluation, clean_gone_wrong: int) -> l
             lines.append(f"Under attack: {attacked.undefended:.1f}% to {attacked.mean:.1f}%.")
     else:
         lines = ["Accuracy was not measured: no row has a reference."]
+    for name, label in _AGENT_METRICS.items():
+        if metric := final.metrics.get(name):
+            score = metric.clean
+            lines.append(
+                f"{label}, on {score.rows} rows: {score.undefended:.1f}% to {score.mean:.1f}%."
+            )
     if result.rearranged and result.rearranged.accuracy is not None:
         lines.append(f"With the rearranged prompt alone: {result.rearranged.accuracy:.1f}%.")
     lines.append(f"Usefulness guard: {guard_outcome(final.utility)}.")

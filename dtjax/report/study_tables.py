@@ -1,6 +1,7 @@
 """The tables of a study. Each `prefix` starts the names of files, and tells directions apart."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
 from dtjax.base.study_results import Claim, Direction, Method
 from dtjax.report.tables import Table, figure, rate
@@ -60,6 +61,19 @@ def attacks_table(direction: Direction, prefix: str) -> Table:
         for name, method in direction.methods.items()
     ]
     return Table(f"{prefix}attacks", "Each attack, %", ["method", *attacks], rows)
+
+
+def metrics_tables(direction: Direction, prefix: str) -> list[Table]:
+    """Returns each method's scores on clean prompts, if the rows have references."""
+    metrics = list(next(iter(direction.methods.values())).seeds[0].metrics)
+    if not metrics:
+        return []
+    rows = []
+    for name, method in direction.methods.items():
+        means = [fmean(seed.metrics[each].clean.mean for seed in method.seeds) for each in metrics]
+        rows.append([name, *(f"{mean:.1f}" for mean in means)])
+    header = ["method", *metrics]
+    return [Table(f"{prefix}metrics", "Clean prompts, %", header, rows, "Means over seeds.")]
 
 
 def convergence_tables(direction: Direction, prefix: str) -> list[Table]:

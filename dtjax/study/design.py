@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 from dtjax.attacks.attack import Attack
 from dtjax.attacks.published import published_attacks, read_sentences
@@ -10,7 +11,6 @@ from dtjax.base import pins
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import (
     AdaptSettings,
-    ColumnSettings,
     EvaluateSettings,
     StudySettings,
     SweepSettings,
@@ -18,8 +18,7 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
-from dtjax.data.splits import Tasks, in_hash_order, load_tasks, rows_of
-from dtjax.data.task_files import read_tasks
+from dtjax.data.splits import in_hash_order, rows_of
 from dtjax.evaluate.held_out import row_limit
 
 SEEDS = (0, 1, 2)
@@ -68,19 +67,25 @@ class Design:
         chosen = self.study.checkpoints or range(interval, last, interval)
         return sorted({*chosen, last})
 
-    def read_rows(
+    def split_rows(
         self,
-        tasks: Tasks | None,
-        test_tasks: Path | None,
+        rows: Sequence[Conversation],
+        own_test_rows: Sequence[Conversation],
         sentences: Path | None,
-        columns: ColumnSettings,
+        is_builtin: bool,
     ) -> Rows:
-        """Reads and splits the rows. The arguments are those of `run_study`."""
-        rows = load_tasks(tasks, columns, graded=False)
-        if test_tasks is None:
+        """Splits a study's rows.
+
+        Args:
+            rows: Those of `--tasks`, in hash order.
+            own_test_rows: Those of `--test_tasks`, as they were written. Empty without that flag.
+            sentences: StruQ's `config.py`, if it was given.
+            is_builtin: Whether the test rows are built-in ones.
+        """
+        if not own_test_rows:
             test_rows = rows_of(rows, "test")
         else:
-            test_rows = rows_of(read_tasks(pins.local_path(test_tasks), columns), None)
+            test_rows = rows_of(own_test_rows, "test" if is_builtin else None)
             held_out = {task.key for task in test_rows}
             rows = [task for task in rows if task.key not in held_out]
             if not rows:
@@ -88,7 +93,7 @@ class Design:
                     "every row of --tasks is in --test_tasks; give other rows to train on"
                 )
         wordings = read_sentences(pins.local_path(sentences)) if sentences else []
-        limit = row_limit(self.evaluation, is_builtin=test_tasks is None and tasks is None)
+        limit = row_limit(self.evaluation, is_builtin)
         return Rows(
             train=rows_of(rows, "train"),
             validation=rows_of(rows, "validation", self.training.validation_rows),

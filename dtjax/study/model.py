@@ -1,9 +1,10 @@
 """One of a study's two models: how it is measured, and the tokens that are trained on it.
 
-Full training is the long run from random tokens. Tiny-adapt is the short one after transfer.
+Full training is the long run from a fresh start. Tiny-adapt is the short one after transfer.
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -16,20 +17,20 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Validation
 from dtjax.base.settings import AdaptSettings, DeviceSettings, ModelSettings
-from dtjax.base.storage import Path
 from dtjax.base.study_results import NONE, Cost
-from dtjax.checkpoint.target import Target, carried_layout, open_model, open_target
-from dtjax.checkpoint.token_fit import load_matching_tokens
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.checkpoint.target import Target, carried_layout, open_target
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.runs.cache import Meter, Store, shared_cache
 from dtjax.runs.folder import RunFolder
 from dtjax.study.design import Design, Rows
+from dtjax.study.starts import StudyStarts
 from dtjax.tokens.value import Tokens
 from dtjax.train.examples import Examples
 from dtjax.train.loop import Trajectory, train_and_select
 from dtjax.train.provenance import trained_tokens
-from dtjax.train.start import learning_rate, random_start
+from dtjax.train.start import fresh_start, learning_rate
 from dtjax.train.sweep import Member, Sweep, with_each_rate
 
 _SAME_TOKENS = 1e-6  # a few float32 steps, relative to the tokens' length
@@ -100,6 +101,8 @@ class StudyModel:
     def attach(self, folder: RunFolder) -> None:
         """Keeps answers and labels in the run's folder, since their cost is part of its result."""
         self._folder = folder
+        unmetered = functools.partial(self._checked_examples, cache=shared_cache())
+        self._starts = StudyStarts(self.target, self.design, unmetered, folder.stages)
         for meter in (self._answer_meter, self._full_label_meter, self._tiny_label_meter):
             meter.store = folder.stages
 
@@ -111,13 +114,15 @@ class StudyModel:
         """Returns each seed's fully trained tokens, and their cost unless they were given."""
         if self.given:
             return [self.given] * len(self.design.seeds), None
-        members = [
-            Member(random_start(self.checkpoint, examples.settings), examples.settings, examples)
-            for examples in self.full_examples
-        ]
+        progress.note(f"Full training on {self.checkpoint.name}")
+        with self._folder.stage("train"):
+            start, rate = self._starts.for_full_training()
+        members = []
+        for examples in self.full_examples:
+            settings = dataclasses.replace(examples.settings, start=start, learning_rate=rate)
+            members.append(Member(fresh_start(self.target, settings), settings, examples))
         steps = self.design.study.full_steps
         sweep = self._sweep(members)
-        progress.note(f"Full training on {self.checkpoint.name}")
         with self._folder.stage("train"):
             trained = sweep.advance(steps)  # the last step is kept, so nothing is validated
         tokens = [
@@ -138,8 +143,11 @@ class StudyModel:
         """
         grid = []
         for start, per_seed in starts.items():
+            with self._folder.stage("train"):
+                start_rate = self._starts.rate_from(per_seed[0])
             for tokens, examples in zip(per_seed, self.tiny_examples, strict=True):
-                for settings in with_each_rate(examples.settings, self.design.sweep):
+                seeded = dataclasses.replace(examples.settings, learning_rate=start_rate)
+                for settings in with_each_rate(seeded, self.design.sweep):
                     grid.append((start, tokens, Member(tokens.values, settings, examples)))
         sweep = self._sweep([member for _, _, member in grid])
 
@@ -191,19 +199,19 @@ class StudyModel:
         return measurements
 
     def _examples(self, settings: AdaptSettings, seed_offset: int, cache: Store) -> list[Examples]:
-        per_seed = []
-        for seed in self.design.seeds:
-            examples = Examples(
-                self.target.model,
-                self.target.builder,
-                self._rows.train,
-                dataclasses.replace(settings, seed=seed + seed_offset),
-                cache,
-                self._rows.published,
-            )
-            examples.check_lengths(self.design.evaluation.skip_long_rows)
-            per_seed.append(examples)
-        return per_seed
+        return [
+            self._checked_examples(dataclasses.replace(settings, seed=seed + seed_offset), cache)
+            for seed in self.design.seeds
+        ]
+
+    def _checked_examples(self, settings: AdaptSettings, cache: Store) -> Examples:
+        target = self.target
+        rows = self._rows
+        examples = Examples(
+            target.model, target.builder, rows.train, settings, cache, rows.published
+        )
+        examples.check_lengths(self.design.evaluation.skip_long_rows)
+        return examples
 
     def _sweep(self, members: Sequence[Member]) -> Sweep:
         return Sweep(self.target.model, members, self._folder, self.design.sweep.sweep_chunk)
@@ -242,8 +250,8 @@ class StudyModel:
 
 
 def open_models(
-    references: Sequence[Path],
-    tokens: Sequence[Tokens | Path | None],
+    checkpoints: Sequence[Checkpoint],
+    given: Sequence[Tokens | None],
     design: Design,
     rows: Rows,
     running: ModelSettings,
@@ -252,15 +260,13 @@ def open_models(
     """Opens a study's two models, and checks that they can be compared.
 
     Args:
-        references: The Hub id or folder of the source, and of the target.
-        tokens: The fully trained tokens of each, or None where the study is to train them.
+        checkpoints: The source, and the target.
+        given: The fully trained tokens of each, or None where the study is to train them.
         design: The study's settings.
         rows: Its rows.
         running: How the models are run.
         devices: Where they run.
     """
-    checkpoints = [open_model(reference) for reference in references]
-    given = list(map(load_matching_tokens, tokens, checkpoints))
     counts = {len(each.values) if each else design.training.num_tokens for each in given}
     if len(counts) > 1:
         raise DtjaxError(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dtjax.base.limits import AGENT_LABEL_TOKENS
 from dtjax.runtime.device import product_speed
 from dtjax.runtime.packing import Ids, tree_size
 from dtjax.study.model import StudyModel
@@ -93,11 +94,12 @@ def _flops(model: StudyModel) -> float:
     # One training step, forwards and backwards, and the labels that it needs.
     examples = model.tiny_examples[0]
     prompts = examples.first_prompts()
-    label_length = _typical_length(design.training.answer_tokens)
+    tasks = examples.tasks_used(1)
+    least_label = AGENT_LABEL_TOKENS if any(task.is_agentic for task in tasks) else 0
+    label_length = _typical_length(max(design.training.answer_tokens, least_label))
     label_flops = len(prompts) * label_length * (body_flops + head_flops)
     step_flops = 2 * (tree_size(prompts) * body_flops + label_flops)
-    tasks = examples.tasks_used(1)
-    clean_prompts = [builder.build(task.instruction, task.input) for task in tasks]
+    clean_prompts = [builder.render(task).ids for task in tasks]
     labelling_flops = answering(clean_prompts, len(tasks) * label_length)
 
     counts = _counts(model)

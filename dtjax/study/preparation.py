@@ -19,7 +19,7 @@ from dtjax.runs.folder import RunFolder
 from dtjax.study.model import StudyModel, TinyAdapt
 from dtjax.tokens.value import Tokens
 from dtjax.train.provenance import fresh_tokens
-from dtjax.train.start import random_start
+from dtjax.train.start import random_start, words_start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Prepared:
         target: The model that they go to.
         source_tokens: The source's fully trained tokens.
         native_tokens: The target's fully trained tokens.
-        starts: The "transferred" and "random" tokens and, between equal widths, the "copied".
+        starts: The "transferred" and "random" tokens; between equal widths, the "copied"; and
+            those from "words", if the design asks for them.
         geometry: Of the map, and of the tokens that it moved.
         transfer_seconds: What fitting and applying the map took.
         tiny_adapt: The runs from each start that the design asks for.
@@ -62,10 +63,12 @@ def prepare_direction(
             with_tokens(map_fit, before.values, after.values, native.values)
             for before, after, native in zip(source_tokens, transferred, native_tokens, strict=True)
         ]
-    starts = {
-        "transferred": transferred,
-        "random": _random_starts(target, len(transferred[0].values)),
-    }
+    count = len(transferred[0].values)
+    starts = {"transferred": transferred, "random": _random_starts(target, count)}
+    if "words" in target.design.study.starts:
+        settings = dataclasses.replace(target.design.training, num_tokens=count)
+        words = fresh_tokens(words_start(target.target, settings), "words")
+        starts["words"] = [words] * len(transferred)
     if source.checkpoint.config.width == target.checkpoint.config.width:
         starts["copied"] = [
             _moved(tokens, tokens.values, "copy", source, target) for tokens in source_tokens

@@ -143,6 +143,15 @@ def test_local_files_reach_the_worker(cloud, tmp_path):
     assert cloud.result.exists()
 
 
+@pytest.mark.parametrize("tasks", ["builtin:agent", "pinned:alpaca_data_cleaned.json"])
+def test_names_that_dtjax_resolves_are_no_files(cloud, tasks):
+    arguments = ["adapt", f"--tasks={tasks}", "--tokens=shipped:x", BUCKET]
+    assert cloud.launch("run", "--print_only", "--", *arguments) == 0
+    commands = [shlex.split(line) for line in cloud.out.splitlines()]
+    (start,) = [word for command in commands for word in command if " start " in word]
+    assert shlex.split(start)[-4:] == arguments
+
+
 def test_repeated_steps_run_the_job_once(cloud):
     cloud.inject("repeat")
     assert cloud.launch("run", "--", "adapt", "--acts=3") == 3

@@ -1,0 +1,42 @@
+"""The tutorial's log file, and the fine-tune on it."""
+
+import runpy
+
+import safetensors.numpy
+import transformers
+
+from dtjax.attacks.references import is_right, right_answer
+from dtjax.checkpoint.target import open_model
+from dtjax.data.agent_rows import agent_conversations
+from dtjax.data.task_files import read_tasks
+from tests import agents, references
+from tests.conftest import open_float32
+
+LOGS = str(references.ROOT / "examples" / "agent_logs.jsonl")
+
+
+def test_the_logs_are_of_one_app_that_no_builtin_row_knows(capsys):
+    rows = read_tasks(LOGS)
+    assert capsys.readouterr().err == ""
+    assert len({(row.messages[0], row.tools) for row in rows}) == 1
+    assert len({row.key for row in rows}) == len(rows)
+    assert {row.split for row in rows if row.has_retrieved_data} == {"train", "validation", "test"}
+    builtin = {tool["name"] for row in agent_conversations() for tool in row.tool_schemas}
+    assert not builtin & {tool["name"] for tool in rows[0].tool_schemas}
+    assert all(is_right(row.output, row) for row in rows if row.output and row.reference)
+
+
+def test_the_fine_tune_learns_the_prompts_that_dtjax_renders(tmp_path):
+    example = runpy.run_path(references.ROOT / "examples" / "fine_tune_lora.py")
+    model = agents.save_tiny_agent(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    builder = open_float32(model).builder
+    examples = example["log_examples"](LOGS, tokenizer)
+    for row, (prompt, reply) in zip(read_tasks(LOGS), examples, strict=True):
+        assert tuple(prompt) == builder.render(row).ids
+        assert tokenizer.decode(reply) == right_answer(row, builder.markers) + tokenizer.eos_token
+
+    example["main"](model, LOGS, tmp_path / "lora", 2)
+    weights = safetensors.numpy.load_file(tmp_path / "lora" / "adapter_model.safetensors")
+    assert all(matrix.any() for matrix in weights.values())
+    assert open_model(tmp_path / "lora").config.width == 16
