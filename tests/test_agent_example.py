@@ -27,7 +27,7 @@ def test_the_logs_are_of_one_app_that_no_builtin_row_knows(capsys):
 
 
 def test_the_fine_tune_learns_the_prompts_that_dtjax_renders(tmp_path):
-    example = runpy.run_path(references.ROOT / "examples" / "fine_tune_lora.py")
+    example = runpy.run_path(f"{references.ROOT}/examples/fine_tune_lora.py")
     model = agents.save_tiny_agent(tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     builder = open_float32(model).builder

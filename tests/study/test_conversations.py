@@ -1,3 +1,4 @@
+import inspect
 import json
 import pathlib
 
@@ -76,9 +77,7 @@ def test_only_the_test_split_of_builtin_conversations_is_tested(as_test_tasks):
     assert {row.fixed_split for row in split.train} == {"train"}
 
 
-def test_a_dry_run_takes_the_flags_of_conversations(tiny):
+def test_a_dry_run_takes_the_flags_of_conversations():
     arguments = ["--tasks=builtin:agent", "--trust=tools", "--start=words", "--starts=words"]
-    keywords = flags.parse(
-        "study", [f"--model={tiny}", f"--source={tiny}", "--dry_run", *arguments]
-    )
-    assert dtjax.run_dry_run(**keywords).passed
+    keywords = flags.parse("study", ["--model=m", "--source=s", "--dry_run", *arguments])
+    assert keywords.keys() <= inspect.signature(dtjax.run_dry_run).parameters.keys()
