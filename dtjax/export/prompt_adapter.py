@@ -34,6 +34,9 @@ def write_adapter(folder: pathlib.Path, target: Target, tokens: Float[np.ndarray
         "num_layers": config.num_layers,
     }
     (folder / "adapter_config.json").write_text(json.dumps(settings, indent=1))
+    # PEFT puts virtual tokens after the embedding module, so they miss a multiplier inside it.
+    if config.family.scaled_embedding_module:
+        tokens = tokens * config.embedding_multiplier
     weights = {"prompt_embeddings": tokens}
     safetensors.numpy.save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
     write_tokenizer(folder, target)

@@ -30,20 +30,54 @@ _Carry = TypeVar("_Carry")
 _product = functools.partial(einsum, preferred_element_type=jnp.float32)
 
 
+class Windows(NamedTuple):
+    """Sliding windows: a query sees no key that is `size` or more positions before it.
+
+    Attributes:
+        sizes: The size of each layer's window.
+        positions: Each column's position in its sequence. In a prefix tree, the distance between
+            two columns says little about that between their positions.
+    """
+
+    sizes: tuple[int, ...]
+    positions: Int[Array, "rows columns"]
+
+
+class _Window(NamedTuple):
+    """`Windows`, in blocks.
+
+    Attributes:
+        size: The size of each layer's window or, within a layer, of its own.
+        positions: Each column's position.
+        lowest: The lowest of those in each block, over all rows.
+        highest: The highest.
+    """
+
+    size: Int[Array, "*layers"]
+    positions: Int[Array, "blocks rows block"]
+    lowest: Int[Array, " blocks"]
+    highest: Int[Array, " blocks"]
+
+
 class _Segments(NamedTuple):
     """Which queries see which keys.
 
     Attributes:
         ends: For each key, the first later column that does not see it.
         block_ends: The largest of those in each block, over all rows.
+        window: What else limits a query's sight, if anything does.
     """
 
     ends: Int[Array, "blocks rows block"]
     block_ends: Int[Array, " blocks"]
+    window: _Window | None
 
 
 def packed_attention(
-    segment_ends: Int[Array, "rows columns"], plan: DevicePlan, dtype: str
+    segment_ends: Int[Array, "rows columns"],
+    plan: DevicePlan,
+    dtype: str,
+    windows: Windows | None = None,
 ) -> Attention:
     """Returns the attention of packed rows.
 
@@ -51,6 +85,7 @@ def packed_attention(
         segment_ends: Column i attends to column j exactly when `j <= i < segment_ends[j]`.
         plan: The device's plan, which has the size of a block.
         dtype: The type of the products' operands. The softmax and all sums are float32.
+        windows: Sliding windows, which hide some of those columns.
     """
     num_rows, num_columns = segment_ends.shape
     block_size = min(plan.query_block, num_columns)
@@ -58,8 +93,21 @@ def packed_attention(
     padding = jnp.arange(num_columns, num_columns + -num_columns % block_size) + 1
     ends = jnp.concatenate([segment_ends, jnp.tile(padding, (num_rows, 1))], axis=1)
     ends = ends.reshape(num_rows, -1, block_size).swapaxes(0, 1)
-    segments = _Segments(ends, block_ends=max_over_vmap(ends.max((1, 2))))
+    window = _window_in_blocks(windows, block_size) if windows else None
+    segments = _Segments(ends, block_ends=max_over_vmap(ends.max((1, 2))), window=window)
     return jax.tree_util.Partial(functools.partial(_attend_in_rows, dtype), segments)
+
+
+def _window_in_blocks(windows: Windows, block_size: int) -> _Window:
+    num_rows, num_columns = windows.positions.shape
+    positions = jnp.pad(windows.positions, [(0, 0), (0, -num_columns % block_size)], mode="edge")
+    positions = positions.reshape(num_rows, -1, block_size).swapaxes(0, 1)
+    return _Window(
+        size=jnp.asarray(windows.sizes),
+        positions=positions,
+        lowest=-max_over_vmap(-positions.min((1, 2))),
+        highest=max_over_vmap(positions.max((1, 2))),
+    )
 
 
 def _attend_in_rows(
@@ -71,7 +119,8 @@ def _attend_in_rows(
     layer: Int[Array, ""],
     plan: DevicePlan,
 ) -> Float[Array, "rows columns kv group head"]:
-    del layer  # all layers attend alike
+    if window := segments.window:
+        segments = segments._replace(window=window._replace(size=window.size[layer]))
     num_rows, num_columns, num_kv_heads, group_size, head_dim = queries.shape
     num_blocks, _, block_size = segments.ends.shape
 
@@ -237,6 +286,8 @@ def _fold_visible_blocks(
         return add_keys(query_block, start)
     blocks = jnp.arange(num_blocks)
     reaches_queries = segments.block_ends > query_block * block_size
+    if window := segments.window:
+        reaches_queries &= window.lowest[query_block] - window.highest < window.size
 
     def visit(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
         key_block, carry = state
@@ -261,6 +312,12 @@ def _masked_scores(
     key_column = key_block * block_size + jnp.arange(block_size)
     ends = _block(segments.ends, key_block)[:, None, None]
     visible = (key_column <= query_column) & (query_column < ends)
+    if window := segments.window:
+        group_size = block_queries.shape[2] // block_size
+        query_position = jnp.tile(_block(window.positions, query_block), group_size)
+        key_position = _block(window.positions, key_block)
+        distance = query_position[:, None, :, None] - key_position[:, None, None]
+        visible &= distance < window.size
     scores = _product("bkqh,bkth->bkqt", block_queries, _block(keys, key_block))
     return jnp.where(visible, scores, MASKED_SCORE)
 

@@ -1,11 +1,12 @@
 """The sizes and constants of one model, read from its config.json."""
 
 import dataclasses
-import math
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
-from dtjax.model.families import FAMILIES, Family
+from dtjax.model.config_errors import check_positive, invalid, unsupported
+from dtjax.model.families import FAMILIES, FULL_ATTENTION, SLIDING_ATTENTION, Family
+from dtjax.model.rope_settings import LinearScaling, Llama3Scaling, rope_fields
 
 _SIZES = (
     "vocab_size",
@@ -25,19 +26,10 @@ _CONSTANTS = (
     "logits_divisor",
 )
 _MAX_LAYERS = 100_000  # a damaged config must not cost gigabytes of tensor names
-_FULL_ATTENTION = ("full_attention", "attention")  # transformers 5's name, and transformers 4's
+_MAX_WINDOW = 2**30  # longer than any sequence, and adding a position to it overflows no int32
+_OLD_FULL_ATTENTION = "attention"  # as transformers 4 wrote it for Granite
 _STATE_SPACE = ("linear_attention", "mamba")
 _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts")
-
-
-@dataclasses.dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3.1's stretching of the long rotary wavelengths, under config.json's names."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +54,9 @@ class ModelConfig:
         attention_multiplier: Multiplies the attention scores. None stands for 1 / sqrt(head_dim).
         residual_multiplier: Multiplies what attention and the MLP add to the hidden state.
         logits_divisor: Divides the logits.
+        window: How many positions a token sees in a local layer, its own included.
+        local_layers: The numbers of the layers that keep to `window`. The others see all the past.
+        local_rope_theta: The local layers' `rope_theta`, if they have their own, unstretched RoPE.
         dtype: The type of the weights on the device.
         remat: Whether the backward pass recomputes each layer whole, to save memory.
     """
@@ -77,12 +72,15 @@ class ModelConfig:
     context_length: int
     norm_eps: float
     rope_theta: float | None
-    rope_scaling: RopeScaling | None
+    rope_scaling: Llama3Scaling | LinearScaling | None
     tied_head: bool
     embedding_multiplier: float = 1.0
     attention_multiplier: float | None = None
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
+    window: int | None = None
+    local_layers: tuple[int, ...] = ()
+    local_rope_theta: float | None = None
     dtype: str = "float32"
     remat: bool = False
 
@@ -90,6 +88,14 @@ class ModelConfig:
     def family(self) -> Family:
         """The model's architecture."""
         return FAMILIES[self.model_type]
+
+    @property
+    def layer_windows(self) -> tuple[int, ...] | None:
+        """How many positions a token sees in each layer, or None if all layers see all the past."""
+        if self.window is None:
+            return None
+        layers = range(self.num_layers)
+        return tuple(self.window if layer in self.local_layers else _MAX_WINDOW for layer in layers)
 
     @property
     def layer_weights(self) -> int:
@@ -128,13 +134,19 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     family = FAMILIES.get(str(model_type))
     settings = {**family.config_defaults, **raw} if family else raw
     _check_dense(settings, name)
+    if model_type == "gemma3":
+        raise DtjaxError(
+            f"{name} is a Gemma 3 model that also reads images, which dtjax does not support; load"
+            " it with Gemma3ForCausalLM in transformers, save that text model and the tokenizer"
+            " with save_pretrained, and give their folder"
+        )
     if family is None:
-        raise _unsupported(name, f"is a {model_type!r} model")
+        raise unsupported(name, f"is a {model_type!r} model")
 
     _check_supported(settings, family, name)
     try:
         fields = {field: settings[key] for field, key in family.config_fields.items()}
-        fields |= _rope_fields(settings, family, name)
+        fields |= rope_fields(settings, family, name)
     except KeyError as error:
         raise DtjaxError(f"the config.json of {name} lacks {error}; restore that file") from error
 
@@ -143,22 +155,27 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
             fields[field] = fields[field] or fields["num_heads"]
         if field == "head_dim":
             fields[field] = fields[field] or fields["width"] // fields["num_heads"]
-        _check_positive(fields[field], int, family.config_fields[field], name)
+        check_positive(fields[field], int, family.config_fields[field], name)
     for field in _CONSTANTS:
         if field in fields:
-            _check_positive(fields[field], int | float, family.config_fields[field], name)
+            check_positive(fields[field], int | float, family.config_fields[field], name)
+    if family.scaled_embedding_module:
+        fields["embedding_multiplier"] = fields["width"] ** 0.5
+    if key := family.score_size_setting:
+        check_positive(settings[key], int | float, key, name)
+        fields["attention_multiplier"] = settings[key] ** -0.5
     config = ModelConfig(model_type=family.model_type, **fields)
-    _check_consistent(config, settings, name)
-    return config
+    _check_consistent(config, name)
+    return _with_window(config, settings, name)
 
 
 def _check_dense(settings: dict[str, Any], name: str) -> None:
     """Refuses a model whose layers are not all attention and one MLP, whatever its type."""
     layer_types = settings.get("layers_block_type") or settings.get("layer_types")
     if isinstance(layer_types, list) and any(kind in _STATE_SPACE for kind in layer_types):
-        raise _unsupported(name, "has state-space (Mamba) or linear-attention layers")
+        raise unsupported(name, "has state-space (Mamba) or linear-attention layers")
     if any(settings.get(count) for count in _EXPERT_COUNTS):
-        raise _unsupported(name, "has mixture-of-experts layers")
+        raise unsupported(name, "has mixture-of-experts layers")
 
 
 def _check_supported(settings: dict[str, Any], family: Family, name: str) -> None:
@@ -170,52 +187,20 @@ def _check_supported(settings: dict[str, Any], family: Family, name: str) -> Non
         )
     for setting in family.refused_settings:
         if settings.get(setting):
-            raise _unsupported(name, f"sets {setting}")
-    if settings["hidden_act"] != family.activation:
-        raise _unsupported(name, f"uses the activation {settings['hidden_act']!r}")
+            raise unsupported(name, f"sets {setting}")
+    if (activation := settings[family.activation_setting]) != family.activation:
+        raise unsupported(name, f"uses the activation {activation!r}")
     if settings.get("is_causal") not in (None, True):
-        raise _unsupported(name, "turns is_causal off")
+        raise unsupported(name, "turns is_causal off")
     layer_types = settings.get("layer_types") or []
-    if not isinstance(layer_types, list) or any(k not in _FULL_ATTENTION for k in layer_types):
-        raise _unsupported(name, "has layer_types other than full_attention")
+    known = [FULL_ATTENTION, SLIDING_ATTENTION] if family.has_local_layers else [FULL_ATTENTION]
+    if not isinstance(layer_types, list) or any(
+        kind not in (*known, _OLD_FULL_ATTENTION) for kind in layer_types
+    ):
+        raise unsupported(name, f"has layer_types other than {' and '.join(known)}")
 
 
-def _rope_fields(settings: dict[str, Any], family: Family, name: str) -> dict[str, Any]:
-    """Returns the config's `rope_theta` and `rope_scaling`."""
-    if family.rope_switch and (switch := settings[family.rope_switch]) != "rope":
-        if switch not in (None, "nope"):
-            raise _unsupported(name, f"has the {family.rope_switch} {switch!r}")
-        return {"rope_theta": None, "rope_scaling": None}
-    # transformers 4 writes rope_scaling and type; transformers 5, rope_parameters and rope_type.
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if not isinstance(rope, dict) or any(isinstance(value, dict) for value in rope.values()):
-        raise _unsupported(name, f"has the rope_parameters {rope!r}")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in family.rope_kinds:
-        raise _unsupported(name, f"uses {kind!r} RoPE")
-    if (settings | rope).get("partial_rotary_factor") not in (None, 1):
-        raise _unsupported(name, "sets partial_rotary_factor")
-    theta = rope.get("rope_theta", settings[family.config_fields["rope_theta"]])
-    _check_positive(theta, int | float, "rope_theta", name)
-    scaling = _rope_scaling(rope, settings, name) if kind == "llama3" else None
-    return {"rope_theta": float(theta), "rope_scaling": scaling}
-
-
-def _rope_scaling(rope: dict[str, Any], settings: dict[str, Any], name: str) -> RopeScaling:
-    # As in transformers, this length may stand outside the RoPE's settings, where it wins.
-    length_key = "original_max_position_embeddings"
-    length = rope.get(length_key, settings["max_position_embeddings"])
-    stated = rope | {length_key: settings.get(length_key, length)}
-    values = {field.name: stated[field.name] for field in dataclasses.fields(RopeScaling)}
-    for key, value in values.items():
-        _check_positive(value, int | float, key, name)
-    scaling = RopeScaling(**values)
-    if scaling.high_freq_factor < scaling.low_freq_factor:
-        raise _invalid(name, "high_freq_factor", scaling.high_freq_factor)
-    return scaling
-
-
-def _check_consistent(config: ModelConfig, settings: dict[str, Any], name: str) -> None:
+def _check_consistent(config: ModelConfig, name: str) -> None:
     names = config.family.config_fields
     is_valid = {
         "num_layers": config.num_layers <= _MAX_LAYERS,
@@ -225,24 +210,36 @@ def _check_consistent(config: ModelConfig, settings: dict[str, Any], name: str) 
     }
     for field, valid in is_valid.items():
         if not valid:
-            raise _invalid(name, names[field], getattr(config, field))
-    # The key-value cache of transformers keeps to a window even where the attention has none.
-    if config.family.window_switch is None and (window := settings.get("sliding_window")):
-        _check_positive(window, int, "sliding_window", name)
-        if window < config.context_length:
-            raise _unsupported(name, "sets sliding_window")
+            raise invalid(name, names[field], getattr(config, field))
 
 
-def _check_positive(value: Any, types: Any, key: str, name: str) -> None:
-    if isinstance(value, bool) or not isinstance(value, types) or not 0 < value < math.inf:
-        raise _invalid(name, key, value)
+def _with_window(config: ModelConfig, settings: dict[str, Any], name: str) -> ModelConfig:
+    """Returns `config` with the sliding window of its local layers, if it has any."""
+    window = settings.get("sliding_window")
+    if not config.family.has_local_layers:
+        # The key-value cache of transformers keeps to a window even where the attention has none.
+        if window and config.family.window_switch is None:
+            check_positive(window, int, "sliding_window", name)
+            if window < config.context_length:
+                raise unsupported(name, "sets sliding_window")
+        return config
+
+    local_layers = _local_layers(config, settings, name)
+    if not local_layers:
+        return config
+    check_positive(window, int, "sliding_window", name)
+    window = min(settings["sliding_window"], _MAX_WINDOW)
+    return dataclasses.replace(config, window=window, local_layers=local_layers)
 
 
-def _invalid(name: str, key: str, value: Any) -> DtjaxError:
-    return DtjaxError(f"{key} cannot be {value!r} in the config.json of {name}; restore that file")
-
-
-def _unsupported(name: str, reason: str) -> DtjaxError:
-    supported = [model for family in FAMILIES.values() for model in family.model_names]
-    choices = f"{', '.join(supported[:-1])} or {supported[-1]}"
-    return DtjaxError(f"{name} {reason}, which dtjax does not support; use a {choices} model")
+def _local_layers(config: ModelConfig, settings: dict[str, Any], name: str) -> tuple[int, ...]:
+    """Returns the numbers of the layers that keep to a window."""
+    layers = range(config.num_layers)
+    if layer_types := settings.get("layer_types"):
+        if len(layer_types) != config.num_layers:
+            raise invalid(name, "layer_types", layer_types)
+        return tuple(layer for layer in layers if layer_types[layer] == SLIDING_ATTENTION)
+    if key := config.family.window_pattern_setting:
+        check_positive(settings[key], int, key, name)
+        return tuple(layer for layer in layers if (layer + 1) % settings[key])
+    return tuple(layers) if settings["sliding_window"] else ()

@@ -7,6 +7,8 @@ shape of a batch.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -15,14 +17,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
-from dtjax.model.attention import Attention, packed_attention
+from dtjax.model.attention import Attention, Windows, packed_attention
 from dtjax.model.config import ModelConfig
 from dtjax.model.products import from_bits, project, take_rows, with_rounded_residuals
-from dtjax.model.rope import Rotation, rotate, rotation_at
+from dtjax.model.rope import Rotations, rotate, rotations_at
 from dtjax.model.weights import Params
 from dtjax.runtime.device import DevicePlan, einsum
 from dtjax.runtime.packing import Batch
 from dtjax.runtime.sharding import Placement
+
+# By their names in config.json.
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+}
 
 
 class KeyValues(NamedTuple):
@@ -56,8 +64,12 @@ def run_packed(
     chex.assert_equal_shape(batch)
     embeddings = embed(params, jnp.asarray(batch.ids), tokens)
     segment_ends = jnp.asarray(batch.segment_ends)
-    attention = packed_attention(segment_ends, params.placement.plan, params.config.dtype)
-    return run(params, embeddings, jnp.asarray(batch.positions), attention)
+    positions = jnp.asarray(batch.positions)
+    sizes = params.config.layer_windows
+    # A window that is as wide as the rows hides nothing.
+    windows = Windows(sizes, positions) if sizes and min(sizes) < positions.shape[1] else None
+    attention = packed_attention(segment_ends, params.placement.plan, params.config.dtype, windows)
+    return run(params, embeddings, positions, attention)
 
 
 def embed(
@@ -142,17 +154,20 @@ class Decoder(nn.Module):
             check_constancy_invariants=False,
         )(config, self.placement, name="layers")
 
-        rotation = rotation_at(positions, config)
+        rotations = rotations_at(positions, config)
         x = _scaled(x, config.embedding_multiplier)
         x = self.placement.constrain(x, "batch")
-        x, key_values = layers(x, jnp.arange(config.num_layers), rotation, attention)
+        x, key_values = layers(x, jnp.arange(config.num_layers), rotations, attention)
         gain = self.param("final_norm", nn.initializers.ones, (config.width,), config.dtype)
         x = _rms_norm(x, gain, config, self.placement.plan)
         return _scaled(x, 1 / config.logits_divisor), key_values
 
 
 class Layer(nn.Module):
-    """One layer: x += attention(norm(x)), and then x += mlp(norm(x))."""
+    """One layer: x += attention(norm(x)), and then x += mlp(norm(x)).
+
+    Some families also normalise the queries and keys, or normalise or scale what is added to x.
+    """
 
     config: ModelConfig
     placement: Placement
@@ -162,17 +177,20 @@ class Layer(nn.Module):
         self,
         x: Float[Array, "rows columns d"],
         layer: Int[Array, ""],
-        rotation: Rotation,
+        rotations: Rotations,
         attention: Attention,
     ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
         config = self.config
         num_rows, num_columns, _ = x.shape
+        rotation = rotations.of_layer(layer, config)
 
         normed = self._norm("attention_norm", x)
         queries = self._heads("query", normed, config.num_heads)
+        queries = self._norm("query_norm", queries)
         queries = rotate(queries, rotation) * (config.attention_multiplier or config.head_dim**-0.5)
         queries = queries.reshape(num_rows, num_columns, config.num_kv_heads, -1, config.head_dim)
         keys = self._heads("key", normed, config.num_kv_heads)
+        keys = self._norm("key_norm", keys)
         keys = rotate(keys, rotation)
         values = self._heads("value", normed, config.num_kv_heads)
 
@@ -182,16 +200,18 @@ class Layer(nn.Module):
         attended = attention(queries, keys, values, layer, self.placement.plan)
         attended = attended.reshape(num_rows, num_columns, -1)
         update = self._linear("out", attended, config.width)
+        update = self._norm("attention_output_norm", update)
         x += _scaled(update, config.residual_multiplier)
 
         normed = self._norm("mlp_norm", x)
         gate = self._linear("gate", normed, config.mlp_width, "mlp")
         up = self._linear("up", normed, config.mlp_width, "mlp")
-        activation = getattr(jax.nn, config.family.activation)
+        activation = _ACTIVATIONS[config.family.activation]
         gated = with_rounded_residuals(
             lambda gate, up: activation(gate) * up, config.dtype, self.placement.plan
         )
         update = self._linear("down", gated(gate, up), config.width)
+        update = self._norm("mlp_output_norm", update)
         x += _scaled(update, config.residual_multiplier)
 
         return x, KeyValues(self._by_shard(keys), self._by_shard(values))
@@ -200,8 +220,11 @@ class Layer(nn.Module):
         # Flax needs an initializer to check the shape. The values come from a checkpoint.
         return self.param(name, nn.initializers.zeros, shape, self.config.dtype)
 
-    def _norm(self, name: str, x: Float[Array, "... d"]) -> Float[Array, "... d"]:
-        gain = self._weight(name, self.config.width)
+    def _norm(self, name: str, x: Float[Array, "... size"]) -> Float[Array, "... size"]:
+        """Applies the norm `name`, if the family has it."""
+        if name not in self.config.family.layer_modules:
+            return x
+        gain = self._weight(name, x.shape[-1])
         return _rms_norm(x, gain, self.config, self.placement.plan)
 
     def _linear(self, name: str, x: Array, size: int, axis: str | None = None) -> Array:
@@ -234,11 +257,14 @@ def _scaled(x: Float[Array, "..."], factor: float) -> Float[Array, "..."]:
 def _rms_norm(
     x: Float[Array, "... d"], gain: Shaped[Array, " d"], config: ModelConfig, plan: DevicePlan
 ) -> Float[Array, "... d"]:
-    """Returns gain * x / sqrt(mean(x ** 2) + eps), with the mean taken in float32."""
+    """Returns (offset + gain) * x / sqrt(mean(x ** 2) + eps), with the mean taken in float32."""
 
     def normalize(x: Array) -> Array:
         x_float32 = x.astype(jnp.float32)
         mean_square = jnp.square(x_float32).mean(-1, keepdims=True)
         return (x_float32 * jax.lax.rsqrt(mean_square + config.norm_eps)).astype(x.dtype)
 
-    return with_rounded_residuals(normalize, config.dtype, plan)(x) * from_bits(gain)
+    normalized = with_rounded_residuals(normalize, config.dtype, plan)(x)
+    if offset := config.family.norm_offset:  # in bfloat16, the sum would lose a small gain
+        return (normalized * (offset + from_bits(gain).astype(jnp.float32))).astype(x.dtype)
+    return normalized * from_bits(gain)

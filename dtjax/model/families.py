@@ -9,6 +9,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+# The kinds of layer in a config's `layer_types`: global ones, and local ones, which have a window.
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
+
 # From the fields of `ModelConfig` to their names in config.json.
 _LLAMA_CONFIG_FIELDS = {
     "vocab_size": "vocab_size",
@@ -56,6 +60,7 @@ _LLAMA_LAYER_MODULES = {
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
 }
+_HEAD_NORMS = {"query_norm": "self_attn.q_norm", "key_norm": "self_attn.k_norm"}
 _GRANITE_MULTIPLIERS = {
     "embedding_multiplier": "embedding_multiplier",
     "attention_multiplier": "attention_multiplier",
@@ -74,13 +79,25 @@ class Family:
         config_fields: For each field of `ModelConfig`, its name in config.json.
         config_defaults: The values of the settings that a config.json may leave out.
         refused_settings: Settings that must be off, because the decoder does not compute them.
-        activation: The MLP's activation, by its name in both config.json and `jax.nn`.
+        activation: The MLP's activation, by its name in config.json.
         rope_kinds: The kinds of rotary position embedding (RoPE) that the family may use.
         layer_modules: For each norm and projection of a layer, its name in a checkpoint.
-            Projections that share a name are stored as one matrix, in this order.
+            Projections that share a name are stored as one matrix, in this order. The norms of
+            queries, keys, attention's output and the MLP's output apply only if they are listed.
         biased_projections: The projections of a layer that add a bias.
+        activation_setting: The setting that names the activation.
+        norm_offset: What a norm adds to its stored gains.
+        scaled_embedding_module: Whether the embedding module multiplies the table's rows by
+            sqrt(width). transformers then takes `inputs_embeds` to be multiplied already, whereas
+            it applies a config's `embedding_multiplier` to them.
+        score_size_setting: The setting whose square root divides the attention scores, if that
+            is not the size of a head.
+        has_local_layers: Whether layers may keep to `sliding_window`. Unless `layer_types` or a
+            pattern says which, all do.
+        window_pattern_setting: The setting that makes every n-th layer global, if there is one.
         window_switch: The setting without which `sliding_window` is ignored, if there is one.
         rope_switch: The setting that must be "rope" for the model to use RoPE, if there is one.
+        local_rope_setting: The setting with the base of the local layers' own RoPE, if any.
     """
 
     model_type: str
@@ -92,8 +109,15 @@ class Family:
     rope_kinds: tuple[str, ...]
     layer_modules: Mapping[str, str]
     biased_projections: tuple[str, ...]
+    activation_setting: str = "hidden_act"
+    norm_offset: float = 0.0
+    scaled_embedding_module: bool = False
+    score_size_setting: str | None = None
+    has_local_layers: bool = False
+    window_pattern_setting: str | None = None
     window_switch: str | None = None
     rope_switch: str | None = None
+    local_rope_setting: str | None = None
 
 
 LLAMA = Family(
@@ -119,6 +143,14 @@ QWEN2 = dataclasses.replace(
     window_switch="use_sliding_window",
     biased_projections=("query", "key", "value"),
 )
+QWEN3 = dataclasses.replace(
+    QWEN2,
+    model_type="qwen3",
+    model_names=("Qwen3",),
+    config_defaults={**QWEN2.config_defaults, "head_dim": 128},
+    layer_modules=_LLAMA_LAYER_MODULES | _HEAD_NORMS,
+    biased_projections=(),
+)
 MISTRAL = dataclasses.replace(
     LLAMA,
     model_type="mistral",
@@ -127,9 +159,9 @@ MISTRAL = dataclasses.replace(
         **_LLAMA_DEFAULTS,
         "num_key_value_heads": 8,
         "max_position_embeddings": 131_072,
-        "sliding_window": 4096,  # so only a config that turns the window off is accepted
+        "sliding_window": 4096,
     },
-    refused_settings=(*_LLAMA_REFUSED, "sliding_window"),
+    has_local_layers=True,
 )
 GRANITE = dataclasses.replace(
     LLAMA,
@@ -159,5 +191,48 @@ GRANITE_4 = dataclasses.replace(
     },
     rope_switch="position_embedding_type",
 )
+GEMMA_3 = dataclasses.replace(
+    LLAMA,
+    model_type="gemma3_text",
+    model_names=("text-only Gemma 3",),
+    config_defaults={
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1_000_000,
+        "rope_local_base_freq": 10_000,
+        "tie_word_embeddings": True,
+        "hidden_activation": "gelu_pytorch_tanh",
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+    },
+    refused_settings=(
+        *_LLAMA_REFUSED,
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "use_bidirectional_attention",
+    ),
+    activation="gelu_pytorch_tanh",
+    activation_setting="hidden_activation",
+    rope_kinds=("default", "linear"),
+    layer_modules={
+        **_LLAMA_LAYER_MODULES,
+        **_HEAD_NORMS,
+        "attention_output_norm": "post_attention_layernorm",
+        "mlp_norm": "pre_feedforward_layernorm",
+        "mlp_output_norm": "post_feedforward_layernorm",
+    },
+    norm_offset=1.0,
+    scaled_embedding_module=True,
+    score_size_setting="query_pre_attn_scalar",
+    has_local_layers=True,
+    window_pattern_setting="sliding_window_pattern",
+    local_rope_setting="rope_local_base_freq",
+)
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, MISTRAL, GRANITE, GRANITE_4)}
+FAMILIES = {
+    family.model_type: family
+    for family in (LLAMA, QWEN2, QWEN3, MISTRAL, GRANITE, GRANITE_4, GEMMA_3)
+}

@@ -38,10 +38,14 @@ def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
         "key": ((kv_width, width), ("heads", "width")),
         "value": ((kv_width, width), ("heads", "width")),
         "out": ((width, query_width), ("width", "heads")),
+        "query_norm": ((config.head_dim,), ()),
+        "key_norm": ((config.head_dim,), ()),
+        "attention_output_norm": ((width,), ()),
         "mlp_norm": ((width,), ()),
         "gate": ((config.mlp_width, width), ("mlp", "width")),
         "up": ((config.mlp_width, width), ("mlp", "width")),
         "down": ((width, config.mlp_width), ("width", "mlp")),
+        "mlp_output_norm": ((width,), ()),
     }
     tensors = {}
     modules = config.family.layer_modules

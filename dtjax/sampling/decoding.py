@@ -89,7 +89,10 @@ def prefill(
     _check_cache(params, cache)
     chex.assert_shape(tokens, (None, params.config.width))
     chex.assert_shape(list(prompts), new_reads.labels.position.shape)
-    attention = paged_attention(cache, prompts.rows, prompts.positions, cache_reads, new_reads)
+    windows = params.config.layer_windows
+    attention = paged_attention(
+        cache, prompts.rows, prompts.positions, windows, cache_reads, new_reads
+    )
     embeddings = embed(params, prompts.ids, tokens)
     _, key_values = run(params, embeddings, prompts.positions, attention)
     return write_slots(cache, key_values, prompts.slots, params.placement)
@@ -147,7 +150,8 @@ def _next_token(
     step: Int[Array, ""],
 ) -> tuple[DecodeState, Float[Array, "rows d"]]:
     """Reads each row's last token and chooses the next. Also returns the hidden states."""
-    attention = paged_attention(state.cache, state.rows, state.lengths, reads)
+    windows = params.config.layer_windows
+    attention = paged_attention(state.cache, state.rows, state.lengths, windows, reads)
     embeddings = embed(params, state.last_ids)[:, None]
     hidden, key_values = run(params, embeddings, state.lengths[:, None], attention)
     hidden = hidden[:, 0]

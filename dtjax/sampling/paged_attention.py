@@ -1,7 +1,8 @@
 """Attention to keys that lie in pages and that several rows may share.
 
 Rows are numbered so that those which share a token are consecutive. The query of row r at position
-p attends to itself, and to a key exactly when `first_row <= r < end_row` and `position < p`.
+p attends to itself, and to a key exactly when `first_row <= r < end_row` and `position < p`. In a
+layer with a sliding window, it must also be that `p - position < window`.
 
 Neighbouring queries see mostly the same keys, so they attend as a chunk: each page that any of them
 sees is read once, a block of pages at a time, and the rule above masks the rest. The host lists the
@@ -115,6 +116,7 @@ def paged_attention(
     cache: KeyValues,
     rows: Int[Array, "..."],
     positions: Int[Array, "..."],
+    windows: tuple[int, ...] | None,
     cache_reads: Reads,
     new_reads: Reads | None = None,
 ) -> Attention:
@@ -124,20 +126,23 @@ def paged_attention(
         cache: The keys and values of the earlier tokens.
         rows: Each new token's row.
         positions: Each new token's position.
+        windows: The size of each layer's sliding window, if the model has any.
         cache_reads: What they read of the cache.
         new_reads: What they read of each other, where a row has several new tokens.
     """
-    return jax.tree_util.Partial(_attend, cache, rows, positions, cache_reads, new_reads)
+    sizes = jnp.asarray(windows) if windows else None
+    return jax.tree_util.Partial(_attend, cache, rows, positions, sizes, cache_reads, new_reads)
 
 
 class _Chunks(NamedTuple):
-    """New tokens, in chunks."""
+    """New tokens, in chunks. With a window, `first_seen` is the first position that each sees."""
 
     queries: Float[Array, "pools chunks kv chunk group head"]
     keys: Float[Array, "pools chunks kv chunk head"]
     values: Float[Array, "pools chunks kv chunk head"]
     rows: Int[Array, "pools chunks chunk"]
     positions: Int[Array, "pools chunks chunk"]
+    first_seen: Int[Array, "pools chunks chunk"] | None
 
 
 class _Source(NamedTuple):
@@ -160,6 +165,7 @@ def _attend(
     cache: KeyValues,
     rows: Array,
     positions: Array,
+    windows: Int[Array, " layers"] | None,
     cache_reads: Reads,
     new_reads: Reads | None,
     queries: Float[Array, "rows columns kv group head"],
@@ -176,12 +182,14 @@ def _attend(
     def as_cache(x: Array) -> Array:
         return x.reshape(1, num_pools, -1, *x.shape[2:]).swapaxes(2, 3)
 
+    positions = positions.reshape(num_pools, num_chunks, -1)
     chunks = _Chunks(
         queries=in_chunks(queries),
         keys=in_chunks(keys),
         values=in_chunks(values),
         rows=rows.reshape(num_pools, num_chunks, -1),
-        positions=positions.reshape(num_pools, num_chunks, -1),
+        positions=positions,
+        first_seen=None if windows is None else positions - windows[layer] + 1,
     )
     sources = [_Source(cache, layer, cache_reads)]
     if new_reads is not None:
@@ -255,4 +263,7 @@ def _visible(
 
     first_row, end_row, position = (look_up(jnp.asarray(label), pages) for label in labels)
     rows = chunks.rows[..., None]
-    return (first_row <= rows) & (rows < end_row) & (position < chunks.positions[..., None])
+    visible = (first_row <= rows) & (rows < end_row) & (position < chunks.positions[..., None])
+    if chunks.first_seen is not None:
+        visible &= chunks.first_seen[..., None] <= position
+    return visible
