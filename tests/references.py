@@ -12,6 +12,14 @@ torch.set_num_threads(1)  # beside another test process, its threads only spin
 
 ROOT = pathlib.Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+# What makes a two-layer model of the type granitemoehybrid a dense one.
+DENSE_GRANITE = {
+    "layer_types": ["attention", "attention"],
+    "num_local_experts": 0,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 8,  # unused, but transformers wants it to divide the width
+}
 LLAMA_CONTROLS = [
     "<|begin_of_text|>",
     "<|end_of_text|>",
@@ -96,8 +104,13 @@ def load_reference(model):
 
 
 def embed(reference, tokens, ids):
-    words = reference.get_input_embeddings()(torch.tensor(ids))
-    return words if tokens is None else torch.cat([torch.tensor(tokens), words])
+    """The `inputs_embeds` of a prompt after soft tokens, which count as rows of the table."""
+    table = reference.get_input_embeddings()
+    words = table(torch.tensor(ids))
+    if tokens is None:
+        return words
+    rows = tokens if torch.is_tensor(tokens) else torch.tensor(tokens)
+    return torch.cat([rows * getattr(table, "embed_scale", 1), words])
 
 
 def greedy(reference, tokens, prompts, new_tokens, stop_ids):

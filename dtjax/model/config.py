@@ -133,7 +133,7 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     model_type = raw.get("model_type")
     family = FAMILIES.get(str(model_type))
     settings = {**family.config_defaults, **raw} if family else raw
-    _check_dense(settings, name)
+    _check_dense(settings, family, name)
     if model_type == "gemma3":
         raise DtjaxError(
             f"{name} is a Gemma 3 model that also reads images, which dtjax does not support; load"
@@ -169,9 +169,11 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     return _with_window(config, settings, name)
 
 
-def _check_dense(settings: dict[str, Any], name: str) -> None:
+def _check_dense(settings: dict[str, Any], family: Family | None, name: str) -> None:
     """Refuses a model whose layers are not all attention and one MLP, whatever its type."""
     layer_types = settings.get("layers_block_type") or settings.get("layer_types")
+    if family and not layer_types:
+        layer_types = [family.default_layer_type]
     if isinstance(layer_types, list) and any(kind in _STATE_SPACE for kind in layer_types):
         raise unsupported(name, "has state-space (Mamba) or linear-attention layers")
     if any(settings.get(count) for count in _EXPERT_COUNTS):

@@ -92,9 +92,8 @@ class Family:
             it applies a config's `embedding_multiplier` to them.
         score_size_setting: The setting whose square root divides the attention scores, if that
             is not the size of a head.
-        has_local_layers: Whether layers may keep to `sliding_window`. Unless `layer_types` or a
-            pattern says which, all do.
-        window_pattern_setting: The setting that makes every n-th layer global, if there is one.
+        default_layer_type: The kind of every layer, where a config has no `layer_types`.
+        window_pattern_setting: The setting that makes every n-th of those layers global, if any.
         window_switch: The setting without which `sliding_window` is ignored, if there is one.
         rope_switch: The setting that must be "rope" for the model to use RoPE, if there is one.
         local_rope_setting: The setting with the base of the local layers' own RoPE, if any.
@@ -113,11 +112,16 @@ class Family:
     norm_offset: float = 0.0
     scaled_embedding_module: bool = False
     score_size_setting: str | None = None
-    has_local_layers: bool = False
+    default_layer_type: str = FULL_ATTENTION
     window_pattern_setting: str | None = None
     window_switch: str | None = None
     rope_switch: str | None = None
     local_rope_setting: str | None = None
+
+    @property
+    def has_local_layers(self) -> bool:
+        """Whether layers may keep to `sliding_window`."""
+        return self.default_layer_type == SLIDING_ATTENTION
 
 
 LLAMA = Family(
@@ -161,7 +165,7 @@ MISTRAL = dataclasses.replace(
         "max_position_embeddings": 131_072,
         "sliding_window": 4096,
     },
-    has_local_layers=True,
+    default_layer_type=SLIDING_ATTENTION,
 )
 GRANITE = dataclasses.replace(
     LLAMA,
@@ -180,7 +184,6 @@ GRANITE_4 = dataclasses.replace(
         **GRANITE.config_defaults,
         "shared_intermediate_size": 1024,
         "num_local_experts": 8,
-        "layer_types": ["mamba"],
         "position_embedding_type": None,
     },
     layer_modules={
@@ -189,6 +192,7 @@ GRANITE_4 = dataclasses.replace(
         "up": "shared_mlp.input_linear",
         "down": "shared_mlp.output_linear",
     },
+    default_layer_type="linear_attention",
     rope_switch="position_embedding_type",
 )
 GEMMA_3 = dataclasses.replace(
@@ -227,7 +231,7 @@ GEMMA_3 = dataclasses.replace(
     norm_offset=1.0,
     scaled_embedding_module=True,
     score_size_setting="query_pre_attn_scalar",
-    has_local_layers=True,
+    default_layer_type=SLIDING_ATTENTION,
     window_pattern_setting="sliding_window_pattern",
     local_rope_setting="rope_local_base_freq",
 )

@@ -31,6 +31,11 @@ SIZES = {
     "num_hidden_layers": 1,
     "num_attention_heads": 32,
 }
+# The fields of state-space layers and experts, and of a model that also reads images.
+REFUSED_PARTS = {
+    "granitemoehybrid": r"mamba_.*|time_step_.*|.*router.*|num_experts_per_tok|intermediate_size",
+    "gemma3_text": r"(vision|text|get_text)_config|mm_tokens_per_image|image_token_.*",
+}
 
 
 @pytest.fixture
@@ -116,7 +121,11 @@ def random_config(rng):
     }
     stated = {key: value for key, value in optional.items() if rng.random() < 0.5}
     stated[rng.choice(["rope_scaling", "rope_parameters"])] = rope
-    return SIZES | stated | {"model_type": rng.choice(list(FAMILIES)), "sliding_window": None}
+    with_one_rope = [name for name, family in FAMILIES.items() if not family.local_rope_setting]
+    stated["model_type"] = rng.choice(with_one_rope)
+    if stated["model_type"] == "granitemoehybrid":
+        stated |= references.DENSE_GRANITE | {"num_hidden_layers": 2}
+    return SIZES | stated
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -139,12 +148,13 @@ def test_every_field_that_transformers_computes_with_is_accounted_for(family):
     config_class = transformers.CONFIG_MAPPING[family.model_type]
     modelling = inspect.getmodule(transformers.MODEL_MAPPING[config_class])
     used = set(re.findall(r'config(?:\.|, ")([a-z]\w+)', inspect.getsource(modelling)))
-    checked = {"hidden_act", "rope_parameters", "layer_types", "sliding_window"}
-    training_only = {"attention_dropout", "pad_token_id"}
+    followed = {*family.config_fields.values(), *family.config_defaults, *family.refused_settings}
+    checked = {"rope_parameters", "layer_types", "layers_block_type", "sliding_window"}
+    training_only = {"attention_dropout", "pad_token_id", "initializer_range"}
     assert "hidden_size" in used
-    assert (
-        used <= {*family.config_fields.values(), *family.refused_settings, *checked} | training_only
-    )
+    unknown = used - followed - checked - training_only
+    only_in_refused_parts = REFUSED_PARTS.get(family.model_type, "")
+    assert not [field for field in unknown if not re.fullmatch(only_in_refused_parts, field)]
 
 
 @pytest.mark.parametrize(

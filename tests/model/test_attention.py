@@ -1,13 +1,14 @@
 """Attention in blocks against attention with a whole mask, and what it costs as rows widen."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from dtjax.model.attention import packed_attention
+from dtjax.model.attention import Windows, packed_attention
 from dtjax.model.weights import abstract_params
 from dtjax.runtime.device import device_plan
 from dtjax.runtime.packing import empty_batch, pack
@@ -36,17 +37,28 @@ def random_operands(rng):
     return queries, keys, values
 
 
-def with_a_whole_mask(ends, queries, keys, values):
+def ancestors(ends):
     columns = jnp.arange(ends.shape[1])
-    mask = (columns <= columns[:, None]) & (columns[:, None] < ends[:, None])
+    return (columns <= columns[:, None]) & (columns[:, None] < ends[:, None])
+
+
+def with_a_whole_mask(ends, queries, keys, values, window=WIDTH):
+    mask = ancestors(ends)
+    mask &= jnp.cumsum(mask[..., ::-1], axis=-1)[..., ::-1] <= window  # the last few of them
     flat = queries.reshape(*queries.shape[:2], -1, queries.shape[-1])
     output = jax.nn.dot_product_attention(flat, keys, values, mask=mask[:, None], scale=1.0)
     return output.reshape(queries.shape)
 
 
-def in_blocks(block, dtype="float32"):
+def in_blocks(block, dtype="float32", window=WIDTH):
     plan = dataclasses.replace(CPU, query_block=block)
-    return lambda ends, *operands: packed_attention(ends, plan, dtype)(*operands, 0, plan)
+
+    def attend(ends, *operands):
+        positions = ancestors(ends).sum(-1) - 1
+        windows = Windows((WIDTH, window), positions) if window < WIDTH else None
+        return packed_attention(ends, plan, dtype, windows)(*operands, 1, plan)
+
+    return attend
 
 
 def output_and_gradients(attend, ends, operands):
@@ -55,17 +67,22 @@ def output_and_gradients(attend, ends, operands):
 
 
 @pytest.mark.parametrize(
-    ("block", "dtype", "tolerance"),
-    [(8, "float32", 1e-5), (64, "float32", 1e-5), (8, "bfloat16", 2e-2)],
+    ("block", "dtype", "window", "tolerance"),
+    [
+        (8, "float32", WIDTH, 1e-5),
+        (64, "float32", WIDTH, 1e-5),
+        (8, "bfloat16", WIDTH, 2e-2),
+        (8, "float32", 5, 1e-5),
+    ],
 )
-def test_blocks_give_the_output_and_gradients_of_a_whole_mask(block, dtype, tolerance):
+def test_blocks_give_the_output_and_gradients_of_a_whole_mask(block, dtype, window, tolerance):
     rng = np.random.default_rng(0)
     cases = [(random_segment_ends(rng), random_operands(rng)) for _ in range(8)]
     ends, operands = jax.tree.map(lambda *leaves: np.stack(leaves), *cases)
     # Under vmap, as in a sweep, the cases share one list of blocks to visit.
     run = jax.jit(jax.vmap(output_and_gradients, (None, 0, 0)), static_argnums=0)
-    actual = run(in_blocks(block, dtype), ends, operands)
-    expected = run(with_a_whole_mask, ends, operands)
+    actual = run(in_blocks(block, dtype, window), ends, operands)
+    expected = run(functools.partial(with_a_whole_mask, window=window), ends, operands)
     for found, wanted in zip(actual, expected, strict=True):
         assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)
 
@@ -78,6 +95,17 @@ def test_a_block_that_no_query_sees_is_not_read():
     values[:, 8:24] = np.nan
     actual = in_blocks(8)(ends, queries, keys, values)
     np.testing.assert_allclose(actual[:, 24:], expected[:, 24:], atol=1e-5)
+
+
+@pytest.mark.parametrize(("window", "first_clean"), [(9, 16), (10, 24)])
+def test_a_block_is_read_only_while_it_is_in_the_window(window, first_clean):
+    ends = np.full((2, WIDTH), WIDTH)
+    queries, keys, values = random_operands(np.random.default_rng(0))
+    expected = with_a_whole_mask(ends, queries, keys, values, window)
+    values[:, :8] = np.nan
+    actual = in_blocks(8, window=window)(ends, queries, keys, values)
+    assert np.isnan(actual[:, :first_clean]).all()
+    np.testing.assert_allclose(actual[:, first_clean:], expected[:, first_clean:], atol=1e-5)
 
 
 def test_training_takes_linear_memory_and_a_program_of_one_size(tiny_target):
