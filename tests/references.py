@@ -19,6 +19,7 @@ DENSE_GRANITE = {
     "num_local_experts": 0,
     "position_embedding_type": "rope",
     "mamba_n_heads": 8,  # unused, but transformers wants it to divide the width
+    "time_step_limit": None,  # unused too, and its default, infinity, is no JSON
 }
 LLAMA_CONTROLS = [
     "<|begin_of_text|>",

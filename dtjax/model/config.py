@@ -136,9 +136,8 @@ def parse_config(raw: dict[str, Any], name: str) -> ModelConfig:
     _check_dense(settings, family, name)
     if model_type == "gemma3":
         raise DtjaxError(
-            f"{name} is a Gemma 3 model that also reads images, which dtjax does not support; load"
-            " it with Gemma3ForCausalLM in transformers, save that text model and the tokenizer"
-            " with save_pretrained, and give their folder"
+            f"{name} is a Gemma 3 model that also reads images, which dtjax does not support; save"
+            ' its text model as "Models" in docs/reference.md shows, and give that folder'
         )
     if family is None:
         raise unsupported(name, f"is a {model_type!r} model")

@@ -36,7 +36,8 @@ MULTIPLIERS = {
 # With these, whatever sets a family apart changes its logits.
 SETTINGS = {
     "qwen3": {"head_dim": 16},
-    "mistral": {"sliding_window": WINDOW},
+    # With fewer layers, the windows would not carry anything from the tokens to the answer.
+    "mistral": {"sliding_window": WINDOW, "num_hidden_layers": 12},
     "granite": MULTIPLIERS,
     "granitemoehybrid": MULTIPLIERS | references.DENSE_GRANITE | {"shared_intermediate_size": 48},
     "gemma3_text": {
@@ -127,7 +128,7 @@ def test_loss_and_gradient_match_transformers(name, saved):
     ("name", "change"),
     [
         ("granitemoehybrid", {"position_embedding_type": "nope", "tie_word_embeddings": True}),
-        ("mistral", {"layer_types": ["full_attention", "sliding_attention"], "head_dim": 8}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"] * 6, "head_dim": 8}),
     ],
     ids=["no RoPE", "a window in some layers"],
 )
@@ -253,8 +254,11 @@ def test_a_gemma_that_reads_images_is_refused_with_a_cure_that_works(tmp_path):
     )
     whole = transformers.Gemma3ForConditionalGeneration(config).eval()
     whole.save_pretrained(tmp_path / "whole")
-    with pytest.raises(DtjaxError, match="load it with Gemma3ForCausalLM"):
+    with pytest.raises(DtjaxError, match="also reads images"):
         Checkpoint(str(tmp_path / "whole"))
-    text_model = transformers.Gemma3ForCausalLM.from_pretrained(tmp_path / "whole")
-    text_model.save_pretrained(tmp_path / "text")
+    references.tiny_tokenizer(["a"]).save_pretrained(tmp_path / "whole")
+    manual = (references.ROOT / "docs" / "reference.md").read_text()
+    cure = manual.partition("## Models")[2].partition("```python")[2].partition("```")[0]
+    names = {"name": tmp_path / "whole", "folder": tmp_path / "text"}
+    exec(cure, names | {"torch": torch, "transformers": transformers})
     assert_reads_as(Checkpoint(str(tmp_path / "text")), whole)
