@@ -386,7 +386,7 @@ class DryRunResult:
         device: The kind of device.
         mesh: The number of devices on each mesh axis.
         device_bytes: The device's memory.
-        weight_bytes: The memory that the weights take.
+        weight_bytes: The memory that the weights take, with those of any teacher.
         program_bytes: The memory that each program needs, with the weights; None if the compiler
             ran out.
         passed: Whether every program fits.

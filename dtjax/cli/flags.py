@@ -17,7 +17,16 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
-_DRY_RUN_KEYWORDS = ("model", "source", "running", "training", "sweep", "study", "devices")
+_DRY_RUN_KEYWORDS = (
+    "model",
+    "source",
+    "teacher",
+    "running",
+    "training",
+    "sweep",
+    "study",
+    "devices",
+)
 
 
 class _AnchorsParser(flags.ArgumentParser):

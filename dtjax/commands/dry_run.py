@@ -17,12 +17,13 @@ from dtjax.checkpoint.language_model import config_for_device
 from dtjax.checkpoint.target import open_model
 from dtjax.model.weights import abstract_params
 from dtjax.runtime import hosts
-from dtjax.runtime.programs import available_bytes, fit_verdict, peak_bytes
+from dtjax.runtime.programs import Program, abstract_pack, available_bytes, fit_verdict, peak_bytes
 from dtjax.runtime.sharding import place
 from dtjax.runtime.topologies import absent_devices
 from dtjax.sampling.programs import sampling_programs
 from dtjax.study.design import SEEDS
 from dtjax.train.programs import training_program
+from dtjax.train.stacking import even_stack_size, max_stack_size
 
 # The commands that do each kind of work.
 _ALIGNING = ("defend", "transfer", "study", "geometry")
@@ -35,6 +36,7 @@ def run_dry_run(
     *,
     command: str = "defend",
     source: Path | None = None,
+    teacher: Path | None = None,
     topology: str | None = None,
     running: ModelSettings = ModelSettings(),
     training: AdaptSettings = AdaptSettings(),
@@ -48,6 +50,7 @@ def run_dry_run(
         model: The model's folder or Hub id. Only its config is read.
         command: The command to check, such as "defend" or "evaluate".
         source: A study's other model.
+        teacher: The model whose answers `adapt` learns. Its weights stay on the devices too.
         topology: A TPU slice to compile for, such as "v5litepod-8", in place of these devices.
         running: The compute type, and whether layers are recomputed.
         training: The loss and the number of soft tokens.
@@ -69,16 +72,29 @@ def run_dry_run(
     placement = place(devices.mesh_sizes, config, chips)
     params = abstract_params(config, placement)
 
+    teacher_params = None
+    if teacher:
+        teacher_config = config_for_device(open_model(teacher).stated_config, running, chips[0])
+        teacher_params = abstract_params(teacher_config, placement)
+    teacher_bytes = teacher_params.bytes_per_device if teacher_params else 0
+
     programs = []
     if command in _ALIGNING:
         programs.append(alignment_program(config.width, placement))
     if command in _TRAINING:
         num_members = _count_members(command, sweep, study)
-        programs.append(training_program(params, training, num_members, sweep.sweep_chunk))
+        pack_tokens = abstract_pack(placement, 1).ids.size
+        chunk = sweep.sweep_chunk or max_stack_size(params, pack_tokens, teacher_bytes)
+        stack_size = even_stack_size(num_members, chunk)
+        programs.append(training_program(params, training, num_members, stack_size))
     if command in _DECODING:
-        programs.extend(sampling_programs(params, training.num_tokens))
+        programs.extend(sampling_programs(params, training.num_tokens, teacher_bytes))
 
-    needs = {program.name: peak_bytes(program) for program in programs}
+    needs = {program.name: _bytes_beside(program, teacher_bytes) for program in programs}
+    if teacher_params:
+        for program in sampling_programs(teacher_params, 0, params.bytes_per_device):
+            named = program._replace(name=f"{program.name} (teacher)")
+            needs[named.name] = _bytes_beside(named, params.bytes_per_device)
     available = available_bytes(placement)
     too_large = [name for name, need in needs.items() if need is None or need > available]
     return DryRunResult(
@@ -86,11 +102,17 @@ def run_dry_run(
         device=chips[0].device_kind,
         mesh=dict(placement.mesh.shape),
         device_bytes=available,
-        weight_bytes=params.bytes_per_device,
+        weight_bytes=params.bytes_per_device + teacher_bytes,
         program_bytes=needs,
         passed=not too_large,
         verdict=fit_verdict(too_large, placement),
     )
+
+
+def _bytes_beside(program: Program, other_bytes: int) -> int | None:
+    """Returns what `peak_bytes` does, plus the weights of a model that the program does not use."""
+    peak = peak_bytes(program)
+    return None if peak is None else peak + other_bytes
 
 
 def _count_members(command: str, sweep: SweepSettings, study: StudySettings) -> int:

@@ -11,14 +11,15 @@ from dtjax.sampling.paged_attention import KeyLabels, Reads, page_list_shape
 from dtjax.sampling.scheduler import MIN_TOKENS
 
 
-def sampling_programs(params: Params, num_tokens: int) -> list[Program]:
+def sampling_programs(params: Params, num_tokens: int, other_bytes: int = 0) -> list[Program]:
     """Returns the widest prefill and the decoding of a full batch, with a full cache.
 
     Args:
         params: The weights, which need no values.
         num_tokens: The number of soft tokens.
+        other_bytes: What another model's weights take on each device.
     """
-    num_slots = max(affordable_slots(params), SMALL_POOL_SLOTS)
+    num_slots = max(affordable_slots(params, other_bytes), SMALL_POOL_SLOTS)
     prefilling = prefill.lower(*prefill_arguments(params, num_tokens, num_slots))
     decoding = decode.lower(*decode_arguments(params, num_slots))
     return [Program("reading prompts", [prefilling]), Program("decoding", [decoding])]

@@ -5,6 +5,7 @@ members' batches differ in number and shape. Sorting all of them by shape before
 less than giving each member a fixed place in the stack.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,15 @@ def max_stack_size(params: Params, batch_tokens: int, other_bytes: int = 0) -> i
     placement = params.placement
     budget = activation_budget_bytes(placement.device, params.bytes_per_device + other_bytes)
     return max(1, min(budget // batch_bytes(params, batch_tokens), placement.plan.max_stack_size))
+
+
+def even_stack_size(num_members: int, largest: int) -> int:
+    """Returns the smallest stack size that needs no more calls than stacks of `largest` do.
+
+    The last stack is filled up with copies, so 8 members in stacks of 7 would do the work of 14.
+    """
+    num_stacks = math.ceil(num_members / largest)
+    return math.ceil(num_members / num_stacks)
 
 
 def batch_bytes(params: Params, batch_tokens: int) -> int:

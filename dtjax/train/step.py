@@ -12,7 +12,13 @@ from jaxtyping import Array, Float, Int
 from dtjax.model.weights import Params
 from dtjax.train.loss import LabelledBatch, loss
 from dtjax.train.optimizer import AnyOptimizer, TrainState, apply_gradients
-from dtjax.train.stacking import largest_batch, max_stack_size, place_stack, stack_batches
+from dtjax.train.stacking import (
+    even_stack_size,
+    largest_batch,
+    max_stack_size,
+    place_stack,
+    stack_batches,
+)
 
 Batches = Sequence[Sequence[LabelledBatch]]  # of one step, for each member
 Loss = Callable[[Float[Array, "k d"], Params, LabelledBatch], Float[Array, ""]]
@@ -82,7 +88,8 @@ def mean_gradient(
     num_members = len(tokens)
     if len(batches) != num_members or not all(batches):
         raise ValueError(f"each of the {num_members} members needs a list of batches of its own")
-    stack_size = min(num_members, chunk or max_stack_size(params, largest_batch(batches)))
+    chunk = chunk or max_stack_size(params, largest_batch(batches))
+    stack_size = even_stack_size(num_members, chunk)
 
     tokens = params.placement.put(tokens)
     zero_losses = np.zeros(num_members, np.float32)

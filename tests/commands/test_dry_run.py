@@ -8,7 +8,9 @@ import pytest
 
 import dtjax
 from dtjax.checkpoint import language_model
+from dtjax.cli.flags import parse
 from dtjax.cli.main import main
+from dtjax.commands import dry_run
 from tests.shapes import LLAMA_8B_JSON, LLAMA_70B_JSON
 
 
@@ -26,6 +28,24 @@ def test_a_dry_run_needs_only_the_config_and_writes_nothing(
     assert result.weight_bytes == tiny_target.model.params.bytes_per_device
     assert set(result.program_bytes) == {"reading prompts", "decoding"}
     assert min(result.program_bytes.values()) > result.weight_bytes
+
+
+def test_a_teacher_counts_in_every_program(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(dry_run, "peak_bytes", lambda program: 0)  # leaves only the other model
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B_JSON | {"num_hidden_layers": 8000}))
+    flags = [f"--model={tiny}", "--dry_run", "--dtype=float32"]
+    alone = dtjax.run_dry_run(**parse("adapt", flags))
+    taught = dtjax.run_dry_run(**parse("adapt", [*flags, f"--teacher={tmp_path}"]))
+    teacher_bytes = taught.weight_bytes - alone.weight_bytes
+    assert teacher_bytes == pytest.approx(4 * 8000 * 855.7e6, rel=0.01)
+    assert taught.program_bytes == {
+        "training step": teacher_bytes,
+        "reading prompts": teacher_bytes,
+        "decoding": teacher_bytes,
+        "reading prompts (teacher)": alone.weight_bytes,
+        "decoding (teacher)": alone.weight_bytes,
+    }
+    assert (alone.passed, taught.passed) == (True, False)
 
 
 def test_a_model_that_cannot_fit_says_so(tmp_path, capsys):

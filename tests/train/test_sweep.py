@@ -13,7 +13,8 @@ from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import user_cache
 from dtjax.runtime import device
 from dtjax.train import sweep
-from dtjax.train.examples import Examples
+from dtjax.train.examples import Examples, labelled_batches
+from dtjax.train.labels import Label
 from dtjax.train.loss import loss
 from dtjax.train.programs import training_program
 from dtjax.train.stacking import batch_bytes, stack_batches
@@ -32,7 +33,7 @@ def eight_seeds(tiny_target):
     ]
 
 
-@pytest.mark.parametrize("chunk", [8, 5])
+@pytest.mark.parametrize("chunk", [8, 3])
 def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, chunk):
     params, (tokens, batches) = tiny_target.model.params, eight_seeds
     assert len({tuple(b.batch.ids.shape for b in seed) for seed in batches}) > 1
@@ -62,6 +63,22 @@ def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, e
     marked = abstract_params(dataclasses.replace(params.config, mlp_width=77), params.placement)
     text = batch_gradients.lower(tokens, marked, stack.labelled).as_text()
     assert set(re.findall(r"<([\dx]*)77x32xf32>", text)) == {"", "1x", "2x"}  # of two layers
+
+
+@pytest.mark.parametrize(("chunk", "stack_sizes"), [(7, [4, 4]), (3, [3, 3, 3]), (16, [8])])
+def test_members_are_stacked_evenly(tiny_target, chunk, stack_sizes):
+    model = tiny_target.model
+    batches = labelled_batches([((1, 2), Label.certain([1]))], 5, model.placement.plan)
+    tokens = np.zeros((8, 5, model.config.width), np.float32)
+    seen = []
+
+    def no_gradients(tokens, *_):
+        seen.append(len(tokens))
+        return np.zeros(len(tokens), np.float32), tokens
+
+    with unittest.mock.patch("dtjax.train.step.batch_gradients", no_gradients):
+        mean_gradient(tokens, model.params, [batches] * 8, chunk=chunk)
+    assert seen == stack_sizes
 
 
 def test_one_members_overflow_stays_its_own(tiny_target, eight_seeds):
