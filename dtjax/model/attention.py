@@ -17,10 +17,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
 from dtjax.model.products import from_bits, to_bits
+from dtjax.model.running_softmax import MASKED_SCORE, RunningSoftmax
 from dtjax.runtime.device import DevicePlan, einsum
 from dtjax.runtime.loops import max_over_vmap
-
-MASKED_SCORE = -1e30
 
 # How a layer attends: (queries, keys, values, the layer's number, the plan) to outputs, with the
 # shapes of `_attend_in_rows`. It must be a pytree, such as a `jax.tree_util.Partial`.
@@ -144,14 +143,6 @@ def _attend_in_rows(
     return output.reshape(num_rows, -1, *queries.shape[2:])[:, :num_columns]
 
 
-class _RunningSoftmax(NamedTuple):
-    """Attention to the keys seen so far. Both sums have the weights exp(score - max_score)."""
-
-    max_score: Float[Array, "rows kv q 1"]
-    normalizer: Float[Array, "rows kv q 1"]
-    weighted_sum: Float[Array, "rows kv q head"]
-
-
 class _Residuals(NamedTuple):
     """What the backward pass needs. The attention weights, which are large, are not among it."""
 
@@ -196,22 +187,16 @@ def _attend_forward(
     def attend_block(query_block: Array) -> tuple[Array, Array]:
         block_queries = _block(queries, query_block)
 
-        def add_keys(key_block: Array, softmax: _RunningSoftmax) -> _RunningSoftmax:
+        def add_keys(key_block: Array, softmax: RunningSoftmax) -> RunningSoftmax:
             scores = _masked_scores(block_queries, keys, segments, query_block, key_block)
-            max_score = jnp.maximum(softmax.max_score, scores.max(-1, keepdims=True))
-            weights = jnp.exp(scores - max_score)
-            rescale = jnp.exp(softmax.max_score - max_score)
-            block_sum = _product(
-                "bkqt,bkth->bkqh", weights.astype(dtype), _block(values, key_block)
-            )
-            return _RunningSoftmax(
-                max_score=max_score,
-                normalizer=softmax.normalizer * rescale + weights.sum(-1, keepdims=True),
-                weighted_sum=softmax.weighted_sum * rescale + block_sum,
-            )
+
+            def sum_values(weights: Array) -> Array:
+                return _product("bkqt,bkth->bkqh", weights.astype(dtype), _block(values, key_block))
+
+            return softmax.add(scores, sum_values)
 
         zeros = jnp.zeros(block_queries.shape, jnp.float32)
-        empty = _RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
+        empty = RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
         softmax = _fold_visible_blocks(segments, query_block, add_keys, empty)
         output = softmax.weighted_sum / softmax.normalizer
         log_normalizer = softmax.max_score + jnp.log(softmax.normalizer)

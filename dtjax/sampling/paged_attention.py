@@ -20,8 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from dtjax.model.attention import MASKED_SCORE, Attention
+from dtjax.model.attention import Attention
 from dtjax.model.decoder import KeyValues
+from dtjax.model.running_softmax import MASKED_SCORE, RunningSoftmax
 from dtjax.runtime.device import DevicePlan, einsum
 from dtjax.runtime.sharding import Placement
 from dtjax.sampling.kv_cache import PAGE_SIZE, read_pages
@@ -153,14 +154,6 @@ class _Source(NamedTuple):
     reads: Reads
 
 
-class _RunningSoftmax(NamedTuple):
-    """Attention to the keys seen so far. Both sums have the weights exp(score - max_score)."""
-
-    max_score: Float[Array, "pools chunks kv chunk group 1"]
-    normalizer: Float[Array, "pools chunks kv chunk group 1"]
-    weighted_sum: Float[Array, "pools chunks kv chunk group head"]
-
-
 def _attend(
     cache: KeyValues,
     rows: Array,
@@ -211,7 +204,7 @@ def _attend_chunks(
     def take(x: Array, axis: int = 1) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, count, axis)
 
-    def add_block(source: _Source, block: Array, softmax: _RunningSoftmax) -> _RunningSoftmax:
+    def add_block(source: _Source, block: Array, softmax: RunningSoftmax) -> RunningSoftmax:
         return _add_pages(softmax, chunks, source, take(source.reads.pages)[:, :, block])
 
     chunks = jax.tree.map(take, all_chunks)
@@ -219,7 +212,7 @@ def _attend_chunks(
     products = chunks.queries.astype(jnp.float32) * chunks.keys[..., None, :]
     self_score = products.sum(-1, keepdims=True)
     self_value = jnp.broadcast_to(chunks.values[..., None, :], chunks.queries.shape)
-    softmax = _RunningSoftmax(self_score, jnp.ones_like(self_score), self_value.astype(jnp.float32))
+    softmax = RunningSoftmax(self_score, jnp.ones_like(self_score), self_value.astype(jnp.float32))
     for source in sources:
         num_blocks = take(source.reads.num_blocks, axis=0).max()
         softmax = jax.lax.fori_loop(0, num_blocks, functools.partial(add_block, source), softmax)
@@ -227,8 +220,8 @@ def _attend_chunks(
 
 
 def _add_pages(
-    softmax: _RunningSoftmax, chunks: _Chunks, source: _Source, pages: Int[Array, "pools chunks n"]
-) -> _RunningSoftmax:
+    softmax: RunningSoftmax, chunks: _Chunks, source: _Source, pages: Int[Array, "pools chunks n"]
+) -> RunningSoftmax:
     """Adds one block of keys to the sums."""
     keys = read_pages(source.key_values.keys, source.layer, jnp.maximum(pages, 0))
     values = read_pages(source.key_values.values, source.layer, jnp.maximum(pages, 0))
@@ -239,15 +232,10 @@ def _add_pages(
     visible = _visible(chunks, source.reads.labels, pages)
     scores = jnp.where(visible[:, :, None, :, None], scores, MASKED_SCORE)
 
-    max_score = jnp.maximum(softmax.max_score, scores.max(-1, keepdims=True))
-    weights = jnp.exp(scores - max_score)
-    rescale = jnp.exp(softmax.max_score - max_score)
-    block_sum = einsum("pckqgt,pckth->pckqgh", weights.astype(values.dtype), values)
-    return _RunningSoftmax(
-        max_score=max_score,
-        normalizer=softmax.normalizer * rescale + weights.sum(-1, keepdims=True),
-        weighted_sum=softmax.weighted_sum * rescale + block_sum,
-    )
+    def sum_values(weights: Array) -> Array:
+        return einsum("pckqgt,pckth->pckqgh", weights.astype(values.dtype), values)
+
+    return softmax.add(scores, sum_values)
 
 
 def _visible(
