@@ -19,6 +19,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from dtjax.model.attention import Attention, Windows, packed_attention
 from dtjax.model.config import ModelConfig
+from dtjax.model.fused_attention import can_fuse, fused_attention
 from dtjax.model.products import from_bits, project, take_rows, with_rounded_residuals
 from dtjax.model.rope import Rotations, rotate, rotations_at
 from dtjax.model.weights import Params
@@ -68,7 +69,11 @@ def run_packed(
     sizes = params.config.layer_windows
     # A window that is as wide as the rows hides nothing.
     windows = Windows(sizes, positions) if sizes and min(sizes) < positions.shape[1] else None
-    attention = packed_attention(segment_ends, params.placement.plan, params.config.dtype, windows)
+    placement = params.placement
+    if can_fuse(params.config, placement, positions.shape[1]):
+        attention = fused_attention(segment_ends, placement, windows)
+    else:
+        attention = packed_attention(segment_ends, placement.plan, params.config.dtype, windows)
     return run(params, embeddings, positions, attention)
 
 

@@ -6,7 +6,7 @@ import functools
 import pathlib
 import timeit
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,8 @@ class DevicePlan:
         chunks_in_turn: Whether those chunks attend one after another, and not side by side.
         few_tokens: For up to this many tokens, a product has the weights as its left operand.
         svd_on_host: Whether LAPACK computes the alignment's SVD, and not the device.
+        fused_attention: The implementation of `jax.nn.dot_product_attention` to try for packed
+            rows, if any.
         batch_shards: Into how many shards the mesh splits a batch.
         wide_activations: Whether activations stay float32, so that only the products with the
             weights use the compute type.
@@ -69,6 +71,7 @@ class DevicePlan:
     chunks_in_turn: bool
     few_tokens: int
     svd_on_host: bool = False
+    fused_attention: Literal["cudnn", "xla"] | None = None
     batch_shards: int = 1
     wide_activations: bool = False
 
@@ -124,6 +127,7 @@ _ACCELERATOR = DevicePlan(
     chunks_in_turn=False,
     few_tokens=0,
 )
+_GPU = dataclasses.replace(_ACCELERATOR, fused_attention="cudnn")
 # An SVD of width 4096 takes a TPU's compiler far longer than it takes LAPACK.
 _TPU = dataclasses.replace(_ACCELERATOR, svd_on_host=True)
 _CPU_CACHE_BYTES = 2**30
@@ -136,7 +140,7 @@ _NARROWEST_FOR_BFLOAT16 = 256
 
 def device_plan(device: Any) -> DevicePlan:
     """Returns the plan for a JAX device."""
-    return {"cpu": _CPU, "tpu": _TPU}.get(device.platform, _ACCELERATOR)
+    return {"cpu": _CPU, "gpu": _GPU, "tpu": _TPU}.get(device.platform, _ACCELERATOR)
 
 
 def default_dtype(device: Any, width: int) -> str:

@@ -1,5 +1,6 @@
 """Run by test_accelerator_training.py in a process of its own: JAX fixes its devices once."""
 
+import dataclasses
 import json
 import math
 import re
@@ -52,22 +53,28 @@ def measure(name, mesh, exact):
     for found, wanted in zip(mean_gradient(tokens, params, batches), exact, strict=True):
         errors.append(float(np.linalg.norm(np.asarray(found) - wanted) / np.linalg.norm(wanted)))
     stack = place_stack(next(stack_batches(batches, 2)), params.placement).labelled
-    lowered = batch_gradients.lower(params.placement.put(tokens), params, stack)
+    traced = batch_gradients.trace(params.placement.put(tokens), params, stack)
     hidden, _ = jax.eval_shape(run_packed, params, tokens[0], batches[0][0].batch)
     return {
         "errors": errors,
         "activations": str(hidden.dtype),
         "hidden shape": hidden.shape,
-        "collectives": collectives(lowered.compile().as_text()),
+        "loops": traced.lower(lowering_platforms=("tpu",)).as_text().count("stablehlo.while"),
+        "collectives": collectives(traced.lower().compile().as_text()),
     }
 
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    name, *meshes = sys.argv[1:]
+    name, *cases = sys.argv[1:]
     reference = load(name, "float32", "data=1")
     tokens, batches = two_members(reference)
     exact = jax.device_get(mean_gradient(tokens, reference.params, batches))
-    device._CPU = device._ACCELERATOR
-    print(json.dumps({mesh: measure(name, mesh, exact) for mesh in meshes}))
+    measured = {}
+    for case in cases:
+        mesh, _, implementation = case.partition(" fused by ")
+        device._CPU = dataclasses.replace(device._GPU, fused_attention=implementation or None)
+        jax.clear_caches()  # traces are keyed by the mesh, and not by the plan
+        measured[case] = measure(name, mesh, exact)
+    print(json.dumps(measured))

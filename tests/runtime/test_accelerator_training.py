@@ -10,7 +10,7 @@ from dtjax.runtime.device import _ACCELERATOR
 from tests import references
 from tests.conftest import quick_compiler
 
-MESHES = ["data=4", "data=2,tensor=2"]
+MESHES = ["data=4", "data=2,tensor=2", "data=2,tensor=2 fused by xla"]
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +36,14 @@ def test_a_sweep_in_bfloat16_agrees_with_float32_on_one_cpu(measured, mesh):
     assert gradient_error < 0.1
 
 
+@pytest.mark.parametrize("mesh", MESHES)
+def test_the_only_loops_are_over_layers_chunks_of_the_loss_and_blocks(measured, mesh):
+    outside_attention = 3  # the layers forwards and backwards, and the chunks of the loss
+    # Queries and keys in each direction, and once a step, a table of which block precedes which.
+    over_blocks = 0 if "fused" in mesh else 5
+    assert measured[mesh]["loops"] == outside_attention + over_blocks
+
+
 def test_shards_of_the_batch_exchange_nothing_in_the_layers(measured):
     assert not in_the_layers(measured["data=4"])
 
@@ -49,9 +57,10 @@ def test_the_loss_exchanges_only_a_chunk_of_hidden_states(measured, mesh):
     assert 0 < max(each["size"] for each in in_the_loop) <= chunk_size
 
 
-def test_tensor_shards_only_add_up_projections(measured):
+@pytest.mark.parametrize("mesh", MESHES[1:])
+def test_tensor_shards_only_add_up_projections(measured, mesh):
     """Two sums forwards and two backwards, and none in the loops of attention."""
-    found = in_the_layers(measured["data=2,tensor=2"])
+    found = in_the_layers(measured[mesh])
     assert {each["kind"] for each in found} == {"all-reduce"}
     assert len(found) <= 4
     assert all("_linear" in each["source"] for each in found)
