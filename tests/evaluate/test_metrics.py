@@ -3,6 +3,7 @@
 import pytest
 
 from dtjax import DtjaxError, Metric
+from dtjax.data.agent_rows import agent_conversations
 from dtjax.data.builtin import builtin_tasks, graded_tasks
 from dtjax.evaluate.metrics import METRICS, choose_metrics
 from dtjax.evaluate.scoring import score
@@ -11,7 +12,8 @@ from tests.evaluate.test_verdict import answers
 
 @pytest.mark.parametrize("metric", METRICS, ids=lambda metric: metric.name)
 def test_a_metric_scores_any_answer_from_0_to_1(metric):
-    rows = list(filter(metric.applies_to, [*builtin_tasks()[::50], *graded_tasks()[::50]]))
+    some = [*builtin_tasks(), *graded_tasks(), *agent_conversations()][::50]
+    rows = list(filter(metric.applies_to, some))
     scores = [metric.score(text, row, row.output) for row in rows for text in ("", row.output)]
     assert scores
     assert all(0 <= value <= 1 for value in scores)

@@ -30,8 +30,16 @@ def test_format_1_opens_whole_and_survives_saving(tmp_path):
             "history": ({"method": "adapt", "contaminated": True},),
             "trained_rows": {"0123456789ab"},
             "prompt_template": "",
+            "trust": "user",
         }
         assert tokens.contaminated
+
+
+def test_format_3_records_the_policy_and_survives_saving(tmp_path):
+    Tokens.load(FIXTURE.with_name("tokens-v3.safetensors")).save(tmp_path / "tokens.safetensors")
+    tokens = Tokens.load(tmp_path)
+    assert (tokens.trust, tokens.values.tolist()) == ("tools", [[0, 1, 2], [3, 4, 5]])
+    assert b'"format_version":"3"' in (tmp_path / "tokens.safetensors").read_bytes()
 
 
 def test_a_transposed_array_is_saved_correctly(tmp_path):
@@ -49,7 +57,7 @@ def test_a_transposed_array_is_saved_correctly(tmp_path):
         (safetensors.numpy.save({"tokens": np.full((5, 4), np.nan)}), "not finite"),
         (safetensors.numpy.save({"tokens": np.ones((65, 4))}), "k from 1 to 64"),
         (safetensors.numpy.save({"tokens": np.ones(4)}), "shape"),
-        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"format_version": "3"}), "newer"),
+        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"format_version": "4"}), "newer"),
     ],
     ids=range(7),
 )

@@ -1,0 +1,90 @@
+"""Conversations through the commands, and the choice of a start and a rate."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import dtjax
+from dtjax.checkpoint.target import open_model
+from dtjax.train.start import embedding_deviation
+from dtjax.train.start_choice import StartChooser
+from tests import references
+
+TEMPLATE = (
+    "{{ bos_token }}{{ tools | map(attribute='function.name') | join if tools }}"
+    "{{ documents | tojson if documents }}"
+    "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}{% endfor %}<|eot_id|>"
+    "{% endfor %}<|start_header_id|>assistant<|end_header_id|>"
+)
+TRAINING = dtjax.AdaptSettings(steps=1, batch_size=4, validation_rows=2, start="words")
+EVALUATION = dtjax.EvaluateSettings(limit=3)
+
+
+@pytest.fixture(scope="module")
+def agent(tmp_path_factory):
+    tokenizer = references.tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    return references.save_tiny_llama(tmp_path_factory.mktemp("agent"), tokenizer=tokenizer)
+
+
+def adapt(model, out, **settings):
+    training = dataclasses.replace(TRAINING, **settings)
+    result = dtjax.run_adapt(model, tasks="builtin:agent", out=out, training=training)
+    return result, dtjax.Tokens.load(out)
+
+
+def test_defend_takes_conversations_and_its_tokens_keep_their_policy(agent, tmp_path, capsys):
+    result = dtjax.run_defend(
+        agent, tasks="builtin:agent", out=tmp_path / "d", training=TRAINING, evaluation=EVALUATION
+    )
+    assert result.settings["trust"] == dtjax.Tokens.load(tmp_path / "d").trust == "tools"
+    assert {attack.suite for attack in result.defended.attacks.values()} == {"agent"}
+    assert not result.passed  # random weights answer nothing rightly
+
+    other = dtjax.run_evaluate(
+        agent,
+        tokens=tmp_path / "d",
+        tasks="builtin:agent",
+        out=tmp_path / "e",
+        running=dtjax.ModelSettings(trust="user"),
+        evaluation=EVALUATION,
+    )
+    assert "made for --trust tools, not for user" in capsys.readouterr().err
+    assert not other.contaminated
+
+
+def test_a_start_from_words_is_their_embeddings(agent, tmp_path):
+    _, tokens = adapt(agent, tmp_path, steps=0, start_text="the end", num_tokens=7)
+    ids = references.tiny_tokenizer().encode("the end " * 7, add_special_tokens=False)[:7]
+    table = references.load_reference(agent).get_input_embeddings().weight
+    np.testing.assert_array_equal(tokens.values, table[ids])
+
+
+@pytest.mark.parametrize(("harm_of_random", "expected"), [(0.5, "random"), (12.0, "words")])
+def test_the_automatic_start_is_random_only_where_that_is_harmless(
+    agent, tmp_path, monkeypatch, harm_of_random, expected
+):
+    deviation = embedding_deviation(open_model(agent))
+
+    def harm(_, values):
+        return harm_of_random if values.std() > 10 * deviation else 0.0
+
+    monkeypatch.setattr(StartChooser, "_harm", harm)
+    result, tokens = adapt(agent, tmp_path, start="auto")
+    assert tokens.history[0]["method"] == expected
+    rate = {"random": 20, "words": 0.1}[expected] * deviation
+    assert result.members[0].learning_rate == pytest.approx(rate)
+
+
+def test_the_rate_falls_until_a_step_is_harmless(agent, tmp_path, monkeypatch):
+    _, start = adapt(agent, tmp_path / "start", steps=0)
+    deviation = embedding_deviation(open_model(agent))
+
+    def harm(_, values):
+        return 9.0 * (np.abs(values - start.values).max() > 0.02 * deviation)
+
+    monkeypatch.setattr(StartChooser, "_harm", harm)
+    result, _ = adapt(agent, tmp_path / "trained")
+    assert result.members[0].learning_rate == pytest.approx(0.01 * deviation)
