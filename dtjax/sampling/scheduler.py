@@ -189,7 +189,11 @@ class _Scheduler:
         return self.requests[completion.index].max_new_tokens - len(completion.ids)
 
     def _prefill(self) -> None:
-        prompts, *reads = prefill_batch(self.pools, self.prefill_width, self.placement)
+        narrow, _ = self.plan.prefill_widths
+        most_unread = max(pool.num_unread for pool in self.pools)
+        # A few narrow calls cost less than a wide one that is mostly padding.
+        width = narrow if most_unread <= self.prefill_width // 2 else self.prefill_width
+        prompts, *reads = prefill_batch(self.pools, width, self.placement)
         self.cache = prefill(self.params, self.tokens, prompts, self.cache, *reads)
 
     def _evict_if_full(

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -107,7 +108,7 @@ class StartChooser:
 
     def _harm(self, values: Float[np.ndarray, "k d"]) -> float:
         batches = self._clean_batches(len(values))
-        losses, _ = mean_gradient(values[None], self._target.model.params, [batches])
+        losses, _ = mean_gradient(jnp.asarray(values[None]), self._target.model.params, [batches])
         return float(np.asarray(losses)[0])
 
     def _clean_batches(self, token_count: int) -> list[LabelledBatch]:
