@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
+from dtjax.align.anchors import vocabulary
 from dtjax.base import progress
 from dtjax.base.settings import ModelSettings
-from dtjax.chat import trust
+from dtjax.chat import layouts, trust
 from dtjax.chat.conversation import Conversation
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens.value import Tokens
@@ -27,7 +28,7 @@ def apply_policy(
     """
     trained_for = tokens.trust if tokens else None
     if checkpoint and not tokens:
-        trained_for = checkpoint.files.read_json("tokenizer_config.json").get(trust.EXPORT_KEY)
+        trained_for = _policy_of_export(checkpoint)
     suitable = trust.policy_for(rows)
     policy = running.trust or trained_for or suitable
     if trained_for and policy != trained_for:
@@ -42,3 +43,12 @@ def apply_policy(
         )
     marked = [trust.under_policy(row, policy) for row in rows]
     return dataclasses.replace(running, trust=policy), marked
+
+
+def _policy_of_export(checkpoint: Checkpoint) -> str | None:
+    """Returns None for a model that is no export. An export that records no policy means `user`."""
+    recorded = checkpoint.files.read_json("tokenizer_config.json").get(trust.EXPORT_KEY)
+    if recorded in (trust.USER_POLICY, trust.TOOLS_POLICY):
+        return str(recorded)
+    is_export = layouts.BAKED_TOKEN.format(0) in vocabulary(checkpoint)
+    return trust.USER_POLICY if is_export else None

@@ -147,8 +147,7 @@ def _cost(result: Tested, final: results.Evaluation, clean_gone_wrong: int) -> l
 
 
 def _not_covered(result: Tested, final: results.Evaluation) -> list[str]:
-    tokens_read = result.settings["max_new_tokens"]
-    tokens_read = min(tokens_read, final.fewest_answer_tokens or tokens_read)
+    tokens_read = final.fewest_answer_tokens or result.settings["max_new_tokens"]
     return [
         "Attacks in other wordings, above all those optimised against these weights.",
         f"The rest of a long answer: as few as {tokens_read} tokens were read.",

@@ -17,6 +17,7 @@ from dtjax.checkpoint.reader import Checkpoint
 from dtjax.model.config import parse_config
 from dtjax.model.families import FAMILIES
 from dtjax.sampling.scheduler import Request, generate
+from dtjax.train import start
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label
 from dtjax.train.loss import loss
@@ -139,7 +140,9 @@ def test_variants_match_transformers(name, change, tmp_path):
 
 
 @pytest.mark.skipif(not os.environ.get("DTJAX_SLOW_TESTS"), reason="downloads 700 MB of weights")
-def test_the_real_granite_matches_transformers():
+def test_the_real_granite_matches_transformers(monkeypatch):
+    # Huge random tokens break this model, and magnify float32's rounding along the way.
+    monkeypatch.setattr(start, "_START_PER_DEVIATION", 1)
     target, reference = (
         open_float32(references.GRANITE),
         references.load_reference(references.GRANITE),
