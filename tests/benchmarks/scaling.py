@@ -25,6 +25,7 @@ _TINY_MODEL = {
     "max_position_embeddings": 32_768,
 }
 _ANSWER_TOKENS = 16
+_LONG_RUN_SECONDS = 5
 _SMALL_DEFEND = (
     "--steps=1 --batch_size=4 --validation_rows=1 --limit=1 --max_new_tokens=2 --max_asr=0"
 )
@@ -33,8 +34,13 @@ _FINISHED = (0, 3)  # the exit statuses of a verdict that is a pass, and of one 
 
 
 def _run_twice(worker, *work):
-    """Returns a first run, with the time of a second one, which compiles nothing."""
+    """Returns a first run, with the time of a second one, which compiles nothing.
+
+    A long run that hardly compiled is not repeated; its compiling is taken off its time.
+    """
     first = worker.run(*work)
+    if first.seconds > _LONG_RUN_SECONDS and first.compile_seconds < first.seconds / 10:
+        return dataclasses.replace(first, seconds=first.seconds - first.compile_seconds)
     second = worker.run(*work)
     peak_bytes = max(first.peak_bytes, second.peak_bytes)
     return dataclasses.replace(first, seconds=second.seconds, peak_bytes=peak_bytes)
@@ -112,7 +118,7 @@ def starts(options):
 
 
 def first_command(options):
-    """The README's first command as a user runs it, with empty caches but for the models."""
+    """A transfer and its test as a user runs them, with empty caches but for the models."""
     arguments = [*_FIRST_COMMAND.split(), *_dtype_flag(options)]
     if options.tiny:
         arguments += _SMALL_DEFEND.split()
