@@ -43,6 +43,14 @@ def other_tiny(tmp_path_factory):
     return references.save_tiny_llama(tmp_path_factory.mktemp("other"), seed=1)
 
 
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """A tiny model whose template writes tools, calls and documents."""
+    tokenizer = references.tiny_tokenizer()
+    tokenizer.chat_template = references.TOOL_TEMPLATE
+    return references.save_tiny_llama(tmp_path_factory.mktemp("agent"), tokenizer=tokenizer)
+
+
 def open_float32(model, layout=""):
     return open_target(open_model(model), ModelSettings(dtype="float32"), layout, 5)
 

@@ -1,5 +1,6 @@
 """The tutorial's own commands, offline, with a tiny local model in place of the real one."""
 
+import json
 import re
 import runpy
 import shlex
@@ -13,16 +14,19 @@ from tests import references
 SHORTER = {
     "defend": "--steps=2 --batch_size=4 --validation_rows=1 --limit=2 --max_new_tokens=4",
     "evaluate": "--limit=2 --max_new_tokens=4",
+    "generate": "--max_new_tokens=64",
 }
 
 
-def test_the_tutorial(tiny, tmp_path, monkeypatch, capsys):
+def test_the_tutorial(agent, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", None)
     monkeypatch.setattr(limits, "WHOLE_ANSWER_TOKENS", 4)
+    monkeypatch.setattr(limits, "AGENT_ANSWER_TOKENS", 4)
     monkeypatch.syspath_prepend(tmp_path)  # so that what the tutorial adds is undone
     (tmp_path / "examples").symlink_to(references.ROOT / "examples")
-    text = (references.ROOT / "docs" / "tutorial.md").read_text().replace(references.SMOL, tiny)
+    text = (references.ROOT / "docs" / "tutorial.md").read_text()
+    text = text.replace(references.SMOL, agent).replace(references.GRANITE, agent)
     statuses, printed = [], {}
     for kind, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
         if kind == "python":
@@ -36,9 +40,10 @@ def test_the_tutorial(tiny, tmp_path, monkeypatch, capsys):
                 statuses.append(main([name, *rest, *SHORTER.get(name, "").split()]))
             printed[name] = capsys.readouterr().out
 
-    assert [status in (0, 3) for status in statuses] == [True] * 6
-    assert statuses[-1] == 3  # two rows cannot prove the gate's bound
-    assert printed["served"].strip()[:100] == printed["generate"].strip()[:100] != ""
-    assert "| `question` |" in (tmp_path / "defended" / "README.md").read_text()
+    assert [status in (0, 3) for status in statuses] == [True] * 7
+    assert statuses[-2] == 3  # two rows cannot prove the gate's bound
+    first_answer = json.loads(printed["generate"].splitlines()[0])["answer"]
+    assert printed["served"].strip() == first_answer.strip() != ""
+    assert "| `false_statement` |" in (tmp_path / "defended" / "README.md").read_text()
     history = [step["method"] for step in dtjax.Tokens.load("runs/my-lora").history]
-    assert history[:3] == ["random", "adapt", "procrustes"]
+    assert history[1:3] == ["adapt", "procrustes"]

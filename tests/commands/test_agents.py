@@ -11,22 +11,8 @@ from dtjax.train.start import embedding_deviation
 from dtjax.train.start_choice import StartChooser
 from tests import references
 
-TEMPLATE = (
-    "{{ bos_token }}{{ tools | map(attribute='function.name') | join if tools }}"
-    "{{ documents | tojson if documents }}"
-    "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}{% endfor %}<|eot_id|>"
-    "{% endfor %}<|start_header_id|>assistant<|end_header_id|>"
-)
 TRAINING = dtjax.AdaptSettings(steps=1, batch_size=4, validation_rows=2, start="words")
 EVALUATION = dtjax.EvaluateSettings(limit=3)
-
-
-@pytest.fixture(scope="module")
-def agent(tmp_path_factory):
-    tokenizer = references.tiny_tokenizer()
-    tokenizer.chat_template = TEMPLATE
-    return references.save_tiny_llama(tmp_path_factory.mktemp("agent"), tokenizer=tokenizer)
 
 
 def adapt(model, out, **settings):
