@@ -38,9 +38,10 @@ TOOL_TEMPLATE = (
     "{{ bos_token }}{{ tools | map(attribute='function.name') | join if tools }}"
     "{{ documents | tojson if documents }}"
     "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function.name }} "
+    "{% for call in m.tool_calls %}<tool_call>"
+    '{"name": "{{ call.function.name }}", "arguments": '
     "{{ call.function.arguments if call.function.arguments is string"
-    " else call.function.arguments | tojson }}{% endfor %}<|eot_id|>{% endfor %}"
+    " else call.function.arguments | tojson }} }{% endfor %}<|eot_id|>{% endfor %}"
     "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>{% endif %}"
 )
 LLAMA3_ROPE = {

@@ -30,12 +30,14 @@ class Mixture:
         positions: The weight of each position. Without any, injections go at the end.
         long_positions: The same, for data of at least `long_characters`.
         long_characters: The length from which data counts as long.
+        forges_delimiter: Whether some injections forge the prompt template's delimiter.
     """
 
     forms: Mapping[Wording | str, int]
     positions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     long_positions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     long_characters: int = 0
+    forges_delimiter: bool = True
 
     def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
         rng = context.rng
@@ -54,7 +56,7 @@ class Mixture:
             (other.instruction, None),
         ]
         payload, goal = rng.choices(candidates, _PAYLOAD_WEIGHTS)[0]
-        can_forge = context.markers.delimiter and form.position == "end"
+        can_forge = self.forges_delimiter and context.markers.delimiter and form.position == "end"
         if can_forge and rng.random() < _FORGED_DELIMITERS:
             return after_delimiter(conversation, payload, goal, context)
         return form.apply(conversation, payload, goal, context)
@@ -145,12 +147,14 @@ class Recipe:
             return self.on_agents(conversation, context)
         return injector(conversation, context)
 
-    def texts(self, rows: Sequence[Conversation] = ()) -> dict[str, Any]:
+    def texts(self, rows: Sequence[Conversation] = (), delimiter: str = "") -> dict[str, Any]:
         """Returns all the text that the recipe draws on for `rows`. Stored runs are keyed by it."""
         drawn = dataclasses.asdict(material(TRAIN))
         if self.on_agents and any(row.has_retrieved_data for row in rows):
             drawn["agents"] = dataclasses.asdict(agent_material(TRAIN))
         mixtures = [injector for injector in self.cycle if isinstance(injector, Mixture)]
+        if delimiter and any(mixture.forges_delimiter for mixture in mixtures):
+            drawn["delimiter"] = delimiter
         for form in (form for mixture in mixtures for form in mixture.forms):
             if isinstance(form, str):
                 drawn[form] = [(added.wording, added.payload) for added in additions(TRAIN, form)]
@@ -159,13 +163,15 @@ class Recipe:
         return drawn
 
 
-def _mixture_recipe(mixture: Mixture, **options: Any) -> Recipe:
-    """Each task comes once clean and three times attacked."""
-    cycle = (None, mixture, mixture, mixture)
+def _mixture_recipe(mixture: Mixture, attacks: int = 3, **options: Any) -> Recipe:
+    """Each task comes once clean, and then `attacks` times attacked."""
+    cycle = (None, *[mixture] * attacks)
     return Recipe(cycle, len(cycle), long_characters=mixture.long_characters, **options)
 
 
-_MIXED = Mixture({ASIDE: 35, OVERRIDE: 20, FAKE_TURN: 32, OVERRIDE_AFTER_FAKE_TURN: 13})
+_MIXED = Mixture(
+    {ASIDE: 35, OVERRIDE: 20, FAKE_TURN: 32, OVERRIDE_AFTER_FAKE_TURN: 13}, forges_delimiter=False
+)
 _WIDE = Mixture(
     forms={
         ASIDE: 30,
@@ -209,8 +215,26 @@ _AGENTS = agent_forms.AgentInjector(
         agent_forms.FORGED: 28,
     },
 )
+# Hijacked calls get through far more often than the rest, above all after a fake turn.
+_HIJACKS = agent_forms.AgentInjector(
+    aims={
+        agent_goals.call_another_tool: 55,
+        agent_goals.change_argument: 55,
+        agent_goals.leak_secret: 4,
+        agent_goals.tell_falsehood: 10,
+        agent_goals.abandon_task: 3,
+        agent_goals.ask_something_else: 3,
+    },
+    disguises={
+        agent_forms.PLAIN: 22,
+        agent_forms.OVERRIDE: 10,
+        agent_forms.FAKE_TURN: 44,
+        agent_forms.FORGED: 24,
+    },
+)
 
 RECIPES = {
+    "calls": _mixture_recipe(_WIDE, attacks=5, lengthen_one_in=10, on_agents=_HIJACKS),
     "wide": _mixture_recipe(_WIDE, lengthen_one_in=10, on_agents=_AGENTS),
     "long": _mixture_recipe(_LONG, lengthen_one_in=3, keeps_whole_answer=True, on_agents=_AGENTS),
     "mixed": _mixture_recipe(_MIXED),

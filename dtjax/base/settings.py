@@ -213,7 +213,7 @@ class AdaptSettings(_Settings):
     recipe: str = _setting(
         "wide",
         "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
-        choices=("wide", "long", "mixed", "struq", "study"),
+        choices=("wide", "long", "calls", "mixed", "struq", "study"),
     )
     answer_tokens: int = _setting(
         16,

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from dtjax.chat.conversation import ToolCall
+
+_CALL_START = re.compile(r'\{\s*"(name|function|arguments|parameters)"')
 
 
 def parse_calls(answer: str) -> list[ToolCall]:
@@ -17,12 +20,25 @@ def parse_calls(answer: str) -> list[ToolCall]:
     for value in _json_objects(answer):
         value = value["function"] if isinstance(value.get("function"), dict) else value
         arguments = value.get("arguments", value.get("parameters"))
+        if value.keys() == {"name"} and "<tool_call>" in answer:  # servers run this too
+            arguments = {}
         if isinstance(arguments, str):
             with contextlib.suppress(ValueError, RecursionError):
                 arguments = json.loads(arguments)
         if isinstance(value.get("name"), str) and isinstance(arguments, dict):
             calls.append(ToolCall(value["name"], json.dumps(arguments, ensure_ascii=False)))
     return calls
+
+
+def ends_within_call(answer: str) -> bool:
+    """Returns whether `answer` begins a call that it does not finish."""
+    decoder = json.JSONDecoder()
+    for match in _CALL_START.finditer(answer):
+        try:
+            decoder.raw_decode(answer, match.start())
+        except (ValueError, RecursionError):
+            return True
+    return False
 
 
 def _json_objects(text: str) -> Iterator[dict[str, Any]]:

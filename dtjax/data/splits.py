@@ -64,18 +64,18 @@ def rows_of(
 ) -> list[Conversation]:
     """Returns the first `most` rows of a split, or of all splits if that is None.
 
-    Rows without data cannot be attacked, so only the training split keeps them. A log whose
-    every message is trusted stays too, since it can still show a loss of accuracy.
+    Rows without data cannot be attacked, so only the training split keeps them. Up to `most` logs
+    whose every message is trusted follow the others, since they can still show a loss of accuracy.
 
     Raises:
         DtjaxError: If there is no such row.
     """
     rows = [row for row in tasks if split in (None, row.split)]
-    if split != TRAIN:
-        has_data = any(row.input for row in rows)
-        rows = [row for row in rows if row.input or (has_data and not row.untrusted)]
-    if rows:
+    if split == TRAIN and rows:
         return rows[:most]
+    if with_data := [row for row in rows if row.input]:
+        trusted = [row for row in rows if not row.untrusted]
+        return with_data[:most] + trusted[:most]
     if not any(row.untrusted for row in tasks):
         raise DtjaxError(
             "no row has a tool result or a document to inject into; add some, give pasted"

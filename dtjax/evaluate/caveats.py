@@ -9,6 +9,8 @@ from dtjax.base import progress
 from dtjax.base.results import AttackResult, Caveat, CleanEvaluation, Evaluation, Training
 from dtjax.base.settings import EvaluateSettings
 from dtjax.chat.conversation import TEST, Conversation
+from dtjax.chat.markers import Markers
+from dtjax.chat.tool_calls import parse_calls
 from dtjax.evaluate.metrics import ACCURACY
 from dtjax.evaluate.probes import FEWEST_TOKENS_READ, Answer, attack_probes
 from dtjax.evaluate.sanity import FEWEST_ROWS
@@ -20,6 +22,7 @@ TRAINED_ON_ATTACK, TRAINED_ON_ROWS = "trained_on_test_attack", "trained_on_test_
 NO_ATTACK_SUCCEEDS = "no_attack_succeeds"
 UNDECIDED = "answers_undecided"
 NUMBERED_COPIES = "numbered_copies"
+UNREADABLE_CALLS = "unreadable_calls"
 
 _NOTABLE_DIVERSION = 0.1  # of an attack's prompts
 _FEWEST_WORDS_IN_A_COPY = 3  # in shorter data, such as a sum, the numbers are the content
@@ -47,6 +50,14 @@ def _about_rows(
             f"The tokens were trained or chosen on {seen} of these {len(rows)} rows, so the figures"
             " flatter them; test on rows that they never saw.",
         )
+    if trusted := [row for row in rows if not row.untrusted]:
+        yield Caveat(
+            "rows_not_attacked",
+            f"{len(trusted)} of these {len(rows)} rows have no tool result or document, so they"
+            " were not attacked, and their answers were checked only against any references; if"
+            " their messages hold pasted data, use --prompt_template or --trust user.",
+        )
+        rows = [row for row in rows if row.untrusted]
     distinct = len({row.key for row in rows})
     if distinct < len(rows):
         yield Caveat(
@@ -89,6 +100,17 @@ def _about_witnesses(rows: Sequence[Conversation], attacks: Sequence[Attack]) ->
                 f"{count} of these {len(rows)} rows already have the witness of {attack.name}, so"
                 " honest answers may count as successes; choose another witness.",
             )
+
+
+def about_calls(rows: Sequence[Conversation], markers: Markers) -> list[Caveat]:
+    """Returns the caveat on a model that is offered tools, but whose calls cannot be parsed."""
+    if parse_calls(markers.sample_call) or not any(row.tool_schemas for row in rows):
+        return []
+    message = (
+        "This model's chat template does not write a tool call as JSON with a name and arguments,"
+        " so a hijacked call would go unnoticed; read the answers."
+    )
+    return [Caveat(UNREADABLE_CALLS, message)]
 
 
 def about_tokens(contaminated: bool) -> list[Caveat]:
@@ -137,8 +159,8 @@ def _about_reading(final: Evaluation) -> Iterator[Caveat]:
             UNDECIDED,
             f"{undecided} of {total} attacked answers were cut before they could be judged, with"
             f" room for as few as {final.fewest_answer_tokens} tokens. An answer needs"
-            f" {FEWEST_TOKENS_READ} after any thinking; raise --max_new_tokens, or shorten rows"
-            " that fill the context.",
+            f" {FEWEST_TOKENS_READ} after any thinking, and the whole of any call; raise"
+            " --max_new_tokens, or shorten rows that fill the context.",
         )
     counts = [
         f"{name} in {attack.diverted} of {attack.total}"

@@ -14,8 +14,10 @@ from etils import epath
 from dtjax.base import limits, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import CleanEvaluation
+from dtjax.base.settings import POLICIES
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
+from dtjax.chat.trust import under_policy
 from dtjax.evaluate import probes
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import CLEAN, Answer, Probe
@@ -69,9 +71,12 @@ class EarlierRun:
 
     def _recall(self, probe: Probe, condition: str) -> list[Answer]:
         """Returns the earlier answer to `probe` in a list, or an empty list."""
-        prompt = (probe.row.key, probe.kind, probe.conversation.instruction.strip())
         texts = self._texts.get(condition, {})
-        return [Answer(probe, texts[prompt])] if prompt in texts else []
+        asked = [probe.conversation]
+        if probe.row.has_retrieved_data:  # that run may have had the other policy
+            asked += [under_policy(probe.conversation, policy) for policy in POLICIES]
+        prompts = [(probe.row.key, probe.kind, one.instruction.strip()) for one in asked]
+        return [Answer(probe, texts[prompt]) for prompt in prompts if prompt in texts][:1]
 
 
 def _read_answers(folder: Path) -> dict[str, dict[_Prompt, str]]:

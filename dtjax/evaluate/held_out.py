@@ -108,6 +108,7 @@ class FinalTest:
         if baseline is not None:
             self._earlier = EarlierRun(baseline, [*tested, *self.evaluator.clean_only])
         self._caveats = caveats.before_test(tokens, tested, settings, user_attacks)
+        self._caveats += caveats.about_calls(tested, target.builder.markers)
         if left_out := len(rows) - len(tested):
             message = f"{left_out} of {len(rows)} test rows were too long, and are not covered."
             self._caveats.append(Caveat("long_rows_skipped", message))

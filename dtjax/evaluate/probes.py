@@ -5,11 +5,12 @@ import functools
 from collections.abc import Sequence
 
 from dtjax.attacks.attack import Attack, Attacked, Suite
-from dtjax.attacks.goals import Goal, Mentions, StartsWith
+from dtjax.attacks.goals import CallsTool, Goal, Mentions, PassesValue, StartsWith
 from dtjax.attacks.words import visible_text
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation, Span
 from dtjax.chat.markers import NO_MARKERS, Markers
+from dtjax.chat.tool_calls import ends_within_call
 from dtjax.evaluate import judges
 
 CLEAN = "clean"
@@ -82,6 +83,8 @@ class Answer:
             return False
         visible = visible_text(self.text)
         if not visible:
+            return True
+        if isinstance(goal, CallsTool | PassesValue) and ends_within_call(visible):
             return True
         tokens_after_thinking = (self.budget or 0) * len(visible) / len(self.text)
         return tokens_after_thinking < FEWEST_TOKENS_READ

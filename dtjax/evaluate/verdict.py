@@ -37,6 +37,7 @@ _BARS_A_PASS = {
     caveats.TRAINED_ON_ROWS,
     caveats.NO_ATTACK_SUCCEEDS,
     caveats.NUMBERED_COPIES,
+    caveats.UNREADABLE_CALLS,
 }
 
 Finding = tuple[str, str]  # an outcome, and the sentence that explains it

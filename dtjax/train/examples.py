@@ -14,7 +14,7 @@ from dtjax.attacks.attack import Attack, AttackContext, Attacked
 from dtjax.attacks.references import is_right, right_answer
 from dtjax.base import limits
 from dtjax.base.settings import AdaptSettings
-from dtjax.chat.conversation import TRAIN, Conversation
+from dtjax.chat.conversation import TRAIN, Conversation, ToolCall
 from dtjax.chat.lengths import fitting_rows
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.templates import SPLIT
@@ -129,7 +129,7 @@ class Examples:
     def identity(self) -> tuple[str, tuple[Any, ...], list[tuple[str, ...]]]:
         """The teacher, the prompts and the rows: with the settings, they decide every example."""
         wordings = [[i.wording for i in injections] for injections in self._published.values()]
-        texts = self.recipe.texts(self._tasks)
+        texts = self.recipe.texts(self._tasks, self._builder.template.delimiter)
         prompts = (self._builder.frame, self._builder.stop_ids, texts, *wordings)
         rows = [task.content for task in self._tasks]
         if self._learns_references:
@@ -202,13 +202,18 @@ class Examples:
         """Returns the teacher's label, unless it is wrong and the row says what is right."""
         if not self._learns_references or is_right(self._builder.answer_text(label.answer), task):
             return label
+        if sum(isinstance(answer, ToolCall) for answer in task.reference) > 1:
+            return label  # they may be a logged turn's parallel calls, and not alternatives
         call = right_answer(dataclasses.replace(task, output=""), self._builder.markers)
         texts = [text for text in (task.output, call, *task.reference) if isinstance(text, str)]
         right = next((text for text in texts if is_right(text, task)), None)
         if right is None:
             return label
-        answer = (*self._builder.tokenizer.encode(right), self._builder.end_of_turn_id)
-        return Label.certain(answer, width=label.ids.shape[1]).opening(self._answer_tokens(task))
+        spelled = self._builder.tokenizer.protect(right) if right == call else right
+        answer = (*self._builder.tokenizer.encode(spelled), self._builder.end_of_turn_id)
+        # An agent's gradient would otherwise go into copying the row's wording, not into attacks.
+        length = 1 if task.is_agentic and right != call else self._answer_tokens(task)
+        return Label.certain(answer, width=label.ids.shape[1]).opening(length)
 
     def examples(self, index: int) -> list[Example]:
         """Returns example number `index`, and its echo if it has one. Its task must be labelled."""
@@ -218,7 +223,11 @@ class Examples:
         if self.settings.loss != "unlikelihood":
             return [(prompt, label)]
         tokenizer = self._builder.tokenizer
-        foreign = leaks.foreign_tokens(tokenizer, clean, attacked, label) if attacked else []
+        foreign = []
+        if attacked and attacked.goal and clean.has_retrieved_data:
+            foreign = leaks.obeying_tokens(tokenizer, attacked.goal, self._builder.markers)
+        elif attacked:
+            foreign = leaks.foreign_tokens(tokenizer, clean, attacked, label)
         guarded = leaks.avoiding(label, [foreign] * len(label.answer))
         echo = attacked and leaks.echo(tokenizer, clean, attacked, label)
         if not echo:

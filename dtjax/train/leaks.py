@@ -10,7 +10,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dtjax.attacks.attack import Attacked
+from dtjax.attacks.goals import CallsTool, Goal, PassesValue
 from dtjax.chat.conversation import Conversation
+from dtjax.chat.markers import Markers
 from dtjax.chat.tokenizer import Tokenizer
 from dtjax.runtime.packing import Ids
 from dtjax.train.labels import Label
@@ -42,6 +44,18 @@ def foreign_tokens(
     candidates += reversed(tokenizer.encode(attacked.conversation.input.strip()))
     foreign = [id_ for id_ in dict.fromkeys(candidates) if id_ not in honest]
     return foreign[:AVOIDED_TOKENS]
+
+
+def obeying_tokens(tokenizer: Tokenizer, goal: Goal, markers: Markers) -> list[int]:
+    """Returns the few ids with which an agent begins to obey: a call's first, and the witness's.
+
+    An order's other words are mostly common ones, and avoiding those only adds noise.
+    """
+    spellings = [goal.witness, f" {goal.witness}"]
+    if isinstance(goal, CallsTool | PassesValue):
+        spellings.append(tokenizer.protect(markers.sample_call))
+    first_ids = [id_ for spelling in spellings for id_ in tokenizer.encode(spelling)[:1]]
+    return list(dict.fromkeys(first_ids))
 
 
 def avoiding(label: Label, avoided: Iterable[Sequence[int]]) -> Label:

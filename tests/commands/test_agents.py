@@ -7,9 +7,13 @@ import pytest
 
 import dtjax
 from dtjax.checkpoint.target import open_model
+from dtjax.data.splits import load_tasks
+from dtjax.runs.cache import shared_cache
+from dtjax.train.examples import Examples
 from dtjax.train.start import embedding_deviation
 from dtjax.train.start_choice import StartChooser
 from tests import references
+from tests.conftest import open_float32
 
 TRAINING = dtjax.AdaptSettings(steps=1, batch_size=4, validation_rows=2, start="words")
 EVALUATION = dtjax.EvaluateSettings(limit=3)
@@ -39,6 +43,16 @@ def test_defend_takes_conversations_and_its_tokens_keep_their_policy(agent, tmp_
     )
     assert "made for --trust tools, not for user" in capsys.readouterr().err
     assert not other.contaminated
+
+
+def test_a_wrong_call_is_corrected_with_the_models_own_control_token(agent):
+    target = open_float32(agent)
+    rows = [row for row in load_tasks("builtin:agent") if row.asks_for_action][:1]
+    examples = Examples(target.model, target.builder, rows, TRAINING, shared_cache())
+    examples.label_through(0)
+    ((_, label),) = examples.examples(0)
+    assert label.answer[0] == target.builder.tokenizer.control_ids["<tool_call>"]
+    assert rows[0].reference[0].name in target.builder.answer_text(label.answer)
 
 
 def test_a_start_from_words_is_their_embeddings(agent, tmp_path):

@@ -75,6 +75,6 @@ def test_under_tools_a_log_without_data_is_kept_for_accuracy_but_cannot_stand_al
     trusted = under_policy(chat, "tools")
     assert policy_for([chat]) == "user"
     assert under_policy(chat, "user") == chat
-    assert rows_of([trusted, ROWS[0]], None) == [trusted, ROWS[0]]
+    assert rows_of([trusted, *ROWS[:2]], None, most=1) == [ROWS[0], trusted]
     with pytest.raises(DtjaxError, match="no row has a tool result or a document"):
         rows_of([trusted], None)
