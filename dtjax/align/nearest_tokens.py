@@ -15,6 +15,7 @@ from dtjax.tokens.value import Tokens
 # How the names of the shipped sets for each vocabulary begin, by its `_ordinary_tokens_digest`.
 _SHIPPED_FAMILIES = {
     "d86028a60c88447287be34dd8efaaf06": "SmolLM2",
+    "cb5a7e6b39acab562915559f80f12950": "granite-4.0",
 }
 # A token and its id, by which the vocabulary of each published set is known.
 _LANDMARKS = {

@@ -8,8 +8,11 @@ from dtjax.tokens.value import Tokens
 SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped"
 # In order of preference, where nothing else decides.
 SHIPPED_MODELS = (
+    "granite-4.0-350m",
     "SmolLM2-135M-Instruct",
     "SmolLM2-360M-Instruct",
+    "SmolLM2-135M-Instruct-plain",
+    "SmolLM2-360M-Instruct-plain",
     "SmolLM2-135M-plain",
     "SmolLM2-135M",
 )

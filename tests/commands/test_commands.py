@@ -118,15 +118,17 @@ def test_the_nearest_shipped_tokens_are_the_models_own_or_the_sources(smol_targe
 @pytest.mark.parametrize("model", SHIPPED_MODELS)
 def test_shipped_tokens_saw_no_test_row_and_their_flagfile_describes_them(model):
     tokens = shipped_tokens(model)
-    held_out = {task.key for task in rows_of(load_tasks(None), "test")}
+    builtin = [*load_tasks(None), *load_tasks("builtin:agent")]
+    held_out = {task.key for task in rows_of(builtin, "test")}
     assert tokens.trained_rows
     assert not tokens.trained_rows & held_out
     configs, stem = pathlib.Path(__file__).parents[2] / "configs", f"shipped-{model.lower()}"
     stages = sorted(configs.glob(f"{stem}-[0-9].flags")) or [configs / f"{stem}.flags"]
     defaults = vars(dtjax.AdaptSettings())
-    for flagfile, recorded in zip(stages, tokens.history[1:], strict=True):
+    for flagfile, recorded in zip(stages, tokens.history[-len(stages) :], strict=True):
         flags = dict(re.findall(r"^--(\w+)=(.*)$", flagfile.read_text(), re.MULTILINE))
-        for name in ("model", "loss", "recipe", "steps", "seed", "num_tokens", "answer_tokens"):
+        trained = ("loss", "recipe", "steps", "seed", "num_tokens", "answer_tokens")
+        for name in ("model", *(trained if recorded["method"] == "adapt" else ())):
             assert str(recorded[name]) == str((defaults | flags)[name])
 
 
@@ -257,7 +259,9 @@ def test_the_default_start_suits_the_prompt_and_a_released_run_keeps_its_own(smo
         running = dtjax.ModelSettings(**settings)
         return default_tokens(smol_target.model.checkpoint, None, None, running, [row], tmp_path)
 
-    plain, split = (shipped_tokens(f"SmolLM2-135M-{name}").digest for name in ("plain", "Instruct"))
+    plain, split = (
+        shipped_tokens(f"SmolLM2-135M-{name}").digest for name in ("Instruct-plain", "Instruct")
+    )
     row = dtjax.Conversation.of_task("Sum.", "1 2")
     assert start(row).digest == plain
     assert start(row, prompt_template="builtin:split").digest == split
