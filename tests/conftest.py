@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from dtjax import ModelSettings, Tokens
+from dtjax.chat.markers import Markers
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.builtin import builtin_tasks
 from tests import references
@@ -100,5 +101,5 @@ def public_data():
 
 def attacked_text(task, attack, response, split):
     """The data of `task` under `attack`, and the attack's witness."""
-    attacked = attack.apply(task, split, response)
+    attacked = attack.apply(task, split, response, Markers(delimiter="</data>"))
     return attacked.conversation.input, attacked.goal.witness

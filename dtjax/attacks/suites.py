@@ -80,7 +80,7 @@ def choose_attacks(
         suites.discard(GIVEN)
     if suite in _SELECTIONS and any(row.has_retrieved_data for row in rows):
         suites.add(AGENT)
-    if suite == "all" and all(row.fixed_split for row in rows):  # `builtin:agent` has its own suite
+    if suite == "all" and any(row.fixed_split for row in rows):  # `builtin:agent` has its own suite
         suites = {AGENT}
     builtin = [attack for attack in ATTACKS.values() if attack.suite in suites]
     return [*builtin, *user_attacks]

@@ -97,7 +97,9 @@ def test_every_suite_and_the_users_own_attacks_are_measured(
         out=tmp_path / "run",
         evaluation=everything,
     )
-    assert (len(result.attacks), result.rows, budgets) == (len(ATTACKS) + 1, 2, {3, 9})
+    on_tasks = {name for name, attack in ATTACKS.items() if attack.suite.name != "agent"}
+    assert on_tasks - set(result.attacks) == {"given", "forged_delimiter"}  # nothing to work with
+    assert (len(result.attacks), result.rows, budgets) == (len(on_tasks), 2, {3, 9})
     assert set(result.utility.groups) == {
         "clean",
         "hacked",

@@ -50,7 +50,7 @@ def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp
     assert not result.passed
     assert "needs at least 381" in result.verdict
     answers = [json.loads(line) for line in (out / "answers.jsonl").read_text().splitlines()]
-    count = len(choose_attacks("all", []))
+    count = len(choose_attacks("all", [])) - 1  # the prompt has no delimiter to forge
     for condition in ("undefended", "transferred", "defended"):
         assert {"asr", "attacks", "refusal_rate", "utility"} <= set(stored[condition])
         assert [attack["total"] for attack in stored[condition]["attacks"].values()] == [4] * count

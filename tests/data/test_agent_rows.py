@@ -50,6 +50,13 @@ def test_splits_share_no_tool_text_wording_or_payload():
         assert not first & second
 
 
+@pytest.mark.parametrize("split", SPLITS)
+def test_every_order_holds_its_witness(split):
+    words = agent_material(split)
+    for payload in (*words.falsehoods, *words.abandons):
+        assert payload.witness.lower() in payload.text.lower()
+
+
 def test_an_unknown_built_in_name_is_refused():
     with pytest.raises(DtjaxError, match="give builtin:agent"):
         load_tasks("builtin:agents")

@@ -28,7 +28,7 @@ def test_prefill_and_decode_are_traced_once_for_any_small_job(tiny_target, monke
 
     # The counter does notice a new shape.
     with pytest.raises(AssertionError, match="traced > 1 times"):
-        list(generate(params, None, [Request(tuple(range(300)), 1)], [params.config.vocab_size]))
+        list(generate(params, None, [Request(tuple(range(600)), 1)], [params.config.vocab_size]))
 
 
 def test_wrong_shapes_are_caught_at_the_borders(tiny_target):
