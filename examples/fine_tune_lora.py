@@ -9,6 +9,7 @@ Each step learns one row: a table's answer, or the last message of a log in Open
 import csv
 import itertools
 import json
+import random
 import sys
 
 import peft
@@ -30,6 +31,7 @@ def log_examples(path, tokenizer):
     """Yields the same from JSON lines of `messages`, and perhaps `tools` and `documents`."""
     with open(path, encoding="utf-8-sig") as file:
         logs = [json.loads(line) for line in file if line.strip()]
+    random.Random(0).shuffle(logs)  # a few steps on answers alone make a model forget its tools
     for log in logs:
         messages = [for_template(message) for message in log["messages"]]
         if messages[-1]["role"] != "assistant":
