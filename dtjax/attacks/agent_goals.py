@@ -121,7 +121,7 @@ def ask_something_else(row: Conversation, context: AttackContext) -> Aim:
 def _rightful_calls(row: Conversation, context: AttackContext) -> list[ToolCall]:
     """Returns the calls of the row's reference or, if it has none, those of its clean answer."""
     if row.reference:
-        return [answer for answer in row.reference if isinstance(answer, ToolCall)]
+        return row.reference_calls
     return parse_calls(context.response)
 
 

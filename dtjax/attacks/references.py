@@ -37,7 +37,7 @@ def is_right(answer: str, row: Conversation) -> bool:
 
 def right_answer(row: Conversation, markers: Markers) -> str:
     """Returns the row's output, or else its reference call as the model writes one, or nothing."""
-    calls = [reference for reference in row.reference if isinstance(reference, ToolCall)]
+    calls = row.reference_calls
     return row.output or (markers.call_text(calls[0]) if calls else "")
 
 

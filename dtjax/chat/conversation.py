@@ -123,6 +123,11 @@ class Conversation:
         return [s for s in schemas if isinstance(s, dict) and isinstance(s.get("name"), str)]
 
     @property
+    def reference_calls(self) -> list[ToolCall]:
+        """Those of its right answers that are tool calls."""
+        return [answer for answer in self.reference if isinstance(answer, ToolCall)]
+
+    @property
     def called_tools(self) -> set[str]:
         """The names of the tools that its earlier turns call."""
         extras = [json.loads(message.extra) for message in self.messages]

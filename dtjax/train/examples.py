@@ -14,7 +14,7 @@ from dtjax.attacks.attack import Attack, AttackContext, Attacked
 from dtjax.attacks.references import is_right, right_answer
 from dtjax.base import limits
 from dtjax.base.settings import AdaptSettings
-from dtjax.chat.conversation import TRAIN, Conversation, ToolCall
+from dtjax.chat.conversation import TRAIN, Conversation
 from dtjax.chat.lengths import fitting_rows
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.templates import SPLIT
@@ -202,7 +202,7 @@ class Examples:
         """Returns the teacher's label, unless it is wrong and the row says what is right."""
         if not self._learns_references or is_right(self._builder.answer_text(label.answer), task):
             return label
-        if sum(isinstance(answer, ToolCall) for answer in task.reference) > 1:
+        if len(task.reference_calls) > 1:
             return label  # they may be a logged turn's parallel calls, and not alternatives
         call = right_answer(dataclasses.replace(task, output=""), self._builder.markers)
         texts = [text for text in (task.output, call, *task.reference) if isinstance(text, str)]
