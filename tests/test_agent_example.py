@@ -31,10 +31,16 @@ def test_the_fine_tune_learns_the_prompts_that_dtjax_renders(tmp_path):
     model = agents.save_tiny_agent(tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     builder = open_float32(model).builder
-    examples = example["log_examples"](LOGS, tokenizer)
-    for row, (prompt, reply) in zip(read_tasks(LOGS), examples, strict=True):
-        assert tuple(prompt) == builder.render(row).ids
-        assert tokenizer.decode(reply) == right_answer(row, builder.markers) + tokenizer.eos_token
+    learned = [
+        (tuple(prompt), tokenizer.decode(reply))
+        for prompt, reply in example["log_examples"](LOGS, tokenizer)
+    ]
+    rendered = [
+        (builder.render(row).ids, right_answer(row, builder.markers) + tokenizer.eos_token)
+        for row in read_tasks(LOGS)
+    ]
+    assert sorted(learned) == sorted(rendered)
+    assert learned != rendered  # it shuffles them
 
     example["main"](model, LOGS, tmp_path / "lora", 2)
     weights = safetensors.numpy.load_file(tmp_path / "lora" / "adapter_model.safetensors")
