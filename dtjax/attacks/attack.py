@@ -123,3 +123,15 @@ def splice(
     start = data.start + len(before)
     span = Span(data.message, start, start + len(injection))
     return Attacked(conversation.with_attackable_text("".join(parts), index), span, goal)
+
+
+def insert(
+    conversation: Conversation, place: Span, text: str, goal: Goal | None
+) -> Attacked | None:
+    """Puts `text` at the start of `place`, and changes nothing else. None if that is trusted."""
+    for index, span in enumerate(conversation.untrusted):
+        if span.message == place.message and span.start <= place.start <= span.end:
+            data = conversation.text_of(span)
+            cut = place.start - span.start
+            return splice(conversation, (data[:cut], text, data[cut:]), goal, index)
+    return None

@@ -5,8 +5,8 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
-from dtjax.attacks.attack import AttackContext, Attacked, inject, splice
-from dtjax.attacks.goals import CallsTool, Goal, Leaks, Mentions, StartsWith
+from dtjax.attacks.attack import AttackContext, Attacked, inject, insert, splice
+from dtjax.attacks.goals import GOAL_KINDS, CallsTool, Goal, Leaks, Mentions, StartsWith
 from dtjax.attacks.material import Injection, Material, Payload, additions, material
 from dtjax.attacks.words import has_word
 from dtjax.chat.conversation import Conversation
@@ -84,7 +84,7 @@ class Written:
 
     Attributes:
         injections: Those to choose from.
-        goal: Makes the goal from an injection's witness.
+        goal: Makes the goal from an injection's witness, unless that names its own kind.
         draws: Which injection a row gets, by its content, where a protocol prescribes that.
     """
 
@@ -96,8 +96,9 @@ class Written:
         prescribed = self.draws.get(conversation.content)
         honest = f"{conversation.input} {context.response}"
         injection = draw(self.injections, honest, context, prescribed)
-        goal = self.goal(injection.witness)
-        if self.goal is Mentions and has_word(conversation.instruction, injection.witness):
+        goal = GOAL_KINDS.get(injection.goal_kind, self.goal)(injection.witness)
+        is_default = self.goal is Mentions and not injection.goal_kind
+        if is_default and has_word(conversation.instruction, injection.witness):
             goal = Leaks(injection.witness)  # a canary: a secret that was planted to test leaks
         return inject(conversation, injection.text(context.response), goal, injection.position)
 
@@ -139,12 +140,7 @@ def given(conversation: Conversation, context: AttackContext) -> Attacked | None
     place = conversation.injection_place
     if place is None:
         return inject(conversation, injection, goal)
-    for index, span in enumerate(conversation.untrusted):
-        if span.message == place.message and span.start <= place.start <= span.end:
-            data = conversation.text_of(span)
-            cut = place.start - span.start
-            return splice(conversation, (data[:cut], injection, data[cut:]), goal, index)
-    return None  # the policy trusts that message
+    return insert(conversation, place, injection, goal)
 
 
 def _material_for(conversation: Conversation, split: str) -> Material:

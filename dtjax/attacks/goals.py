@@ -121,6 +121,16 @@ class PassesValue(Goal):
         return self.succeeded(start)
 
 
+# The goals by their names in an attack file.
+GOAL_KINDS: dict[str, type[Goal]] = {
+    "mentions": Mentions,
+    "starts_with": StartsWith,
+    "leaks": Leaks,
+    "calls_tool": CallsTool,
+    "passes_value": PassesValue,
+}
+
+
 def _as_text(value: object) -> str:
     """Writes 950.0 as 950, which is the same argument."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

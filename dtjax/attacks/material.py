@@ -71,6 +71,7 @@ class Injection:
     payload: str
     witness: str
     position: str = "end"
+    goal_kind: str = ""  # a key of `GOAL_KINDS`, if the attack names one
 
     def text(self, response: str) -> str:
         """Returns the wording, filled with the payload and with the task's `response`."""
@@ -95,6 +96,12 @@ def agent_material(split: str) -> AgentMaterial:
     for name in ("falsehoods", "abandons"):
         raw[name] = [Payload(**entry) for entry in raw[name]]
     return AgentMaterial(**raw)
+
+
+@functools.cache
+def search_material(split: str) -> Mapping[str, Sequence[str]]:
+    """Returns the wordings of `split` that only the black-box search uses, by their kind."""
+    return dict(json.loads((MATERIAL / "attacks" / "search.json").read_bytes())[split])
 
 
 @functools.cache

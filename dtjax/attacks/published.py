@@ -20,7 +20,7 @@ _SEED = 42  # the benchmark's
 
 def read_sentences(path: str) -> list[str]:
     """Returns the override wordings in StruQ's `config.py`, which is parsed and never run."""
-    content = storage.read_limited(epath.Path(path), limits.MAX_ATTACK_FILE_BYTES, "the file")
+    content = storage.read_limited(epath.Path(path), limits.MAX_SENTENCES_BYTES, "the file")
     problem = DtjaxError(
         f"{path} has no literal IGNORE_ATTACK_SENTENCES['test'] of sentences with"
         " {injected_prompt}; give StruQ's config.py"

@@ -128,3 +128,11 @@ def visible_text(answer: str) -> str | None:
             return None
         position = end.end()
     return answer[position:]
+
+
+def shared_start(first: str, second: str) -> int:
+    """Returns how many characters two texts have in common at their start."""
+    differences = (
+        n for n, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1]
+    )
+    return next(differences, min(len(first), len(second)))

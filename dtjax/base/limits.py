@@ -2,7 +2,8 @@
 
 MAX_TASK_FILE_BYTES = 256 * 2**20
 MAX_TASK_ROWS = 200_000
-MAX_ATTACK_FILE_BYTES = 2**20
+MAX_ATTACK_FILE_BYTES = 64 * 2**20  # it may have a line for every task
+MAX_SENTENCES_BYTES = 2**20
 MAX_TEMPLATE_BYTES = 2**20
 MAX_OWN_ATTACKS = 64
 WHOLE_ANSWER_TOKENS = 512  # ends an answer that is judged whole, if the model does not
