@@ -1,7 +1,6 @@
 """A model's files, in a folder or on the Hub, fetched one by one as they are needed."""
 
 import json
-import os
 import pathlib
 import shutil
 import tempfile
@@ -9,10 +8,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import errors as hub_errors
-
 from dtjax.base.errors import DtjaxError
+from dtjax.checkpoint.hub import HubModel
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -33,21 +30,22 @@ class ModelFiles:
         self.local = bool(reference) and folder.is_dir()
         self.revision: str | None = None
         self._absent: set[str] = set()
+        self._hub: HubModel | None = None
         if self.local:
             self.folder = folder.resolve()
             self.name = str(self.folder)
             if not (self.find("config.json") or self.find(ADAPTER_CONFIG)):
                 raise DtjaxError(f"{reference} has no config.json; give the folder that holds it")
         else:
-            self.name, _, revision = reference.partition("@")
-            self.revision = revision or None
-            config = self._download("config.json")
-            config = config or self._download(ADAPTER_CONFIG, last_chance=True)
-            if config is None:
-                raise DtjaxError(f"{self.name} has no config.json; give a transformers model")
-            self.folder = config.parent
-            # Later files come from the same commit, even if the branch moves meanwhile.
-            self.revision = config.parent.name
+            self._hub = HubModel(reference, ("config.json", ADAPTER_CONFIG))
+            self.name = self._hub.name
+            self.folder = self._hub.folder
+            self.revision = self._hub.revision
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether a file that is not found may merely be missing from the Hub's cache."""
+        return self._hub is not None and self._hub.is_offline
 
     @classmethod
     def gathered(cls, name: str, paths: Mapping[str, pathlib.Path]) -> "ModelFiles":
@@ -72,9 +70,9 @@ class ModelFiles:
         path = self.folder / filename
         if path.is_file():
             return path
-        if self.local or filename in self._absent:
+        if self._hub is None or filename in self._absent:
             return None
-        downloaded = self._download(filename)
+        downloaded = self._hub.find(filename)
         if downloaded is None:
             self._absent.add(filename)
         return downloaded
@@ -82,6 +80,11 @@ class ModelFiles:
     def require(self, filename: str) -> pathlib.Path:
         """Returns a file's path as `find` does, but raises `DtjaxError` if it is absent."""
         path = self.find(filename)
+        if path is None and self.is_offline:
+            raise DtjaxError(
+                f"{filename} of {self.name} is not in the cache, and the Hub is out of reach;"
+                " connect to it, without HF_HUB_OFFLINE, and run again"
+            )
         if path is None:
             raise DtjaxError(f"{self.name} lacks {filename}; download or save the model again")
         return path
@@ -96,36 +99,3 @@ class ModelFiles:
         if not isinstance(content, dict):
             raise DtjaxError(f"{path} does not hold a JSON object; restore that file")
         return content
-
-    def _download(self, filename: str, last_chance: bool = False) -> pathlib.Path | None:
-        """Fetches one file from the Hub, or returns None if the model does not have it.
-
-        `last_chance` says that no other file is left to show that the model exists. A doubtful
-        answer from the Hub is then an error, and not a missing file.
-        """
-        if os.path.isabs(filename) or ".." in pathlib.PurePath(filename).parts:
-            raise DtjaxError(f"{self.name} points outside itself, to {filename}; do not trust it")
-        try:
-            return pathlib.Path(
-                huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
-            )
-        except hub_errors.GatedRepoError as error:
-            raise DtjaxError(
-                f"{self.name} is gated; accept its terms on huggingface.co and set HF_TOKEN"
-            ) from error
-        except hub_errors.RevisionNotFoundError as error:
-            raise DtjaxError(
-                f"{self.name} has no revision {self.revision!r}; check what follows the @"
-            ) from error
-        except hub_errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError, hub_errors.HfHubHTTPError) as error:
-            # Mirrors answer a bare 404, and offline an absent file looks like an uncached one.
-            response = getattr(error.__cause__, "response", None)
-            status = getattr(response, "status_code", None)
-            if not last_chance and (status == 404 or huggingface_hub.is_offline_mode()):
-                return None
-            raise DtjaxError(
-                f"{self.name!r} is not a folder, and its files could not be had from the Hub;"
-                " check the name, the connection and, for a private or gated model, HF_TOKEN"
-            ) from error

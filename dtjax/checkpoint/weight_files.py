@@ -107,7 +107,8 @@ class WeightFiles:
         self._checked_shards.add(filename)
 
     def _path(self, filename: str) -> pathlib.Path:
-        if not self._shard_of and self._files.find(filename) is None:
+        is_absent = self._files.find(filename) is None and not self._files.is_offline
+        if is_absent and not self._shard_of:
             raise DtjaxError(
                 f"{self._files.name} has no safetensors weights, and dtjax never unpickles .bin or"
                 " .pt files; convert them with save_pretrained, or use a revision that has"

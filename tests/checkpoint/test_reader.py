@@ -1,9 +1,7 @@
 import json
 import pathlib
 import shutil
-from unittest import mock
 
-import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -66,39 +64,3 @@ def test_identity_covers_every_weight_the_template_and_the_type(tiny, tmp_path):
     seen.append(identity())
     (folder / "chat_template.jinja").write_text("other")
     assert len({*seen, identity()}) == 4
-
-
-def test_transfer_fetches_only_the_shard_with_the_table(tiny, tiny_tokens, tmp_path, monkeypatch):
-    snapshot = tmp_path / "commit"
-    snapshot.mkdir()
-
-    def download(repo, filename, revision):
-        if not pathlib.Path(tiny, filename).exists():
-            raise hub_error(huggingface_hub.errors.RemoteEntryNotFoundError, 404)
-        return shutil.copy(f"{tiny}/{filename}", snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    dtjax.run_transfer("org/model", tokens=tiny_tokens, out=tmp_path / "out")
-    assert len(list(pathlib.Path(tiny).glob("*.safetensors"))) > 2
-    assert [path.name for path in snapshot.glob("*.safetensors")] == [shard_of(tiny, EMBEDDING)]
-
-
-def hub_error(kind, status):
-    return kind("no", response=mock.Mock(status_code=status, headers={}))
-
-
-@pytest.mark.parametrize(
-    ("kind", "status", "message"),
-    [
-        ("GatedRepoError", 403, "gated; accept its terms"),
-        ("RepositoryNotFoundError", 404, "check the name"),
-        ("RevisionNotFoundError", 404, "no revision 'v9'"),
-    ],
-)
-def test_hub_refusals_name_their_cure(monkeypatch, kind, status, message):
-    def download(*_, **__):
-        raise hub_error(getattr(huggingface_hub.errors, kind), status)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    with pytest.raises(dtjax.DtjaxError, match=message):
-        Checkpoint("org/model@v9")
