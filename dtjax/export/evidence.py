@@ -2,8 +2,10 @@
 
 import contextlib
 import json
-import pathlib
+import os
 from typing import Any
+
+from etils import epath
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
@@ -38,7 +40,7 @@ def find_test_result(
     location = named_run or tokens_path
     if location is None:
         return None
-    path = pathlib.Path(location).expanduser()
+    path = epath.Path(os.path.expanduser(location))
     folder = path if path.is_dir() else path.parent
     result = _matching_result(folder, tokens, target)
     if result is None and named_run:
@@ -57,7 +59,7 @@ def find_test_result(
     return result
 
 
-def _matching_result(folder: pathlib.Path, tokens: Tokens, target: Target) -> dict[str, Any] | None:
+def _matching_result(folder: epath.Path, tokens: Tokens, target: Target) -> dict[str, Any] | None:
     builder = target.builder
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, DtjaxError):
         result = json.loads((folder / "result.json").read_bytes())
@@ -74,7 +76,7 @@ def _matching_result(folder: pathlib.Path, tokens: Tokens, target: Target) -> di
     return None
 
 
-def _tested_digest(folder: pathlib.Path, result: dict[str, Any]) -> str | None:
+def _tested_digest(folder: epath.Path, result: dict[str, Any]) -> str | None:
     """The digest of the tokens that a run tested; None if a prompting defence helped them."""
     if result["command"] == "defend":
         return Tokens.load(folder / FILENAME).digest

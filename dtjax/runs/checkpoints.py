@@ -9,6 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 
+from dtjax.base import storage
 from dtjax.base.errors import DtjaxError
 from dtjax.runtime import hosts
 
@@ -41,7 +42,7 @@ class Checkpoints:
     def _is_complete(self, step: int) -> bool:
         """On a disk, only a complete folder gets its number. In a bucket, a last file says so."""
         path = self._folder / str(step)
-        return "://" not in str(path) or bool(ocp.utils.is_checkpoint_finalized(path))
+        return not storage.in_bucket(path) or bool(ocp.utils.is_checkpoint_finalized(path))
 
     @contextlib.contextmanager
     def writer(self) -> Iterator["CheckpointWriter"]:
@@ -96,7 +97,8 @@ class CheckpointWriter:
 @contextlib.contextmanager
 def _explaining_write_errors(folder: epath.Path) -> Iterator[None]:
     try:
-        yield
+        with storage.explaining_bucket_errors(folder):
+            yield
     except (OSError, ValueError) as error:
         with contextlib.suppress(OSError):  # half a checkpoint only keeps the disk full
             for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):

@@ -229,7 +229,9 @@ def earlier_marker(out: storage.Path | None, command: str, model: str) -> dict[s
 def _run_path(out: storage.Path | None, command: str, model: str) -> epath.Path:
     default = os.path.join("runs", f"{command}-{os.path.basename(model)}")
     given = os.fspath(out or default)
-    return epath.Path(given if "://" in given else os.path.abspath(os.path.expanduser(given)))
+    return epath.Path(
+        given if storage.in_bucket(given) else os.path.abspath(os.path.expanduser(given))
+    )
 
 
 def _claim(
@@ -242,8 +244,8 @@ def _claim(
 ) -> None:
     """Locks the folder, checks that this run may use it, and records the run in its marker."""
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        if "://" not in str(path):
+        if not storage.in_bucket(path):  # which has neither folders nor locks
+            path.mkdir(parents=True, exist_ok=True)
             locks.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
         marker = _read_marker(path)
     except filelock.Timeout as error:
@@ -282,7 +284,8 @@ def _check_shared(path: epath.Path) -> None:
 
 def _read_marker(path: epath.Path) -> dict[str, Any]:
     """Returns the content of `run.json`, or nothing if the folder is new or empty."""
-    names = [entry.name for entry in path.iterdir()] if path.exists() else []
+    with storage.explaining_bucket_errors(path):
+        names = [entry.name for entry in path.iterdir()] if path.exists() else []
     if all(name.startswith(".") for name in names):
         return {}
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError, KeyError):

@@ -228,7 +228,13 @@ jax.monitoring.register_event_duration_secs_listener(_set_compilation_aside)
 
 
 def keep_compilations() -> None:
-    """Turns on JAX's persistent compilation cache, unless the user has placed it already."""
+    """Turns on JAX's persistent compilation cache, unless the user has placed it already.
+
+    Several hosts go without. Only the first writes entries, to a home that the others may not
+    share. It would then skip a compilation that they run, and GPUs wait for each other in one.
+    """
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        if jax.distributed.is_initialized() and jax.process_count() > 1:
+            jax.config.update("jax_enable_compilation_cache", False)

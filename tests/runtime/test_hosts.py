@@ -1,5 +1,6 @@
 """Real processes, in a network namespace that has only loopback."""
 
+import importlib.util
 import itertools
 import json
 import pathlib
@@ -24,14 +25,37 @@ HOLD = (
     "print(flush=True); sys.stdin.read()"
 )
 PORTS = itertools.count(20_000)
+HERE = pathlib.Path(__file__).parent
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 @pytest.fixture(scope="module")
-def start(tmp_path_factory):
+def isolated_python():
+    """The command that runs Python inside the namespace."""
+    if sys.platform != "linux":
+        pytest.skip("network namespaces need Linux")
+    isolated = ["unshare", "--map-root-user", "--net", sys.executable, "-c", HOLD]
+    with subprocess.Popen(isolated, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this user may not make a network namespace")
+        inside = ["nsenter", f"--target={holder.pid}", "-U", "-n", "--preserve-credentials"]
+        yield [*inside, sys.executable]
+
+
+def host_environment(cache):
+    return quick_compiler() | {
+        "DTJAX_CACHE": str(cache),
+        "JAX_PLATFORMS": "cpu",
+        "PYTHONPATH": str(references.ROOT),
+    }
+
+
+@pytest.fixture
+def start(isolated_python, tmp_path):
     """Starts one process of a command for each folder in `places`, each with a cache of its own."""
     started = []
 
-    def processes(arguments, places=(references.ROOT,) * 2):
+    def processes(arguments, places=(references.ROOT,) * 2, without=None):
         port, group = next(PORTS), []
         for index, place in enumerate(places):
             joining = [
@@ -39,27 +63,41 @@ def start(tmp_path_factory):
                 "--num_processes=2",
                 f"--process_id={index}",
             ]
-            env = quick_compiler() | {
-                "DTJAX_CACHE": str(tmp_path_factory.mktemp("host")),
-                "JAX_PLATFORMS": "cpu",
-                "PYTHONPATH": str(references.ROOT),
-            }
-            inside = ["nsenter", f"--target={holder.pid}", "-U", "-n", "--preserve-credentials"]
-            command = [*inside, sys.executable, "-m", "dtjax", *arguments, *joining]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-            group.append(subprocess.Popen(command, env=env, cwd=place, **pipes))
+            env = host_environment(tmp_path / f"cache-{port}-{index}")
+            env.pop(without, None)
+            command = [*isolated_python, "-m", "dtjax", *arguments, *joining]
+            group.append(subprocess.Popen(command, env=env, cwd=place, **PIPES))
         started.extend(group)
         return group
 
-    if sys.platform != "linux":
-        pytest.skip("network namespaces need Linux")
-    isolated = ["unshare", "--map-root-user", "--net", sys.executable, "-c", HOLD]
-    with subprocess.Popen(isolated, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("this user may not make a network namespace")
-        yield processes
-        for process in started:
-            process.kill()
+    yield processes
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture
+def bucket(isolated_python, tmp_path, monkeypatch):
+    """Points child processes at an emulator of gs://bucket, and yields the folder of its files."""
+    if not all(map(importlib.util.find_spec, ("gcp_storage_emulator", "gcsfs"))):
+        pytest.skip("gs:// needs a storage emulator; install the extra `emulator`")
+    port = next(PORTS)
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    for name, value in {
+        "STORAGE_EMULATOR_HOST": f"http://127.0.0.1:{port}",  # gcsfs and google-cloud-storage
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",  # the emulator has no gRPC
+        "GCSFS_NO_TELEMETRY": "true",  # which would ask the metadata server
+        "NO_GCE_CHECK": "true",  # as would google-auth
+        "CLOUDSDK_CONFIG": str(tmp_path / "no-credentials"),
+        "TENSORSTORE_GCS_BACKEND": "gcs",
+        "TENSORSTORE_GCS_HTTP_URL": f"http://127.0.0.1:{port}",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "anonymous",  # tensorstore then looks for no other
+    }.items():
+        monkeypatch.setenv(name, value)
+    command = [*isolated_python, HERE / "bucket_emulator.py", str(port), tmp_path / "emulator"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as emulator:
+        assert emulator.stdout.readline()
+        yield tmp_path / "emulator" / ".cloudstorage" / "bucket"
 
 
 def ended(group):
@@ -69,7 +107,7 @@ def ended(group):
 
 def wait_for_a_new_checkpoint(group, out):
     def steps():
-        return {path.name for path in out.glob("checkpoints/*/*") if path.name.isdigit()}
+        return set(out.glob("checkpoints/*/*/commit_success.txt"))
 
     known = steps()
     while steps() == known:
@@ -77,8 +115,8 @@ def wait_for_a_new_checkpoint(group, out):
         time.sleep(0.01)
 
 
-def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
-    start, other_tiny, task_file, tmp_path
+def test_a_run_in_a_bucket_survives_a_kill_a_preemption_and_another_mesh(
+    bucket, start, isolated_python, other_tiny, task_file, tmp_path
 ):
     training = {
         "steps": 16,
@@ -88,8 +126,8 @@ def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
         "validation_rows": 1,
     }
     testing = {"limit": 1, "max_new_tokens": 4, "max_asr": 1, "suite": "question"}
-    out = tmp_path / "run"
-    flags = {"model": other_tiny, "tasks": task_file, "out": out}
+    out = bucket / "run"
+    flags = {"model": other_tiny, "tasks": task_file, "out": "gs://bucket/run"}
     command = ["defend", *(f"--{k}={v}" for k, v in (flags | training | testing).items())]
 
     group = start([*command, "--mesh=data=2"])
@@ -124,6 +162,11 @@ def test_a_run_survives_a_kill_a_preemption_and_another_mesh(
         alone.out, "answers.jsonl"
     ).read_text()
 
+    script = [HERE / "in_a_bucket.py", other_tiny, flags["out"], tmp_path / "export"]
+    env = host_environment(tmp_path / "cache")
+    afterwards = subprocess.run([*isolated_python, *script], env=env, **PIPES)
+    assert afterwards.returncode == 0, afterwards.stderr[-3000:]
+
 
 def test_two_hosts_study_what_one_does(start, tiny, other_tiny, tmp_path):
     command = ["study", f"--flagfile={references.ROOT}/configs/smoke.flags"]
@@ -136,8 +179,12 @@ def test_two_hosts_study_what_one_does(start, tiny, other_tiny, tmp_path):
         assert one == two
 
 
-def test_a_folder_that_only_one_host_sees_is_refused(start, tiny, tmp_path_factory):
+def test_hosts_that_share_no_disk(start, tiny, tmp_path, tmp_path_factory):
     places = [tmp_path_factory.mktemp("local") for _ in range(2)]
-    statuses, _, errors = ended(start(["evaluate", f"--model={tiny}", "--out=run"], places))
+    command = ["evaluate", f"--model={tiny}", "--out=run"]
+    statuses, _, errors = ended(start(command, places, without="JAX_COMPILATION_CACHE_DIR"))
     assert statuses == [2, 2]
     assert all("give --out on a shared file system" in text for text in errors)
+    # They compiled their messages to each other. A second run must not find that on one alone.
+    assert len(list(tmp_path.glob("cache-*/digests"))) == 2
+    assert not list(tmp_path.glob("cache-*/xla/*-cache"))
