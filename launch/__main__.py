@@ -12,7 +12,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from launch import job, options, results
+from launch import disk, job, options, results
 from launch.follow import follow
 from launch.messages import LaunchError, UsageError, say
 from launch.run import Run
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str]) -> int:
             return 0
         if command == "run":
             planned = job.plan(dtjax_arguments, flags)
+            disk.check_room(planned, flags.disk_gib)
             tpu = Tpu(flags)
             return Run(tpu, planned).execute()
         if command == "fetch" and not flags.out:
@@ -66,9 +67,9 @@ def _single_step(command: str, tpu: Tpu) -> int:
     elif command == "fetch":
         results.fetch(tpu, tpu.options.out)
     elif command == "stop":
-        Workers(tpu, tpu.require().hosts).call("stop")
+        Workers(tpu, tpu.require()).call("stop")
     else:
-        workers = Workers(tpu, tpu.require().hosts)
+        workers = Workers(tpu, tpu.require())
         if not workers.report(0).key and not tpu.options.print_only:
             raise UsageError(f"TPU {tpu.name} has had no job; start one with `run`")
         return follow(workers)

@@ -1,10 +1,10 @@
 """The archive that every worker gets: the source, the job's local inputs, and the Hub token."""
 
 import io
-import os
 import tarfile
 from pathlib import Path
 
+from launch import hub
 from launch.job import Job
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
@@ -19,7 +19,7 @@ def write(job: Job, path: Path) -> None:
             archive.add(_CHECKOUT / name, f"source/{name}", filter=_without_bytecode)
         for remote, local in job.inputs.items():
             archive.add(local, f"work/{remote}")
-        if token := _hub_token():
+        if token := hub.token():
             entry = tarfile.TarInfo("token")
             entry.size = len(token)
             entry.mode = 0o600
@@ -28,12 +28,3 @@ def write(job: Job, path: Path) -> None:
 
 def _without_bytecode(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
     return None if entry.name.endswith("__pycache__") else entry
-
-
-def _hub_token() -> bytes:
-    """Looks where huggingface_hub does."""
-    if token := os.getenv("HF_TOKEN"):
-        return token.encode()
-    home = os.getenv("HF_HOME", os.getenv("XDG_CACHE_HOME", "~/.cache") + "/huggingface")
-    path = Path(os.getenv("HF_TOKEN_PATH", f"{home}/token")).expanduser()
-    return path.read_bytes() if path.is_file() else b""

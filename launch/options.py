@@ -25,6 +25,12 @@ def define() -> Options:
         (switch, "spot", False, "Use cheaper capacity that may be pre-empted."),
         (switch, "queued", False, "Wait in Google's queue for capacity."),
         (flags.DEFINE_multi_string, "create_flag", [], "One more flag for gcloud's create."),
+        (
+            flags.DEFINE_integer,
+            "disk_gib",
+            100,
+            "The size of a worker's disk, to check the job by.",
+        ),
         (switch, "keep", False, "Keep the TPU when the job ends."),
         (flags.DEFINE_integer, "max_resumes", 10, "The most times to resume after pre-emption."),
         (text, "out", None, "For fetch: the job's --out."),

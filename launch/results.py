@@ -19,7 +19,7 @@ def fetch(tpu: Tpu, out: str) -> None:
         cure = f"the results stay in {out}, so try `fetch` again"
         tpu.gcloud.call("storage", "rsync", out, str(folder), "--recursive", cure=cure)
     else:
-        workers = Workers(tpu, tpu.require().hosts)
+        workers = Workers(tpu, tpu.require())
         workers.call("pack", out, worker="0")
         with tempfile.TemporaryDirectory() as scratch:
             workers.copy(f"{tpu.name}:dtjax-results.tar", f"{scratch}/results.tar", worker="0")

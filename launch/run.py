@@ -64,10 +64,10 @@ class Run:
 
     def _attempt(self, archive: Path) -> int:
         """Starts the job, unless it is already running, and follows it to its end."""
-        hosts = self._tpu.acquire().hosts
+        machine = self._tpu.acquire()
         try:
-            workers = Workers(self._tpu, hosts)
-            reports = [workers.report(worker) for worker in range(hosts)]
+            workers = Workers(self._tpu, machine)
+            reports = [workers.report(worker) for worker in range(workers.count)]
             running_jobs = {report.key for report in reports if report.state == "running"}
             if running_jobs - {self._job.key}:
                 raise UsageError(f"TPU {self._tpu.name} is running another job; wait, or `stop` it")

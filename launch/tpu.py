@@ -19,6 +19,13 @@ _RUNTIMES = {
 }
 # A TPU in one of these states never runs again; it can only be deleted.
 _PREEMPTED = ("PREEMPTED", "TERMINATED", "SUSPENDING", "SUSPENDED")
+# A TPU or a request in one of these becomes ready by itself, or moves on to a state that says why
+# not. In any other, such as STOPPED, HIDDEN or FAILED, waiting would never end.
+_PENDING = (
+    *("STATE_UNSPECIFIED", "CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"),
+    *("STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDING", "ENDING"),
+)
+_BEYOND_REPAIR = "UNKNOWN"  # Google's name for the state after a failed repair
 # Marks a TPU made for one job, so that a later `run` that takes over knows to delete it.
 _LABEL = "dtjax-launch"
 
@@ -33,7 +40,9 @@ class Machine:
         queued: Whether it has a queued request.
         spot: Whether it may be pre-empted.
         temporary: Whether it was made for one job, and is deleted after it.
-        hosts: The number of its workers.
+        endpoints: The number of addresses at which gcloud reaches its workers.
+        networks: The number of networks that each worker is on.
+        reason: Google's words for what is wrong with it, if anything is.
     """
 
     state: str
@@ -41,7 +50,14 @@ class Machine:
     queued: bool
     spot: bool
     temporary: bool
-    hosts: int = 1
+    endpoints: int = 1
+    networks: int = 1
+    reason: str = ""
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether it is to be replaced. A broken TPU of the user's own may still hold files."""
+        return self.state in _PREEMPTED or (self.state == _BEYOND_REPAIR and self.temporary)
 
 
 def _combined_state(node: dict[str, Any], request: dict[str, Any]) -> str:
@@ -54,7 +70,7 @@ def _combined_state(node: dict[str, Any], request: dict[str, Any]) -> str:
         return request_state
     node_state: str = node.get("state", "PROVISIONING")
     if request and node_state == "DELETING":  # the request will soon say who did it
-        return "UNKNOWN"
+        return "ENDING"
     return node_state
 
 
@@ -88,6 +104,8 @@ class Tpu:
             return None
         state = _combined_state(node, request)
         node = node or request["tpu"]["nodeSpec"][0]["node"]
+        failure = request.get("state", {}).get("failedData", {}).get("error", {})
+        reason = failure.get("message") or node.get("healthDescription", "")
         scheduling = node.get("schedulingConfig", {})
         return Machine(
             state,
@@ -95,7 +113,9 @@ class Tpu:
             queued=bool(request),
             spot="spot" in request or any(map(scheduling.get, ("spot", "preemptible"))),
             temporary=_LABEL in node.get("labels", {}),
-            hosts=len(node.get("networkEndpoints", ())),
+            endpoints=len(node.get("networkEndpoints", ())),
+            networks=len(node.get("networkConfigs", ())) or 1,
+            reason=" ".join(reason.split()),
         )
 
     def _find(self, group: str) -> dict[str, Any]:
@@ -109,16 +129,19 @@ class Tpu:
 
         Raises:
             PreemptedError: It was pre-empted.
-            LaunchError: It is absent, stopped, failed or being deleted.
+            LaunchError: It is absent, stopped, hidden, failed or being deleted.
         """
         return self._usable(self.look())
 
     def _usable(self, machine: Machine | None) -> Machine:
-        if machine is None or machine.state in ("DELETING", "FAILED", "STOPPING", "STOPPED"):
-            state = machine.state if machine else f"not in {self.options.zone}"
-            raise LaunchError(f"TPU {self.name} is {state}; start a new one, or check --name")
-        if machine.state in _PREEMPTED:
+        cure = "start a new one, or check --name"
+        if machine is None:
+            raise LaunchError(f"TPU {self.name} is not in {self.options.zone}; {cure}")
+        if machine.is_lost:
             raise PreemptedError(f"TPU {self.name} was pre-empted; the same `run` resumes")
+        if machine.state not in ("READY", *_PENDING):
+            reason = f" ({machine.reason})" if machine.reason else ""
+            raise LaunchError(f"TPU {self.name} is {machine.state}{reason}; {cure}")
         return machine
 
     def acquire(self) -> Machine:
@@ -133,7 +156,7 @@ class Tpu:
                 described = f"--accelerator_type {tpu_type}" + (" --spot" if machine.spot else "")
                 raise UsageError(f"TPU {self.name} differs; give {described}, or another --name")
             self._temporary &= machine.temporary
-            if machine.state in (*_PREEMPTED, "FAILED"):
+            if machine.is_lost or machine.state == "FAILED":
                 self.delete()
                 machine = None
         if machine is None:

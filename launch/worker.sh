@@ -8,6 +8,11 @@ cd ~/dtjax-launch
 # A job holds the lock for as long as it lives. Unlike a pid file, that cannot outlast a reboot.
 running() { ! flock --shared --nonblock job.lock true; }
 
+identify() {
+  [[ -s host ]] || cat /proc/sys/kernel/random/uuid >host
+  printf '\nhost:%s:end\n' "$(<host)"
+}
+
 install() {
   exec 8>install.lock
   flock 8

@@ -8,8 +8,8 @@ import uuid
 from pathlib import Path
 
 from launch.job import Job
-from launch.messages import GcloudError
-from launch.tpu import Tpu
+from launch.messages import GcloudError, say
+from launch.tpu import Machine, Tpu
 
 _SCRIPT = "dtjax-launch.sh"
 _KEEP_ALIVE = "-oServerAliveInterval=30"  # or a connection to a pre-empted host hangs
@@ -32,12 +32,48 @@ class Report:
 
 
 class Workers:
-    """The `count` hosts of a TPU. Making this copies worker.sh to each."""
+    """The hosts of a TPU, numbered from 0. Making this copies worker.sh to each.
 
-    def __init__(self, tpu: Tpu, count: int) -> None:
+    Attributes:
+        tpu: Their TPU.
+        count: How many there are.
+    """
+
+    def __init__(self, tpu: Tpu, machine: Machine) -> None:
         self.tpu = tpu
-        self.count = count
-        self.copy(str(Path(__file__).with_name("worker.sh")), f"{tpu.name}:{_SCRIPT}")
+        self._endpoints = list(range(machine.endpoints))  # gcloud's number for each host
+        self._all = "all"
+        if machine.networks > 1:
+            self._endpoints = self._one_endpoint_for_each_host(machine)
+            self._all = ",".join(map(str, self._endpoints))
+        self.count = len(self._endpoints)
+        self._copy_script("all")
+
+    def _one_endpoint_for_each_host(self, machine: Machine) -> list[int]:
+        """Asks who is behind each endpoint.
+
+        gcloud takes every endpoint for a worker. The API does not say whether a host on several
+        networks has one or several, or in which order they come.
+        """
+        endpoint_of: dict[str, int] = {}
+        for endpoint in range(machine.endpoints):
+            try:
+                self._copy_script(str(endpoint))
+                output = self.call("identify", worker=str(endpoint))
+            except GcloudError:
+                say(f"endpoint {endpoint} does not answer; it may be on a private network")
+                continue
+            for host in re.findall(r"^host:(\S+):end$", output, re.MULTILINE):
+                endpoint_of.setdefault(host, endpoint)
+        if len(endpoint_of) not in (machine.endpoints, machine.endpoints / machine.networks):
+            raise GcloudError(f"only {len(endpoint_of)} of the TPU's hosts answer; {_SSH_CURE}")
+        return list(endpoint_of.values())
+
+    def _copy_script(self, worker: str) -> None:
+        self.copy(str(Path(__file__).with_name("worker.sh")), f"{self.tpu.name}:{_SCRIPT}", worker)
+
+    def _worker_flag(self, worker: str) -> str:
+        return f"--worker={self._all if worker == 'all' else self._endpoints[int(worker)]}"
 
     def install(self, bundle: Path) -> None:
         """Copies the archive `bundle` to every worker, and installs dtjax from it."""
@@ -75,10 +111,10 @@ class Workers:
             show: Pass the output to standard error as it comes, and return none.
         """
         command = shlex.join(["bash", _SCRIPT, *step])
-        flags = (f"--worker={worker}", f"--ssh-flag={_KEEP_ALIVE}", f"--command={command}")
+        flags = (self._worker_flag(worker), f"--ssh-flag={_KEEP_ALIVE}", f"--command={command}")
         return self.tpu.gcloud.tpus("tpu-vm", "ssh", self.tpu.name, *flags, cure=cure, show=show)
 
     def copy(self, source: str, target: str, worker: str = "all") -> None:
         """Copies a file with scp. A path on the TPU is written `NAME:PATH`."""
-        flags = (f"--worker={worker}", f"--scp-flag={_KEEP_ALIVE}")
+        flags = (self._worker_flag(worker), f"--scp-flag={_KEEP_ALIVE}")
         self.tpu.gcloud.tpus("tpu-vm", "scp", source, target, *flags, cure=_SSH_CURE)

@@ -25,7 +25,7 @@ def _setting(default: Any, help_text: str, **valid: Any) -> Any:
         default: The value when none is given.
         help_text: What `--help` says about it.
         **valid: Either `choices`, or `low` and perhaps `high`. `item` makes the setting a list of
-            that type, and the others then apply to each item.
+            that type, and the others then apply to each item. `is_path` says that it names a file.
     """
     return dataclasses.field(default=default, metadata={"help": help_text, **valid})
 
@@ -88,6 +88,7 @@ class ModelSettings(_Settings):
         "The messages that your app sends, with {instruction} and {input}: a JSON or text file,"
         " builtin:plain (both in one user message) or builtin:split (system, then user). Default:"
         " the tokens' own, against an undefended model on builtin:plain.",
+        is_path=True,
     )
     trust: str | None = _setting(
         None,

@@ -25,6 +25,9 @@ INPUTS = {
     "instruction": "The trusted instruction. Give either this or --tasks.",
     "input": "The untrusted data.",
 }
+# An input names a file or a folder, which the launcher uploads, unless it is one of these.
+TEXT_INPUTS = ("instruction", "input")
+MODEL_INPUTS = ("model", "source", "teacher")  # these may also be a Hub id
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""A dtjax that records how it was run, and then does as its --acts say for this attempt."""
+"""A dtjax that records how it was run, and then does as its --model says.
+
+That is a list of acts, one for each attempt, and a colon parts the lists of two workers.
+"""
 
 import json
 import os
@@ -15,13 +18,13 @@ def main(arguments):
     files = [Path(flags[name].partition("#")[0]) for name in ("tasks", "tokens") if name in flags]
     record = {
         "arguments": arguments,
-        "files": [file.read_text() for file in files],
+        "files": [file.read_text() for file in files if file.exists()],
         "token": [token.read_text(), token.stat().st_mode & 0o777] if token.exists() else None,
     }
     history = cloud / f"ran-{home.name}"
     with history.open("a") as lines:
         print(json.dumps(record), file=lines)
-    acts = flags.get(f"acts{home.name}", flags.get("acts", "0")).split(",")
+    acts = (flags.get("model", "0").split(":") * 2)[int(home.name)].split(",")
     act = acts[min(len(history.read_text().splitlines()), len(acts)) - 1]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     (home / "alive").write_text(str(os.getpid()))

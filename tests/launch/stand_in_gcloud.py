@@ -66,7 +66,7 @@ def preempt():
         suspended = {"state": "SUSPENDED", "stateInitiator": "SERVICE"}
         save("queued-resources", request | {"state": suspended})
     else:
-        save("tpu-vm", load("tpu-vm") | {"state": "PREEMPTED"})
+        save("tpu-vm", load("tpu-vm") | {"state": load("lost_as") or "PREEMPTED"})
 
 
 def create(group, name, flags):
@@ -79,8 +79,8 @@ def create(group, name, flags):
         "acceleratorType": flags["accelerator-type"],
         "schedulingConfig": {"spot": "spot" in flags},
         "labels": dict([flags["labels"].split("=")] if "labels" in flags else []),
-        "networkEndpoints": [{}] * hosts,
-    }
+        "networkEndpoints": load("endpoints") or [{"host": host} for host in range(hosts)],
+    } | (load("node") or {})
     if group == "queued-resources":
         waiting = {"state": "WAITING_FOR_RESOURCES"}
         save(group, {"name": name, "state": waiting, "tpu": {"nodeSpec": [{"node": node}]}})
@@ -100,7 +100,8 @@ def list_(group):
     print(json.dumps([{"name": "projects/p/locations/z/nodes/other"}, *filter(None, [found])]))
     if group == "queued-resources" and found and found["state"]["state"].startswith("WAITING"):
         state = "FAILED" if Path("no_capacity").exists() else "ACTIVE"
-        save(group, found | {"state": {"state": state}})
+        details = {"failedData": {"error": {"code": 8, "message": "Quota is\nexhausted"}}}
+        save(group, found | {"state": {"state": state} | (details if state == "FAILED" else {})})
         if state == "ACTIVE":
             save("tpu-vm", found["tpu"]["nodeSpec"][0]["node"] | {"queuedResource": "q"})
 
@@ -134,8 +135,11 @@ def homes(worker):
     node = load("tpu-vm")
     if not node or node["state"] != "READY" or Path("offline").exists():
         fail("This TPU cannot be reached")
-    for index in range(len(node["networkEndpoints"])) if worker == "all" else [worker]:
-        home = Path("workers", str(index)).absolute()
+    endpoints = node["networkEndpoints"]
+    for index in range(len(endpoints)) if worker == "all" else map(int, worker.split(",")):
+        if "host" not in endpoints[index]:
+            fail("Connection timed out")
+        home = Path("workers", str(endpoints[index]["host"])).absolute()
         home.mkdir(parents=True, exist_ok=True)
         yield home
 

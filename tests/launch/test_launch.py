@@ -44,6 +44,7 @@ class Cloud:
             "PATH": str(tools),
             "HOME": str(self.home),
             "CLOUD": str(self.folder),
+            "HF_HUB_OFFLINE": "1",
             "PYTHONPATH": str(HERE.parent.parent),
         }
         self.result = self.home / "runs/dtjax/result.json"
@@ -74,13 +75,16 @@ class Cloud:
 
     def running(self, *flags):
         """A launcher that is following a job which lasts until "go"."""
-        process = self.start("run", *flags, "--", "adapt", "--acts=wait")
+        process = self.start("run", *flags, "--", "adapt", "--model=wait")
         assert process.stdout.readline() == "step 1\n"
         return process
 
     def inject(self, *faults):
         for fault in faults:
             (self.folder / fault).touch()
+
+    def describe(self, name, value):
+        (self.folder / name).write_text(json.dumps(value))
 
     def lines(self, name):
         path = self.folder / name
@@ -121,10 +125,15 @@ def test_a_slice_runs_on_every_worker_and_keeps_the_token_secret(cloud):
 
 def test_quotes_and_spaces_arrive_intact(cloud):
     text = """it's  a "test" $HOME `ls` $(touch hacked); * \\ é\n--second line"""
-    arguments = ["generate", "--instruction", text, "--input", "--flagfile=x"]
+    arguments = ["generate", "--model=0", "--instruction", text, "--input", "--flagfile=x"]
     assert cloud.launch("run", "--", *arguments) == 0
     (ran,) = cloud.lines("ran-0")
-    assert ran["arguments"] == ["generate", f"--instruction={text}", "--input=--flagfile=x"]
+    assert ran["arguments"] == [
+        "generate",
+        "--model=0",
+        f"--instruction={text}",
+        "--input=--flagfile=x",
+    ]
 
 
 def test_local_files_reach_the_worker(cloud, tmp_path):
@@ -133,7 +142,7 @@ def test_local_files_reach_the_worker(cloud, tmp_path):
     (cloud.home / "x.flags").write_text("# comment\n--tasks=my tasks.csv\n--out=runs/x\n")
     (cloud.home / ".cache/huggingface").mkdir(parents=True)
     (cloud.home / ".cache/huggingface/token").write_text(TOKEN)
-    arguments = ["adapt", "--flagfile", "x.flags", "--tokens", f"{tmp_path}/all.json#org/model"]
+    arguments = ["defend", "--flagfile", "x.flags", "--tokens", f"{tmp_path}/all.json#org/model"]
     assert cloud.launch("run", "--", *arguments) == 0
     (ran,) = cloud.lines("ran-0")
     assert ran["files"] == ["tasks", "tokens"]
@@ -145,7 +154,7 @@ def test_local_files_reach_the_worker(cloud, tmp_path):
 
 @pytest.mark.parametrize("tasks", ["builtin:agent", "pinned:alpaca_data_cleaned.json"])
 def test_names_that_dtjax_resolves_are_no_files(cloud, tasks):
-    arguments = ["adapt", f"--tasks={tasks}", "--tokens=shipped:x", BUCKET]
+    arguments = ["defend", f"--tasks={tasks}", "--tokens=shipped:x", BUCKET]
     assert cloud.launch("run", "--print_only", "--", *arguments) == 0
     commands = [shlex.split(line) for line in cloud.out.splitlines()]
     (start,) = [word for command in commands for word in command if " start " in word]
@@ -154,7 +163,7 @@ def test_names_that_dtjax_resolves_are_no_files(cloud, tasks):
 
 def test_repeated_steps_run_the_job_once(cloud):
     cloud.inject("repeat")
-    assert cloud.launch("run", "--", "adapt", "--acts=3") == 3
+    assert cloud.launch("run", "--", "adapt", "--model=3") == 3
     assert len(cloud.lines("ran-0")) == 1
     assert cloud.out == "step 1\nlast words\n"
     assert cloud.result.exists()
@@ -166,17 +175,56 @@ def test_the_job_survives_a_login_that_ends_before_it_detaches(cloud):
     slow.unlink()
     slow.write_text(f'#!/usr/bin/env bash\n{{ {sleep} 0.5 && exec {setsid} "$@"; }} &\n')
     slow.chmod(0o755)
-    assert cloud.launch("run", "--max_resumes=0", "--", "adapt") == 0
+    assert cloud.launch("run", "--max_resumes=0", "--", "defend") == 0
     assert len(cloud.lines("ran-0")) == 1
 
 
-def test_export_runs_on_one_worker_of_a_slice(cloud):
-    assert cloud.launch("run", SLICE, "--", "export", BUCKET) == 0
-    assert [ran["arguments"] for ran in cloud.lines("ran-0")] == [["export", BUCKET]]
+def test_export_runs_on_one_worker_of_a_spot_slice_and_starts_again(cloud):
+    arguments = ["export", "--model=preempt,0", "--tokens=gs://bucket/run", "--out=defended"]
+    assert cloud.launch("run", SLICE, "--spot", "--", *arguments) == 0
+    assert [ran["arguments"] for ran in cloud.lines("ran-0")] == [arguments] * 2
     assert not cloud.lines("ran-1")
+    assert cloud.result.exists()
 
 
-@pytest.mark.parametrize(("flags", "cause"), [([], "add --queued"), (["--queued"], "is FAILED")])
+@pytest.mark.parametrize("hosts", [[0, 0, 1, 1], [0, 1, None, None], [0, 1]])
+def test_a_host_on_two_networks_is_one_worker(cloud, hosts):
+    cloud.describe("endpoints", [{} if host is None else {"host": host} for host in hosts])
+    cloud.describe("node", {"networkConfigs": [{}, {}]})
+    assert cloud.launch("run", SLICE, "--", "defend", BUCKET) == 0
+    assert [line for line in cloud.out.splitlines() if "step" in line] in (
+        ["[0] step 1", "[1] step 1"],
+        ["[1] step 1", "[0] step 1"],
+    )
+    assert [len(cloud.lines(f"ran-{host}")) for host in (0, 1)] == [1, 1]
+
+
+@pytest.mark.parametrize("state", ["HIDDEN", "HIDING", "A_STATE_OF_THE_FUTURE"])
+def test_a_tpu_that_will_never_be_ready_is_not_waited_for(cloud, state):
+    cloud.describe("node", {"state": state, "healthDescription": "It is away"})
+    assert cloud.launch("run", "--", "defend") == 1
+    assert f"is {state} (It is away)" in cloud.err
+    assert cloud.is_empty()
+
+
+def test_a_failed_repair_replaces_a_tpu_that_was_made_for_the_job(cloud):
+    cloud.describe("lost_as", "UNKNOWN")
+    assert cloud.launch("run", "--", "adapt", BUCKET, "--model=preempt,0") == 0
+    assert len(cloud.calls("create")) == 2
+    assert cloud.is_empty()
+
+
+def test_a_failed_repair_leaves_the_users_own_tpu(cloud):
+    cloud.describe("node", {"state": "UNKNOWN"})
+    assert cloud.launch("create") == 1
+    assert cloud.launch("run", "--", "defend") == 1
+    assert "is UNKNOWN; start a new one" in cloud.err
+    assert not cloud.calls("delete")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [([], "add --queued"), (["--queued"], "is FAILED (Quota is exhausted)")]
+)
 def test_no_capacity_leaves_nothing(cloud, flags, cause):
     cloud.inject("no_capacity")
     assert cloud.launch("run", *flags, "--", "defend") == 1
@@ -186,7 +234,7 @@ def test_no_capacity_leaves_nothing(cloud, flags, cause):
 
 @pytest.mark.parametrize("flags", [[], ["--queued"]])
 def test_preemption_resumes_on_a_new_tpu(cloud, flags):
-    assert cloud.launch("run", "--spot", *flags, "--", "adapt", BUCKET, "--acts=preempt,0") == 0
+    assert cloud.launch("run", "--spot", *flags, "--", "adapt", BUCKET, "--model=preempt,0") == 0
     first, second = cloud.lines("ran-0")
     assert first == second
     assert ["--spot" in call for call in cloud.calls("create")] == [True, True]
@@ -195,14 +243,14 @@ def test_preemption_resumes_on_a_new_tpu(cloud, flags):
 
 
 def test_resuming_has_a_limit(cloud):
-    assert cloud.launch("run", "--max_resumes=1", "--", "adapt", BUCKET, "--acts=143") == 1
+    assert cloud.launch("run", "--max_resumes=1", "--", "adapt", BUCKET, "--model=143") == 1
     assert len(cloud.lines("ran-0")) == 2
     assert "--max_resumes 1 used up" in cloud.err
     assert cloud.is_empty()
 
 
 def test_one_failed_worker_ends_the_job(cloud):
-    assert cloud.launch("run", SLICE, "--", "adapt", BUCKET, "--acts0=wait", "--acts1=2") == 2
+    assert cloud.launch("run", SLICE, "--", "adapt", BUCKET, "--model=wait:2") == 2
     assert cloud.is_empty()
 
 
@@ -242,7 +290,7 @@ def test_the_job_outlives_ctrl_c_and_the_same_command_takes_over(cloud):
     os.killpg(process.pid, signal.SIGINT)
     assert cloud.finish(process) == 130
     assert cloud.err.endswith(f"is billing; delete it with: {DELETE}\n")
-    assert cloud.launch("run", "--", "evaluate") == 2
+    assert cloud.launch("run", "--", "defend") == 2
     assert "running another job" in cloud.err
     process = cloud.running()
     cloud.inject("go")
@@ -261,9 +309,9 @@ def test_a_tpu_that_the_user_deletes_is_not_replaced(cloud):
 
 def test_step_by_step(cloud):
     assert cloud.launch("create") == 0
-    assert cloud.launch("run", SLICE, "--", "adapt", BUCKET) == 2
+    assert cloud.launch("run", SLICE, "--", "defend", BUCKET) == 2
     assert "--accelerator_type v6e-8" in cloud.err
-    assert cloud.launch("run", "--", "adapt", "--out=mine") == 0
+    assert cloud.launch("run", "--", "defend", "--out=mine") == 0
     assert "is billing" in cloud.err
     assert cloud.launch("fetch", "--out=mine", "--results=copy") == 0
     assert (cloud.home / "copy/result.json").exists()
@@ -281,11 +329,11 @@ def test_step_by_step(cloud):
 def test_print_only_runs_nothing(cloud):
     cloud.env["HF_TOKEN"] = TOKEN
     flags = ["--print_only", "--queued", "--spot", "--project=p"]
-    assert cloud.launch("run", *flags, "--", "adapt", BUCKET, "--input", "it's here") == 0
+    assert cloud.launch("run", *flags, "--", "generate", "--model=0", "--input", "it's here") == 0
     commands = [shlex.split(line) for line in cloud.out.splitlines()]
     assert all(command[0] == "gcloud" and "--project=p" in command for command in commands)
     assert commands[0][3:6] == ["queued-resources", "create", "dtjax"]
-    assert commands[-2][3:7] == ["queued-resources", "delete", "dtjax", "--force"]
+    assert commands[-1][3:7] == ["queued-resources", "delete", "dtjax", "--force"]
     (start,) = [word for command in commands for word in command if " start " in word]
     assert shlex.split(start)[-1] == "--input=it's here"
     assert TOKEN not in cloud.out + cloud.err
@@ -296,9 +344,14 @@ def test_print_only_runs_nothing(cloud):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["--spot", "--", "adapt"], "gs://"),
-        ([SLICE, "--", "adapt", "--out=runs/x"], "gs://"),
-        (["--", "adapt", "--tasks=absent.csv"], "absent.csv"),
+        (["--spot", "--", "defend"], "gs://"),
+        ([SLICE, "--", "defend", "--out=runs/x"], "gs://"),
+        (["--", "export", "--model=m", "--tokens=shipped:x", BUCKET], "without gs://"),
+        (["--", "defend", "--tasks=absent.csv"], "absent.csv"),
+        (["--", "defend", "--attacks=absent.csv"], "absent.csv"),
+        (["--", "defend", "--prompt_template=absent.json"], "absent.json"),
+        (["--", "defend", "--step=3"], "did you mean --steps"),
+        (["--", "adapt"], "needs --model"),
         (["--", "adapt", "--flagfile=absent.flags"], "absent.flags"),
         (["--", "train"], "no dtjax command"),
         (["adapt"], "after --"),
