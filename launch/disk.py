@@ -31,6 +31,11 @@ def check_room(job: Job, disk_gib: int) -> None:
             continue
         if not _is_path(base):
             needed += weights
+        elif base != model and not base.startswith("/") and Path(base) not in job.inputs.values():
+            raise UsageError(
+                f"the base of the adapter {model} is the folder {base}, which no worker has; put"
+                f" a Hub id or a mount's absolute path in its {_ADAPTER_CONFIG}"
+            )
         if job.copies_model:  # once as the export, and once in the archive that fetches it
             needed += 2 * weights
     free_gib = disk_gib - _SYSTEM_GIB

@@ -131,7 +131,7 @@ def _check_out(name: str, out: str, is_spot: bool, is_distributed: bool) -> None
 
 def _whole_models(name: str, keywords: dict[str, Any]) -> frozenset[str]:
     """The models of which a command reads every shard. Only a study runs its --source."""
-    if name in _EMBEDDING_COMMANDS:
+    if name in _EMBEDDING_COMMANDS or keywords.get("endpoint"):  # a server has its own weights
         return frozenset()
     roles = [role for role in MODEL_INPUTS if role != "source" or name == "study"]
     return frozenset(keywords[role] for role in roles if keywords.get(role))

@@ -101,6 +101,7 @@ def hub(launch, tmp_path, monkeypatch):
             ("other-32b", index, {"metadata": {"total_size": 64 * 10**9}}),
             ("one-file", "config.json", {}),
             ("lora", "adapter_config.json", {"base_model_name_or_path": "org/70b"}),
+            ("local-lora", "adapter_config.json", {"base_model_name_or_path": "32b"}),
         ]:
             folder = hub.models[f"org/{name}"] = tmp_path / name
             folder.mkdir()
@@ -119,6 +120,7 @@ def hub(launch, tmp_path, monkeypatch):
         ("-- adapt --model org/one-file --teacher org/70b", "needs 131 GiB"),
         ("-- study --model org/32b --source org/other-32b", "needs 119 GiB"),
         ("-- export --model org/32b --tokens shipped:x", "needs 179 GiB"),
+        ("-- adapt --model local-lora", "which no worker has"),
         ("-- adapt --model org/gated", "is gated"),
         ("-- adapt --model org/absent", "check the name"),
         ("-- adapt --model org/32b@v9", "no such revision"),
