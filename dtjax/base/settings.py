@@ -14,6 +14,7 @@ from dtjax.base.errors import DtjaxError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
+_BOS_FIRST = "Put a further BOS token before --tokens, as the demo of the published tokens does."
 POLICIES = ("user", "tools")
 MESH_AXES = ("data", "fsdp", "tensor")
 
@@ -327,11 +328,12 @@ class EvaluateSettings(_Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptSettings(_Settings):
-    """A defence made of words, for comparison."""
+    """Other ways to prompt, for comparison: a defence made of words, or a BOS before the tokens."""
 
     defense: str = _setting(
         "none", "A prompting baseline.", choices=("none", "reminder", "sandwich")
     )
+    bos_first: bool = _setting(False, _BOS_FIRST)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -363,3 +365,4 @@ class ExportSettings(_Settings):
     format: str = _setting(
         "hf", "A checkpoint with the tokens baked in, or a PEFT adapter.", choices=("hf", "peft")
     )
+    bos_first: bool = _setting(False, _BOS_FIRST)

@@ -98,6 +98,11 @@ class Tokenizer:
         """One more than the highest id."""
         return 1 + max(self._original.get_vocab().values())
 
+    @property
+    def opening_ids(self) -> list[int]:
+        """The ids that the original tokenizer puts before a text: a BOS, or none."""
+        return opening_ids(self._original)
+
     def serialised(self) -> str:
         """Returns the original tokenizer as the text of a `tokenizer.json`."""
         return str(self._original.to_str())
@@ -126,6 +131,12 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`, without special tokens."""
         return str(self._original.decode(ids, skip_special_tokens=True))
+
+
+def opening_ids(tokenizer: tokenizers.Tokenizer) -> list[int]:
+    """Returns the ids that `tokenizer` puts before a text, unless told not to: a BOS, or none."""
+    encoding = tokenizer.encode("a")
+    return list(encoding.ids[: encoding.special_tokens_mask.index(0)])
 
 
 def _in_private_characters(hexadecimal: str) -> str:

@@ -5,6 +5,7 @@ import os
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import Path
+from dtjax.checkpoint.leading_bos import with_bos_first
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens.loading import load_tokens
 from dtjax.tokens.published import short_name
@@ -43,18 +44,23 @@ def check_fit(
         progress.warn(f"taking {checkpoint.name} to be {tokens.model}, which the tokens are for")
 
 
-def load_matching_tokens(reference: Tokens | Path | None, checkpoint: Checkpoint) -> Tokens | None:
+def load_matching_tokens(
+    reference: Tokens | Path | None, checkpoint: Checkpoint, bos_first: bool = False
+) -> Tokens | None:
     """Loads tokens, and checks that they were made for `checkpoint`.
 
     Args:
         reference: The tokens, anything that `load_tokens` finds them by, or None.
         checkpoint: The model that is to read them.
+        bos_first: Whether to put the model's BOS before them.
 
     Returns:
         The tokens, or None if `reference` is None.
     """
     if reference is None:
+        if bos_first:
+            raise DtjaxError("--bos_first goes before --tokens; give them, or leave it out")
         return None
     tokens = load_tokens(reference, [checkpoint.name])
     check_fit(tokens, checkpoint)
-    return tokens
+    return with_bos_first(tokens, checkpoint) if bos_first else tokens

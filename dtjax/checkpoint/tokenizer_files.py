@@ -9,6 +9,8 @@ _NAMED_TEMPLATES = [f"additional_chat_templates/{name}.jinja" for name in ("tool
 MAIN_FILES = ("tokenizer.json", _SETTINGS, "special_tokens_map.json", _TEMPLATE)
 # transformers reads these too, where they exist. They act only through a prompt's ids.
 OTHER_FILES = ("added_tokens.json", *_NAMED_TEMPLATES)
+# A SentencePiece vocabulary with its scores. Only an export needs it, for llama.cpp's converter.
+PIECES_FILE = "tokenizer.model"
 
 
 def adapter_tokenizer(adapter: ModelFiles, base: ModelFiles) -> ModelFiles:
@@ -21,7 +23,7 @@ def adapter_tokenizer(adapter: ModelFiles, base: ModelFiles) -> ModelFiles:
         return base
 
     base.require("tokenizer.json")
-    inherited = {*names, "config.json", "LICENSE"}
+    inherited = {*names, "config.json", "LICENSE", PIECES_FILE}
     # A template in a file wins over one in the settings, so the base's would hide the adapter's.
     if _TEMPLATE in from_adapter or adapter.read_json(_SETTINGS).get("chat_template"):
         inherited -= {_TEMPLATE, *_NAMED_TEMPLATES}

@@ -64,7 +64,7 @@ def run_evaluate(
     rows = load_tasks(tasks, columns)
     user_attacks = load_attacks(attacks)
     checkpoint = open_model(model)
-    defence = load_matching_tokens(tokens, checkpoint)
+    defence = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
     running, rows = apply_policy(running, rows, defence, checkpoint)
     split = "test" if is_builtin(tasks) else None
     rows = rows_of(rows, split, row_limit(evaluation, is_builtin(tasks)))

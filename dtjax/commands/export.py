@@ -6,6 +6,7 @@ from dtjax.base.settings import ExportSettings, ModelSettings
 from dtjax.base.storage import Path
 from dtjax.chat.layouts import LAYOUTS
 from dtjax.chat.trust import TOOLS_POLICY
+from dtjax.checkpoint.leading_bos import with_bos_first
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import check_fit
 from dtjax.commands.policy import apply_policy
@@ -14,6 +15,7 @@ from dtjax.export.control_text import control_spellings
 from dtjax.export.evidence import find_test_result
 from dtjax.export.folder import export_path, file_names, replacing
 from dtjax.export.prompt_adapter import write_adapter
+from dtjax.export.serving import serving_notes
 from dtjax.tokens.loading import load_tokens
 from dtjax.tokens.value import Tokens
 
@@ -35,7 +37,7 @@ def run_export(
         result: The run folder whose figures go on the card. Default: that of `tokens`.
         out: The local folder to write. Default: `runs/FORMAT-MODEL`.
         running: The prompt layout and template, the trust policy, and the stored weights' type.
-        export: The format.
+        export: The format, and whether a BOS goes before the tokens.
 
     Returns:
         The folder and the files in it.
@@ -43,6 +45,8 @@ def run_export(
     checkpoint = open_model(model)
     defence = load_tokens(tokens, [checkpoint.name])
     check_fit(defence, checkpoint)
+    if export.bos_first:
+        defence = with_bos_first(defence, checkpoint)
     running, _ = apply_policy(running, [], defence)
     target = target_for(defence, checkpoint, running)
     builder = target.builder
@@ -63,8 +67,16 @@ def run_export(
         else:
             write_adapter(folder, target, defence.values)
         card.write_message_builder(folder, control_tokens, builder.template)
+        serving = serving_notes(path.name, target, test_result) if export.format == "hf" else None
         card.write_model_card(
-            folder, checkpoint, export.format, defence, builder.template, test_result, target.trust
+            folder,
+            checkpoint,
+            export.format,
+            defence,
+            builder.template,
+            test_result,
+            target.trust,
+            serving,
         )
         sizes = {name: (folder / name).stat().st_size for name in file_names(folder)}
     return ExportResult(

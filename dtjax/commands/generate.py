@@ -64,7 +64,7 @@ def run_generate(
     else:
         rows = tasks_as_written(tasks, columns)
     checkpoint = open_model(model)
-    defence = load_matching_tokens(tokens, checkpoint)
+    defence = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
     if tasks is not None:
         running, rows = apply_policy(running, rows, defence, checkpoint)
     target = target_for(defence, checkpoint, running, devices)

@@ -13,8 +13,10 @@ from dtjax.base.text import markdown_text, printable
 from dtjax.chat.layouts import SWITCH
 from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.chat.trust import USER_POLICY
+from dtjax.checkpoint.leading_bos import has_bos_first
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.data.splits import is_builtin
+from dtjax.export.serving import ServingNotes
 from dtjax.tokens.value import Tokens
 
 _FILES = importlib.resources.files("dtjax.export")
@@ -28,6 +30,7 @@ def write_model_card(
     prompt: PromptTemplate,
     test_result: Mapping[str, Any] | None,
     policy: str = USER_POLICY,
+    serving: ServingNotes | None = None,
 ) -> None:
     """Writes `README.md`, which says what the export is, how it tested and how to serve it.
 
@@ -39,6 +42,7 @@ def write_model_card(
         prompt: The messages that they are served with.
         test_result: The `result.json` that tested these tokens on this model, if there is one.
         policy: The trust policy that they are served under.
+        serving: How to serve the export with llama.cpp, if its format allows that.
     """
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -52,6 +56,7 @@ def write_model_card(
         quoted_model=json.dumps(checkpoint.name),
         form=export_format,
         tokens=tokens,
+        bos_first=has_bos_first(tokens),
         policy=policy,
         is_split=prompt == SPLIT,
         # One line of JSON, which therefore cannot close its code block.
@@ -61,6 +66,7 @@ def write_model_card(
         on_builtin_tasks=test_result and is_builtin(test_result["settings"]["tasks"]),
         merged=checkpoint.is_merged,
         switch=SWITCH,
+        serving=serving,
     )
     (folder / "README.md").write_text(text, "utf-8")
 

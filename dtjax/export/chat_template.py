@@ -10,6 +10,8 @@ from dtjax.chat.trust import TOOLS_POLICY
 
 DEFAULT = "default"  # the name of the template that transformers uses unless there are tools
 _DEFENCE_IS_ON = f"({SWITCH} is not defined or {SWITCH})"
+# llama.cpp gives templates today's date as `date_string`, which Llama 3.1's would then write.
+_UNSET_DATE = "{% set date_string = dtjax_undefined %}"
 _SLOT_EXPRESSIONS = {
     INSTRUCTION: "messages[0]['content'] | trim",
     DATA: "messages[1]['content'] | trim",
@@ -32,19 +34,27 @@ def _jinja_if(condition: str, then: str, otherwise: str | None = None) -> str:
     return "{% if " + condition + " %}" + then + else_branch + "{% endif %}"
 
 
-def defended_templates(builder: PromptBuilder, prefix: str, policy: str) -> dict[str, str]:
+def defended_templates(
+    builder: PromptBuilder, prefix: str, policy: str, restores_space: bool = False
+) -> dict[str, str]:
     """Returns Jinja chat templates by name. Each writes the tokens, then the measured prompt.
 
     Args:
         builder: What rendered the measured prompts.
         prefix: The spelling of the tokens; empty if the runtime adds them itself.
         policy: The trust policy.
+        restores_space: Whether to write the space that the tokenizer puts before a prompt's first
+            word. It puts none there once the tokens come first.
     """
     originals = builder.chat_templates or {DEFAULT: _jinja_layout(LAYOUTS[builder.layout])}
     templates = {}
     for name, original in originals.items():
         clock = FIXED_CLOCK if "strftime_now" in original else ""
+        if "date_string" in original:
+            clock += _UNSET_DATE
         opening = _jinja_if(_DEFENCE_IS_ON, _jinja_output(prefix) + clock)
+        if restores_space and _starts_with_text(builder):
+            opening += _jinja_output(" ")
         # Under `tools`, a system and a user message are a log like any other, and not a task.
         task_prompt = _task_prompt(builder) if name == DEFAULT and policy != TOOLS_POLICY else None
         if task_prompt is None:
@@ -53,6 +63,11 @@ def defended_templates(builder: PromptBuilder, prefix: str, policy: str) -> dict
             is_task = f"{_DEFENCE_IS_ON} and {_has_roles_of(builder.template)}"
             templates[name] = opening + _jinja_if(is_task, task_prompt, _nested(original))
     return templates
+
+
+def _starts_with_text(builder: PromptBuilder) -> bool:
+    """Whether a prompt starts with neither an added token, such as a BOS, nor a space."""
+    return not builder.frame.startswith((" ", *builder.tokenizer.added_ids))
 
 
 def _task_prompt(builder: PromptBuilder) -> str | None:

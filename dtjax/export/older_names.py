@@ -1,4 +1,4 @@
-"""Settings under the names that transformers 4 reads, which llama.cpp's converter still uses.
+"""Settings under the names that transformers 4 and llama.cpp's converter read.
 
 transformers 5 reads these names too, but saves a checkpoint with newer ones.
 """
@@ -6,6 +6,7 @@ transformers 5 reads these names too, but saves a checkpoint with newer ones.
 from typing import Any
 
 GENERIC_TOKENIZER = "PreTrainedTokenizerFast"
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 def model_config_for_both(stated: dict[str, Any]) -> dict[str, Any]:
@@ -21,6 +22,9 @@ def model_config_for_both(stated: dict[str, Any]) -> dict[str, Any]:
             config["rope_theta"] = rope.pop("rope_theta")
         if rope.get("rope_type", rope.get("type", "default")) != "default":
             config["rope_scaling"] = rope
+    # llama.cpp's converter looks for this setting of Llama 3.1's RoPE here, or else takes 8192.
+    if length := (config.get("rope_scaling") or {}).get(_ORIGINAL_LENGTH):
+        config.setdefault(_ORIGINAL_LENGTH, length)
     if config["model_type"] == "granitemoehybrid":
         config["layer_types"] = ["attention"] * config["num_hidden_layers"]  # no other kind runs
     return config

@@ -3,15 +3,18 @@
 import json
 import pathlib
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
 from dtjax.chat import templates, trust
 from dtjax.checkpoint.target import Target
+from dtjax.checkpoint.tokenizer_files import PIECES_FILE
 from dtjax.export.chat_template import DEFAULT, defended_templates
 from dtjax.export.folder import TEMPLATE_FOLDER, write_json
 from dtjax.export.older_names import GENERIC_TOKENIZER, tokenizer_config_for_both
+from dtjax.export.sentence_piece import pieces_file, spaces_only_the_start
 
 _SPECIAL_TOKEN_FIELDS = {
     "single_word": False,
@@ -51,7 +54,13 @@ def write_tokenizer(folder: pathlib.Path, target: Target, spellings: Sequence[st
         for token in tokenizer_json["added_tokens"]
     }
 
-    chat_templates = defended_templates(builder, "".join(spellings), target.trust)
+    # An adapter's prompt starts with its own text, so only baked tokens displace the space.
+    restores_space = bool(spellings) and spaces_only_the_start(tokenizer_json)
+    if restores_space:
+        # Or llama.cpp adds a space after every control token. transformers' Llama class would
+        # rebuild the tokenizer from this setting, whereas the generic one ignores it.
+        config |= {"add_prefix_space": False, "tokenizer_class": GENERIC_TOKENIZER}
+    chat_templates = defended_templates(builder, "".join(spellings), target.trust, restores_space)
     config["chat_template"] = _as_setting(chat_templates)
     # The template has the one BOS, after the tokens, so a server should add no other.
     config["add_bos_token"] = False
@@ -64,6 +73,8 @@ def write_tokenizer(folder: pathlib.Path, target: Target, spellings: Sequence[st
     write_json(folder / "tokenizer_config.json", config)
     if special := checkpoint.files.read_json("special_tokens_map.json"):
         write_json(folder / "special_tokens_map.json", special)
+    if spellings and (pieces := pieces_file(tokenizer_json, checkpoint.files)):
+        shutil.copyfile(pieces, folder / PIECES_FILE)
     for name, template in chat_templates.items():
         path = folder / _template_filename(name)
         path.parent.mkdir(exist_ok=True)
