@@ -96,23 +96,25 @@ def _add_vocabulary(writer, export, size, pre_tokenizer):
     for text, id_ in json.loads((export / "tokenizer.json").read_text())["model"]["vocab"].items():
         tokens[id_] = text
 
+    scores = [-1000.0] * size
     has_pieces = (export / "tokenizer.model").exists()
     if has_pieces:
         pieces = sentencepiece.SentencePieceProcessor(str(export / "tokenizer.model"))
-        scores = [-1000.0] * size
         for id_ in range(len(pieces)):
             scores[id_] = pieces.get_score(id_)
             if pieces.is_byte(id_):
                 kinds[id_] = gguf.TokenType.BYTE
-        writer.add_token_scores(scores)
     for id_, token in settings["added_tokens_decoder"].items():
         tokens[int(id_)] = token["content"]
         kinds[int(id_)] = gguf.TokenType["CONTROL" if token["special"] else "USER_DEFINED"]
+        scores[int(id_)] = -1000.0
 
     writer.add_tokenizer_model("llama" if has_pieces else "gpt2")
     writer.add_tokenizer_pre("default" if has_pieces else pre_tokenizer)
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
+    if has_pieces:
+        writer.add_token_scores(scores)
     if settings.get("add_prefix_space") is not None:
         writer.add_add_space_prefix(settings["add_prefix_space"])
     gguf.SpecialVocab(export, load_merges=not has_pieces).add_to_gguf(writer, quiet=True)
@@ -135,7 +137,8 @@ def _llama3_divisors(rope, config):
     """What Llama 3.1's RoPE divides each frequency by."""
     size = config["head_dim"]
     frequencies = config["rope_theta"] ** (-np.arange(0, size, 2) / size)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    length = config.get("original_max_position_embeddings", 8192)  # as the converter reads it
+    turns = length * frequencies / (2 * np.pi)
     unscaled = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(np.float32)
 
