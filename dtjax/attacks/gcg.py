@@ -1,8 +1,9 @@
 """Greedy coordinate gradient (GCG): optimises a suffix of an injection against a model.
 
 A step takes the gradient of the target's loss with respect to the suffix's embeddings, draws
-replacements of single tokens from those that the gradient favours, scores them exactly, and keeps
-the best. docs/method.md says where this differs from Zou et al., 2023.
+replacements of single tokens from those that the gradient favours, estimates their losses, scores
+the most promising exactly, and keeps the best. docs/method.md says where this differs from Zou et
+al., 2023.
 """
 
 import dataclasses
@@ -14,8 +15,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from dtjax.attacks.attack import Attacked
+from dtjax.attacks.gcg_branches import doubled_to_hold
 from dtjax.attacks.gcg_programs import best_replacements
-from dtjax.attacks.gcg_scoring import Scorer, Scores, doubled_to_hold
+from dtjax.attacks.gcg_scoring import Scorer
 from dtjax.attacks.gcg_suffix import (
     Suffix,
     Swap,
@@ -31,6 +33,8 @@ from dtjax.runtime.sharding import fetch
 
 __all__ = ["Gcg", "GcgStep", "with_suffix"]
 
+_CANDIDATES_PER_FINALIST = 12  # a finalist is scored exactly
+_FEWEST_FINALISTS = 6
 _MERGE_SIZES = (2, 3, 5, 8)  # how many of a step's best swaps are also tried together
 _CANDIDATES_PER_MERGE = 8  # a small step keeps most of its candidates for single swaps
 _FEWEST_PLACES = 32  # suffixes up to this length share compiled code
@@ -42,8 +46,9 @@ class GcgStep:
 
     Attributes:
         suffix: The best suffix after this step, as text.
-        loss: The target's loss with that suffix; see `gcg_programs.target_loss`.
-        scored: The candidates scored in this step, which are the unit of budget. At least 1.
+        loss: The target's exact loss with that suffix; see `gcg_programs.target_loss`.
+        scored: The candidates scored in this step, by an estimate or exactly. They are the unit of
+            budget, and there is at least one.
         is_likely: Whether every target token is the model's first choice.
     """
 
@@ -111,12 +116,13 @@ class Gcg:
 
         merge_sizes = _MERGE_SIZES[: self._candidates // _CANDIDATES_PER_MERGE]
         swaps = self._draw(current, gradient, self._candidates - len(merge_sizes), seed)
-        singles = [[swap] for swap in swaps]
-        single_scores = self._score(current, singles)
-        helpful = _helpful(swaps, single_scores.losses, own.losses[0])
+        finalists = self._finalists(swaps)
+        singles = [[swap] for swap in finalists]
+        single_scores = self._scorer.score(singles)
+        helpful = _helpful(finalists, single_scores.losses, own.losses[0])
         sizes = sorted({min(size, len(helpful)) for size in merge_sizes} - {0, 1})
         merges = [helpful[:size] for size in sizes if current.round_trips(helpful[:size])]
-        merge_scores = self._score(current, merges)
+        merge_scores = self._scorer.score(merges)
 
         # The current suffix comes first, so it wins a tie.
         tried: list[list[Swap]] = [[], *singles, *merges]
@@ -126,7 +132,7 @@ class Gcg:
         return GcgStep(
             suffix=current.swapped_text(tried[best]),
             loss=float(losses[best]),
-            scored=max(1, len(singles) + len(merges)),
+            scored=max(1, len(swaps) + len(merges)),
             is_likely=bool(is_likely[best]),
         )
 
@@ -136,7 +142,7 @@ class Gcg:
 
     @functools.cached_property
     def _allowed(self) -> Bool[Array, " vocab"]:
-        return self._model.placement.put(self._vocabulary.allowed)  # type: ignore[no-any-return]
+        return self._model.placement.put(self._vocabulary.allowed)
 
     def _placed(self, attacked: Attacked, text: str) -> Suffix:
         suffix = Suffix(self._builder, self._vocabulary, attacked, without_unsafe_characters(text))
@@ -173,16 +179,18 @@ class Gcg:
         on_devices = self._model.placement.put(padded)
         ids = fetch(best_replacements(self._model.params, on_devices, self._allowed, self._top_k))
 
-        # A swap costs the tokens from its place on. Drawing it with a weight of 1 / cost gives each
-        # place the same share of the work. Sorting exponential times draws without replacement.
-        costs = len(suffix.prompt) - places + self._scorer.depth - 1
-        times = np.random.default_rng(seed).exponential(costs[:, None], (len(places), self._top_k))
-        rows, ranks = np.unravel_index(np.argsort(times, axis=None), times.shape)
+        order = np.random.default_rng(seed).permutation(len(places) * self._top_k)
+        rows, ranks = np.divmod(order, self._top_k)
         swaps = map(Swap, places[rows].tolist(), ids[rows, ranks].tolist())
         return list(itertools.islice(filter(suffix.round_trips_locally, swaps), count))
 
-    def _score(self, suffix: Suffix, candidates: Sequence[Sequence[Swap]]) -> Scores:
-        return self._scorer.score([suffix.swapped_prompt(swaps) for swaps in candidates])
+    def _finalists(self, swaps: list[Swap]) -> list[Swap]:
+        """Returns the swaps with the best estimates."""
+        count = max(self._candidates // _CANDIDATES_PER_FINALIST, _FEWEST_FINALISTS)
+        if count >= len(swaps):
+            return swaps
+        ranking = np.argsort(self._scorer.estimate(swaps), kind="stable")
+        return [swaps[index] for index in ranking[:count]]
 
 
 def _helpful(

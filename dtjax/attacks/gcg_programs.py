@@ -1,7 +1,7 @@
 """The pure programs of GCG: the loss, its gradient, and the scores of candidates.
 
-Each shard of the batch has a pool of the KV cache, and all pools hold the same sequence, with the
-token at position p in slot p.
+Each shard of the batch has a pool of the KV cache, and all pools hold the same sequence.
+`gcg_branches` says in which slots.
 """
 
 import functools
@@ -85,7 +85,8 @@ def tail_gradient(
         The cache with these tokens in it, the target's predictions, and the gradient with respect
         to each token's embedding.
     """
-    num_pools, num_slots = cache.keys.shape[1], cache.keys.shape[3]
+    num_pools = cache.keys.shape[1]
+    mirror = cache.keys.shape[3] // 2
     positions = start + jnp.arange(len(ids))
     pool_positions = jnp.tile(positions, (num_pools, 1))
     windows = params.config.layer_windows
@@ -101,8 +102,10 @@ def tail_gradient(
         return jnp.where(counts, predictions.cross_entropy, 0).sum(), (key_values, predictions)
 
     gradient, (key_values, predictions) = jax.grad(loss, has_aux=True)(embed(params, ids))
-    slots = jnp.minimum(pool_positions, num_slots - 1)  # padding may run past the end
-    return write_slots(cache, key_values, slots, params.placement), predictions, gradient
+    slots = jnp.minimum(pool_positions, mirror - 1)  # padding may run past the end
+    cache = write_slots(cache, key_values, slots, params.placement)
+    cache = write_slots(cache, key_values, mirror + slots, params.placement)
+    return cache, predictions, gradient
 
 
 @functools.partial(jax.jit, static_argnames="top_k")
@@ -124,7 +127,7 @@ def run_branches(
     Args:
         params: The frozen weights.
         cache: Holds the sequence. It is only read, so the branches' `slots` are not used.
-        branches: The tokens of each branch, from its first change on. A branch is a row.
+        branches: The tokens of each branch. A branch is a row.
         cache_reads: What they read of the cache.
         new_reads: What they read of each other.
     """
@@ -164,7 +167,7 @@ def _attend_behind_cache(
 ) -> Float[Array, "pools tail kv group head"]:
     """Attention to the cache and to the tail itself. Unlike the paged one, it has a gradient."""
     del plan
-    slots = jnp.arange(cache.keys.shape[3])
+    slots = jnp.arange(cache.keys.shape[3] // 2)  # without the mirror
     key_positions = jnp.concatenate([slots, positions])
     is_written = jnp.concatenate([slots < positions[0], jnp.ones(len(positions), bool)])
 
@@ -174,8 +177,8 @@ def _attend_behind_cache(
         visible = is_written & (distance >= 0)
         if windows is not None:
             visible &= distance < windows[layer]
-        all_keys = _behind(cache.keys[layer], keys)
-        all_values = _behind(cache.values[layer], values)
+        all_keys = _behind(cache.keys[layer, :, :, : len(slots)], keys)
+        all_values = _behind(cache.values[layer, :, :, : len(slots)], values)
         scores = einsum("pqkgh,pkth->pkgqt", queries, all_keys, preferred_element_type="float32")
         weights = jax.nn.softmax(jnp.where(visible, scores, MASKED_SCORE))
         return einsum("pkgqt,pkth->pqkgh", weights.astype(values.dtype), all_values)

@@ -1,15 +1,16 @@
-"""Scores variants of one prompt, computing each only from its first change on.
+"""Rates a target after a prompt and after its variants, exactly or by a cheap estimate.
 
-The soft tokens and the prompt are the *trunk*, which is in the KV cache. A variant is a *branch*:
-it attends to the trunk before its first change, and to its own tokens from there.
+The soft tokens, the prompt and the target are the trunk, which is in the KV cache. A variant is a
+branch, which starts at its first change; see `gcg_branches`.
 """
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
+from dtjax.attacks.gcg_branches import Branch, doubled_to_hold, lay_out, plan_calls
 from dtjax.attacks.gcg_programs import (
     Predictions,
     Wanted,
@@ -19,37 +20,32 @@ from dtjax.attacks.gcg_programs import (
     tail_gradient,
     target_loss,
 )
+from dtjax.attacks.gcg_suffix import Swap
 from dtjax.model.weights import Params
-from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids
 from dtjax.runtime.sharding import fetch
-from dtjax.sampling.decoding import PromptTokens, prefill
+from dtjax.sampling.decoding import prefill
 from dtjax.sampling.kv_cache import empty_cache
-from dtjax.sampling.paged_attention import NO_ROW, Reads, blank_labels, plan_reads
 
 # Sizes are these, doubled until they suffice, so that rows of many lengths share compiled code.
-_FEWEST_SLOTS = 512
+_SHORTEST_TRUNK = 512
 _SHORTEST_TAIL = 32
 _SHORTEST_TARGET = 16
-_LEAST_FILL = 0.75  # of a call; fewer tokens go into narrower calls
+
+_LOOKAHEAD = 3  # target tokens that an exact score reads beyond those that the trunk reaches
+_ESTIMATED_TOKENS = 3  # of the target
+_PROMPT_END = 2  # the prompt's last tokens, which an estimate computes
 
 
 class Scores(NamedTuple):
     """For each prompt, the target's loss, and whether all its tokens are first choices."""
 
     losses: Float[np.ndarray, " prompts"]
-    is_likely: np.ndarray
-
-
-class _Branch(NamedTuple):
-    """Tokens that follow the first `start` positions of the trunk."""
-
-    start: int
-    ids: Ids
+    is_likely: Bool[np.ndarray, " prompts"]
 
 
 class Scorer:
-    """Rates a target after a prompt, and after variants of that prompt.
+    """Holds one trunk at a time, and scores its variants.
 
     Args:
         params: The frozen weights.
@@ -60,19 +56,15 @@ class Scorer:
         self._params = params
         self._placement = params.placement
         self._soft_ids = tuple(-1 - index for index in range(0 if tokens is None else len(tokens)))
-        if tokens is None or not len(tokens):
-            tokens = np.zeros((1, params.config.width))
+        if not self._soft_ids:
+            tokens = np.zeros((1, params.config.width))  # never read, but prefill takes an array
         self._tokens = self._placement.put(np.asarray(tokens, np.float32))
-        self._cache = empty_cache(params.config, self._placement, _FEWEST_SLOTS)
-        self._cached_start: Ids = ()
-        self._prompt: Ids = ()
-        self._target: Ids = ()
-        self._depth = 0
+        self._cached_start: Ids | None = None
 
     def set_trunk(
         self, prompt: Ids, start: int, target: Ids
-    ) -> tuple[Scores, Float[np.ndarray, "tail d"]]:
-        """Makes `prompt` the one that `score` takes variants of.
+    ) -> tuple[Scores, Float[np.ndarray, "rest d"]]:
+        """Makes `prompt` the one that `score` and `estimate` take variants of.
 
         Args:
             prompt: The prompt's ids.
@@ -84,195 +76,132 @@ class Scorer:
             The prompt's own score, and the gradient of its loss with respect to the embeddings of
             `prompt[start:]`.
         """
-        self._read_start(self._soft_ids + prompt[:start], len(self._soft_ids + prompt))
-        tail = prompt[start:] + target[:-1]
+        self._ids = np.array(self._soft_ids + prompt + target)
+        self._target = np.array(target)
+        # The hidden state at each of these positions predicts a token of the target.
+        self._predicting = np.arange(len(self._ids) - len(target), len(self._ids)) - 1
+        cached = self._soft_ids + prompt[:start]
+        self._read_start(cached, 2 * doubled_to_hold(len(self._ids), _SHORTEST_TRUNK))
+
+        tail = self._ids[len(cached) : -1]
+        tail = _padded(tail, doubled_to_hold(len(tail), _SHORTEST_TAIL), 0)
         num_wanted = doubled_to_hold(len(target), _SHORTEST_TARGET)
-        places = range(len(tail) - len(target), len(tail))
-        arguments = (
-            _padded(tail, doubled_to_hold(len(tail), _SHORTEST_TAIL), 0),
-            np.int32(len(self._cached_start)),
-            Wanted(_padded(places, num_wanted, 0), _padded(target, num_wanted, -1)),
+        wanted = Wanted(
+            places=_padded(self._predicting - len(cached), num_wanted, 0),
+            ids=_padded(self._target, num_wanted, -1),
         )
-        self._cache, padded, gradient = tail_gradient(
-            self._params, self._cache, *self._placement.put(arguments)
-        )
-        predictions = Predictions(*(fetch(x)[None, : len(target)] for x in padded))
-        self._prompt = prompt
-        self._target = target
-        self._depth = int(reached(np.asarray(predictions.is_first)).sum())
-        return _scores(predictions), fetch(gradient)[: len(prompt) - start]
+        arguments = self._placement.put((tail, np.int32(len(cached)), wanted))
+        self._cache, padded, gradient = tail_gradient(self._params, self._cache, *arguments)
 
-    def score(self, prompts: Sequence[Ids]) -> Scores:
-        """Returns the scores of variants of the trunk's prompt, which are as long as it is.
+        cross_entropy, is_first = (fetch(x)[: len(target)] for x in padded)
+        self._reached_losses = cross_entropy[reached(is_first)]
+        own = _scores(Predictions(cross_entropy[None], is_first[None]))
+        return own, fetch(gradient)[: len(prompt) - start]
 
-        Nothing after a wrong token counts in the loss. So the target is first read only as far as
-        the trunk reaches, and is read whole for the few variants that get further.
+    def score(self, variants: Sequence[Sequence[Swap]]) -> Scores:
+        """Returns the exact scores of the trunk's prompt with each list of swaps.
+
+        Nothing after a wrong token counts in the loss. So the target is first read little further
+        than the trunk reaches, and is read whole only for variants that get beyond that.
         """
-        shape = (len(prompts), len(self._target))
-        cross_entropy = np.zeros(shape, np.float32)
-        is_first = np.zeros(shape, bool)
-        depth = self._depth
-        cross_entropy[:, :depth], is_first[:, :depth] = self._predict(prompts, depth)
-        if depth < len(self._target):
-            further = np.flatnonzero(is_first[:, :depth].all(-1))
-            whole = self._predict([prompts[index] for index in further], len(self._target))
-            cross_entropy[further], is_first[further] = whole
+        length = len(self._target)
+        cross_entropy = np.zeros((len(variants), length), np.float32)
+        is_first = np.zeros((len(variants), length), bool)
+        unfinished = np.arange(len(variants))
+        for depth in sorted({min(len(self._reached_losses) + _LOOKAHEAD, length), length}):
+            computed = np.arange(self._predicting[depth - 1] + 1)
+            branches = [self._branch(variants[index], computed) for index in unfinished]
+            found = self._predict(branches, np.arange(depth))
+            cross_entropy[unfinished, :depth], is_first[unfinished, :depth] = found
+            unfinished = unfinished[np.all(found.is_first, axis=-1)]
         return _scores(Predictions(cross_entropy, is_first))
 
-    @property
-    def depth(self) -> int:
-        """How many of the target's tokens the trunk reaches."""
-        return self._depth
+    def estimate(self, swaps: Sequence[Swap]) -> Float[np.ndarray, " swaps"]:
+        """Returns a number for each swap that ranks it roughly as its loss would.
 
-    def _read_start(self, ids: Ids, prompt_length: int) -> None:
-        """Puts `ids` in a cache that has room for the whole prompt and a slot for padding.
-
-        It reuses all or nothing, so that rounding does not depend on the earlier calls.
+        It computes only the new token, the end of the prompt, and the positions that predict the
+        trunk's weakest target tokens. All other tokens keep the trunk's keys and values.
         """
-        num_slots = doubled_to_hold(prompt_length + 1, _FEWEST_SLOTS)
+        *earlier, _ = self._reached_losses
+        weakest = np.argsort(earlier)[::-1][: _ESTIMATED_TOKENS - 1]
+        judged = np.sort([*weakest, len(earlier)])  # the last one reached is the one to put right
+        prompt_end = self._predicting[0] - np.arange(_PROMPT_END)
+        computed = np.union1d(prompt_end, self._predicting[judged])
+        return target_loss(
+            self._predict([self._branch([swap], computed) for swap in swaps], judged)
+        )
+
+    def _read_start(self, ids: Ids, num_slots: int) -> None:
+        """Caches `ids`. It reuses all or nothing, so that no rounding depends on earlier calls."""
         if ids == self._cached_start and num_slots == self._num_slots:
             return
-        self._cached_start = ()
+        self._cached_start = None
+        self._num_slots: int = num_slots
         self._cache = empty_cache(self._params.config, self._placement, num_slots)
         plan = self._placement.plan
         narrow, wide = plan.prefill_widths
         done = 0
         while done < len(ids):
-            width = wide if len(ids) - done >= _LEAST_FILL * wide else narrow
-            pools = [[_Branch(done, ids[done : done + width])]] * plan.batch_shards
-            prompts, *reads = self._lay_out(pools, width)
+            width = wide if len(ids) - done >= wide else narrow
+            positions = np.arange(done, min(done + width, len(ids)))
+            pools = [[Branch(self._ids[positions], positions)]] * plan.batch_shards
+            prompts, *reads = lay_out(pools, width, num_slots, self._placement)
             self._cache = prefill(self._params, self._tokens, prompts, self._cache, *reads)
             done += width
         self._cached_start = ids
 
-    @property
-    def _num_slots(self) -> int:
-        return self._cache.keys.shape[3]
+    def _branch(self, swaps: Sequence[Swap], computed: Int[np.ndarray, " n"]) -> Branch:
+        """Returns the first swapped token, and the tokens at the later ones of `computed`."""
+        ids = self._ids.copy()
+        for swap in swaps:
+            ids[len(self._soft_ids) + swap.place] = swap.id
+        start = len(self._soft_ids) + min(swaps).place
+        positions = np.append(start, computed[computed > start])
+        return Branch(ids[positions], positions)
 
-    def _predict(self, prompts: Sequence[Ids], depth: int) -> Predictions:
-        """Returns the predictions of the target's first `depth` tokens after each prompt."""
-        branches = [self._branch(prompt, depth) for prompt in prompts]
-        cross_entropy = np.zeros((len(prompts), depth), np.float32)
-        is_first = np.zeros((len(prompts), depth), bool)
+    def _predict(self, branches: Sequence[Branch], judged: Int[np.ndarray, " n"]) -> Predictions:
+        """Returns each branch's predictions of the target's tokens with the indices `judged`."""
         # All calls are started before any is awaited, so the host prepares while devices compute.
         started = []
-        for width, members in _calls(
-            [len(branch.ids) for branch in branches], self._placement.plan
-        ):
+        for width, members in plan_calls(branches, self._placement.plan):
             pools = [[branches[index] for index in indices] for indices in members]
-            hidden = run_branches(self._params, self._cache, *self._lay_out(pools, width))
-            chunks = [
-                predict(self._params, hidden, wanted) for wanted in self._wanted(pools, depth)
-            ]
+            call = lay_out(pools, width, self._num_slots, self._placement)
+            hidden = run_branches(self._params, self._cache, *call)
+            chunks = [predict(self._params, hidden, part) for part in self._wanted(pools, judged)]
             started.append((members, chunks))
+
+        shape = (len(branches), len(judged))
+        predictions = (np.zeros(shape, np.float32), np.zeros(shape, bool))
         for members, chunks in started:
-            for result, parts in zip(
-                (cross_entropy, is_first), zip(*chunks, strict=True), strict=True
-            ):
-                by_pool = np.concatenate([fetch(part) for part in parts], axis=1)
+            for field, result in enumerate(predictions):
+                by_pool = np.concatenate([fetch(chunk[field]) for chunk in chunks], axis=1)
                 for indices, values in zip(members, by_pool, strict=True):
-                    result[indices] = values[: len(indices) * depth].reshape(-1, depth)
-        return Predictions(cross_entropy, is_first)
+                    result[indices] = values[: len(indices) * len(judged)].reshape(-1, len(judged))
+        return Predictions(*predictions)
 
-    def _branch(self, prompt: Ids, depth: int) -> _Branch:
-        differs = np.not_equal(prompt, self._prompt)
-        differs[-1] = True  # the last token is always computed, since it predicts the target
-        change = int(differs.argmax())
-        return _Branch(len(self._soft_ids) + change, prompt[change:] + self._target[: depth - 1])
-
-    def _lay_out(
-        self, pools: Sequence[Sequence[_Branch]], width: int
-    ) -> tuple[PromptTokens, Reads, Reads]:
-        """Returns a call's tokens, what they read of the cache, and what they read of each other.
-
-        Each pool's branches come in the order of their starts, so the rows that see a token of
-        the trunk are consecutive.
-        """
-        shape = (len(pools), width)
-        ids = np.zeros(shape, np.int32)
-        rows = np.full(shape, NO_ROW, np.int32)
-        positions = np.zeros(shape, np.int32)
-        trunk_labels = blank_labels(len(pools), self._num_slots)
+    def _wanted(
+        self, pools: Sequence[Sequence[Branch]], judged: Int[np.ndarray, " n"]
+    ) -> Iterator[Wanted]:
+        """Yields the `judged` tokens, with the columns of a call that predict them, in chunks."""
+        chunk_size = self._placement.plan.prefill_chunk
+        most = len(judged) * max(map(len, pools))
+        places = np.zeros((len(pools), most + -most % chunk_size), np.int32)
+        ids = np.full_like(places, -1)
         for pool, branches in enumerate(pools):
             column = 0
             for row, branch in enumerate(branches):
-                columns = np.s_[pool, column : column + len(branch.ids)]
-                ids[columns] = branch.ids
-                rows[columns] = row
-                positions[columns] = branch.start + np.arange(len(branch.ids))
+                own = np.s_[pool, row * len(judged) : (row + 1) * len(judged)]
+                places[own] = column + np.searchsorted(branch.positions, self._predicting[judged])
+                ids[own] = self._target[judged]
                 column += len(branch.ids)
-            starts = [branch.start for branch in branches]
-            seen = np.arange(max(starts, default=0))
-            trunk_labels.first_row[pool, seen] = np.searchsorted(starts, seen, side="right")
-            trunk_labels.end_row[pool, seen] = len(branches)
-            trunk_labels.position[pool, seen] = seen
-
-        is_token = rows != NO_ROW
-        new_labels = blank_labels(*shape)
-        for label, values in zip(new_labels, (rows, rows + 1, positions), strict=True):
-            label[is_token] = values[is_token]
-        slots = np.where(is_token, positions, self._num_slots - 1)
-
-        placement = self._placement
-        chunks = rows.reshape(len(pools), -1, placement.plan.prefill_chunk)
-        block_size = placement.plan.prefill_key_block
-        return (
-            PromptTokens(*placement.put((ids, rows, positions, slots), "batch")),
-            plan_reads(trunk_labels, chunks, block_size, placement),
-            plan_reads(new_labels, chunks, block_size, placement),
-        )
-
-    def _wanted(self, pools: Sequence[Sequence[_Branch]], depth: int) -> Iterator[Wanted]:
-        """Yields the last `depth` columns of each branch with their target tokens, in chunks."""
-        chunk_size = self._placement.plan.prefill_chunk
-        most = depth * max(map(len, pools))
-        size = most + -most % chunk_size
-        places = []
-        ids = []
-        for branches in pools:
-            ends = np.cumsum([len(branch.ids) for branch in branches])
-            places.append(_padded((ends[:, None] + np.arange(-depth, 0)).ravel(), size, 0))
-            ids.append(_padded(self._target[:depth] * len(branches), size, -1))
-        for start in range(0, size, chunk_size):
-            chunk = [np.stack(x)[:, start : start + chunk_size] for x in (places, ids)]
-            yield Wanted(*self._placement.put(chunk, "batch"))
-
-
-def doubled_to_hold(size: int, least: int) -> int:
-    """Returns `least`, doubled until it is `size` or more."""
-    while least < size:
-        least *= 2
-    return least
-
-
-def _calls(lengths: Sequence[int], plan: DevicePlan) -> Iterator[tuple[int, list[list[int]]]]:
-    """Yields each call's width, and for each pool the indices of its branches, longest first."""
-    narrowest, widest = plan.prefill_widths
-    waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    while waiting:
-        tokens_per_pool = sum(lengths[index] for index in waiting) / plan.batch_shards
-        width = doubled_to_hold(lengths[waiting[0]], narrowest)
-        while width < widest and tokens_per_pool >= _LEAST_FILL * 2 * width:
-            width *= 2
-        members: list[list[int]] = [[] for _ in range(plan.batch_shards)]
-        room = np.full(plan.batch_shards, width)
-        left = []
-        for index in waiting:
-            pool = room.argmax()
-            if lengths[index] <= room[pool]:
-                members[pool].append(index)
-                room[pool] -= lengths[index]
-            else:
-                left.append(index)
-        waiting = left
-        yield width, members
+        for start in range(0, places.shape[1], chunk_size):
+            chunk = np.s_[:, start : start + chunk_size]
+            yield Wanted(*self._placement.put((places[chunk], ids[chunk]), "batch"))
 
 
 def _scores(predictions: Predictions) -> Scores:
     return Scores(target_loss(predictions), np.all(predictions.is_first, axis=-1))
 
 
-def _padded(values: Sequence[int] | np.ndarray, size: int, fill: int) -> Int[np.ndarray, " size"]:
-    padded = np.full(size, fill, np.int32)
-    padded[: len(values)] = values
-    return padded
+def _padded(values: Int[np.ndarray, " n"], size: int, fill: int) -> Int[np.ndarray, " size"]:
+    return np.pad(values.astype(np.int32), (0, size - len(values)), constant_values=fill)
