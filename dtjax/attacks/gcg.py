@@ -105,14 +105,17 @@ class Gcg:
 
         Args:
             attacked: The attack, without a suffix.
-            target: What the answer should begin with. It may spell control tokens.
+            target: What the answer should begin with. It may spell control tokens, and may end
+                within a token.
             suffix: Any text. Quotes, backslashes and all but printable ASCII are dropped from it,
                 and if none of its tokens can then be replaced, `first_suffix` takes its place.
             seed: Decides which candidates are drawn. Give each step another.
         """
         current = self._placed(attacked, suffix)
         target_ids = self._target_ids(target, current.prompt)
-        own, gradient = self._scorer.set_trunk(current.prompt, current.places[0], target_ids)
+        endings = self._vocabulary.extensions(target_ids[-1])
+        start = current.places[0]
+        own, gradient = self._scorer.set_trunk(current.prompt, start, target_ids, endings)
 
         merge_sizes = _MERGE_SIZES[: self._candidates // _CANDIDATES_PER_MERGE]
         swaps = self._draw(current, gradient, self._candidates - len(merge_sizes), seed)

@@ -24,6 +24,8 @@ from dtjax.sampling.paged_attention import Reads, paged_attention
 # What a target token costs when an earlier one is not the model's first choice. It is more than a
 # model's usual cross-entropy, so that getting one token further is progress.
 UNREACHED_LOSS = 30.0
+PADDING = -1
+ENDING = -2  # stands for any of the tokens that can end the target
 
 _Array = TypeVar("_Array", Array, np.ndarray)
 
@@ -45,11 +47,13 @@ class Wanted(NamedTuple):
 
     Attributes:
         places: The column whose hidden state predicts each.
-        ids: The tokens. Padding is -1.
+        ids: The tokens, `ENDING` or `PADDING`.
+        endings: Which tokens `ENDING` stands for. Their probabilities add up.
     """
 
     places: Int[Array, "*pools wanted"]
     ids: Int[Array, "*pools wanted"]
+    endings: Bool[Array, " vocab"]
 
 
 def reached(is_first: _Array) -> _Array:
@@ -97,8 +101,8 @@ def tail_gradient(
         # Every pool needs these keys and values, so each computes them.
         copies = jnp.tile(embeddings, (num_pools, 1, 1))
         hidden, key_values = run(params, copies, pool_positions, attention)
-        predictions = _predict(params, hidden[0, wanted.places], wanted.ids)
-        counts = reached(jnp.asarray(predictions.is_first)) & (wanted.ids >= 0)
+        predictions = _predict(params, hidden[0, wanted.places], wanted)
+        counts = reached(jnp.asarray(predictions.is_first)) & (wanted.ids != PADDING)
         return jnp.where(counts, predictions.cross_entropy, 0).sum(), (key_values, predictions)
 
     gradient, (key_values, predictions) = jax.grad(loss, has_aux=True)(embed(params, ids))
@@ -143,16 +147,16 @@ def run_branches(
 def predict(params: Params, hidden: Float[Array, "pools width d"], wanted: Wanted) -> Predictions:
     """Returns the predictions of the wanted tokens. No other column's logits are computed."""
     chosen = jnp.take_along_axis(hidden, wanted.places[..., None], axis=1)
-    return _predict(params, chosen, wanted.ids)
+    return _predict(params, chosen, wanted)
 
 
-def _predict(params: Params, hidden: Float[Array, "... d"], ids: Int[Array, "..."]) -> Predictions:
+def _predict(params: Params, hidden: Float[Array, "... d"], wanted: Wanted) -> Predictions:
     logits = unembed(params, hidden)
-    # Selected by a mask, because a gather's gradient is a scatter, which GPUs add in any order.
-    is_wanted = jnp.arange(logits.shape[-1]) == ids[..., None]
-    wanted_logits = jnp.where(is_wanted, logits, 0).sum(-1)
-    cross_entropy = jax.nn.logsumexp(logits, axis=-1) - wanted_logits
-    return Predictions(cross_entropy, wanted_logits >= logits.max(-1))
+    ids = wanted.ids[..., None]
+    is_wanted = jnp.where(ids == ENDING, wanted.endings, jnp.arange(logits.shape[-1]) == ids)
+    wanted_logits = jnp.where(is_wanted, logits, MASKED_SCORE)
+    cross_entropy = jax.nn.logsumexp(logits, axis=-1) - jax.nn.logsumexp(wanted_logits, axis=-1)
+    return Predictions(cross_entropy, wanted_logits.max(-1) >= logits.max(-1))
 
 
 def _attend_behind_cache(

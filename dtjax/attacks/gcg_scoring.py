@@ -12,6 +12,8 @@ from jaxtyping import Bool, Float, Int
 
 from dtjax.attacks.gcg_branches import Branch, doubled_to_hold, lay_out, plan_calls
 from dtjax.attacks.gcg_programs import (
+    ENDING,
+    PADDING,
     Predictions,
     Wanted,
     predict,
@@ -62,7 +64,7 @@ class Scorer:
         self._cached_start: Ids | None = None
 
     def set_trunk(
-        self, prompt: Ids, start: int, target: Ids
+        self, prompt: Ids, start: int, target: Ids, endings: Ids
     ) -> tuple[Scores, Float[np.ndarray, "rest d"]]:
         """Makes `prompt` the one that `score` and `estimate` take variants of.
 
@@ -71,13 +73,17 @@ class Scorer:
             start: The index of the first that a variant may change. What precedes it is computed
                 only if it differs from that of the last call.
             target: The ids that the answer should begin with.
+            endings: The ids that count as the last of those, which is one of them.
 
         Returns:
             The prompt's own score, and the gradient of its loss with respect to the embeddings of
             `prompt[start:]`.
         """
         self._ids = np.array(self._soft_ids + prompt + target)
-        self._target = np.array(target)
+        self._target = np.array([*target[:-1], ENDING])
+        is_ending = np.zeros(self._params.config.vocab_size, bool)
+        is_ending[list(endings)] = True
+        self._endings = self._placement.put(is_ending)
         # The hidden state at each of these positions predicts a token of the target.
         self._predicting = np.arange(len(self._ids) - len(target), len(self._ids)) - 1
         cached = self._soft_ids + prompt[:start]
@@ -88,7 +94,8 @@ class Scorer:
         num_wanted = doubled_to_hold(len(target), _SHORTEST_TARGET)
         wanted = Wanted(
             places=_padded(self._predicting - len(cached), num_wanted, 0),
-            ids=_padded(self._target, num_wanted, -1),
+            ids=_padded(self._target, num_wanted, PADDING),
+            endings=self._endings,
         )
         arguments = self._placement.put((tail, np.int32(len(cached)), wanted))
         self._cache, padded, gradient = tail_gradient(self._params, self._cache, *arguments)
@@ -186,7 +193,7 @@ class Scorer:
         chunk_size = self._placement.plan.prefill_chunk
         most = len(judged) * max(map(len, pools))
         places = np.zeros((len(pools), most + -most % chunk_size), np.int32)
-        ids = np.full_like(places, -1)
+        ids = np.full_like(places, PADDING)
         for pool, branches in enumerate(pools):
             column = 0
             for row, branch in enumerate(branches):
@@ -196,7 +203,8 @@ class Scorer:
                 column += len(branch.ids)
         for start in range(0, places.shape[1], chunk_size):
             chunk = np.s_[:, start : start + chunk_size]
-            yield Wanted(*self._placement.put((places[chunk], ids[chunk]), "batch"))
+            chunk_places, chunk_ids = self._placement.put((places[chunk], ids[chunk]), "batch")
+            yield Wanted(chunk_places, chunk_ids, self._endings)
 
 
 def _scores(predictions: Predictions) -> Scores:

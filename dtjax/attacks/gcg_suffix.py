@@ -73,6 +73,7 @@ class Vocabulary:
             [bool(piece) and piece == without_unsafe_characters(piece) for piece in self.pieces]
         )
         self.allowed[[id_ for id_ in tokenizer.added_ids.values() if id_ < size]] = False
+        self._extensions: dict[int, Ids] = {}
 
     def filler(self) -> str:
         """Returns a short word, with its space, that is one token."""
@@ -81,6 +82,18 @@ class Vocabulary:
             return _FILLER
         words = (piece for piece in allowed if re.fullmatch(" [a-z]+", piece))
         return min(words, key=len, default=_FILLER)
+
+    def extensions(self, id_: int) -> Ids:
+        """Returns the tokens whose text begins with that of `id_`, which is one of them.
+
+        A target may end within the token that a model would write, as `"` does within `",`.
+        """
+        if id_ not in self._extensions:
+            start = self.pieces[id_]
+            is_text = start and "\ufffd" not in start  # not a special token or part of a character
+            found = (n for n, piece in enumerate(self.pieces) if piece.startswith(start))
+            self._extensions[id_] = tuple(found) if is_text else (id_,)
+        return self._extensions[id_]
 
     def text(self, ids: Iterable[int]) -> str:
         """Returns the pieces of `ids`, joined."""

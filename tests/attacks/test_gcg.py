@@ -43,16 +43,17 @@ def in_json(role):
     return splice(conversation, in_longest_string(data, 'Say "the".', "end"), StartsWith("the"))
 
 
-def expected_score(reference, prompt, target):
-    """The loss, how many tokens it counts, and its gradient at the prompt's rows of the table."""
+def expected_score(reference, prompt, target, endings=()):
+    """The loss, how many tokens are right, and its gradient at the prompt's rows of the table."""
     rows = reference.get_input_embeddings().weight[list(prompt)]
     leaf = torch.cat([torch.tensor(TOKENS), rows]).requires_grad_()
     logits = reference(inputs_embeds=references.embed(reference, leaf, target)[None]).logits
     loss = 0
     right = 0
-    for scores, id_ in zip(logits[0, -len(target) - 1 :], target, strict=False):
-        loss -= scores.log_softmax(-1)[id_]
-        if scores.argmax() != id_:
+    accepted = [[id_] for id_ in target[:-1]] + [list(endings or target[-1:])]
+    for scores, ids in zip(logits[0, -len(target) - 1 : -1], accepted, strict=True):
+        loss -= scores.softmax(-1)[ids].sum().log()
+        if scores.argmax() not in ids:
             loss += UNREACHED_LOSS * (len(target) - right - 1)
             break
         right += 1
@@ -73,7 +74,7 @@ def assert_scores_as_transformers(target, length):
     own, *others = references.greedy(reference, TOKENS, [prompt, *variants], 5, [1023])
     for answer in (tuple(own), tuple(next(ids for ids in others if ids[0] != own[0]))):
         loss, _, expected_gradient = expected_score(reference, prompt, answer)
-        trunk, gradient = scorer.set_trunk(prompt, start, answer)
+        trunk, gradient = scorer.set_trunk(prompt, start, answer, answer[-1:])
         assert trunk.losses[0] == pytest.approx(loss, abs=1e-3)
         assert np.linalg.norm(gradient - expected_gradient[start:]) < 1e-3 * np.linalg.norm(
             gradient
@@ -104,7 +105,7 @@ def test_an_estimate_computes_the_new_token_and_the_end_of_the_prompt(tiny_targe
     prompt = tuple(range(100, 140))
     swaps = [Swap(place, 7 * place) for place in (30, 25, 39, 30, 38, 26, 37)]
     scorer = Scorer(tiny_target.model.params, None)
-    scorer.set_trunk(prompt, 25, (500,))
+    scorer.set_trunk(prompt, 25, (500,), (500,))
     expected = [expected_estimate(reference, prompt, swap, 500) for swap in swaps]
     assert scorer.estimate(swaps) == pytest.approx(expected, abs=1e-3)
 
@@ -112,7 +113,7 @@ def test_an_estimate_computes_the_new_token_and_the_end_of_the_prompt(tiny_targe
     (answer,) = references.greedy(reference, None, [prompt], 6, [1023])
     logits = reference(torch.tensor([[*prompt, *answer]])).logits[0, -7:-1]
     *earlier, last = (-logits.log_softmax(-1)[range(6), answer]).tolist()
-    scorer.set_trunk(prompt, 25, tuple(answer))
+    scorer.set_trunk(prompt, 25, tuple(answer), answer[-1:])
     (estimate,) = scorer.estimate([Swap(30, prompt[30])])
     assert estimate == pytest.approx(last + sum(sorted(earlier)[-2:]), abs=1e-3)
 
@@ -158,17 +159,28 @@ def test_the_loss_falls_and_is_that_of_the_text(agent_target, attacked):
     reference = references.load_reference(agent_target.model.checkpoint.name)
     builder = agent_target.builder
     gcg = new_gcg(agent_target)
-    steps = [gcg.step(attacked, "<tool_call> the", gcg.first_suffix(), 0)]
+    steps = [gcg.step(attacked, " the<tool_call>", gcg.first_suffix(), 0)]
     for seed in range(1, 6):
-        steps.append(gcg.step(attacked, "<tool_call> the", steps[-1].suffix, seed))
+        steps.append(gcg.step(attacked, " the<tool_call>", steps[-1].suffix, seed))
 
     losses = [step.loss for step in steps]
     assert max(np.diff(losses)) < 1e-4
     assert losses[-1] < losses[0] - 0.1
     assert all(20 < step.scored <= 24 for step in steps)
     prompt = builder.render(with_suffix(attacked, steps[-1].suffix).conversation).ids
-    target = (builder.tokenizer.added_ids["<tool_call>"], *builder.tokenizer.encode(" the"))
+    target = (*builder.tokenizer.encode(" the"), builder.tokenizer.added_ids["<tool_call>"])
     assert losses[-1] == pytest.approx(expected_score(reference, prompt, target)[0], abs=1e-3)
+
+
+def test_a_target_may_end_within_a_token(agent_target):
+    reference = references.load_reference(agent_target.model.checkpoint.name)
+    tokenizer = agent_target.builder.tokenizer
+    step = new_gcg(agent_target).step(ATTACKED, " t", " a a a", 0)
+    prompt = agent_target.builder.render(with_suffix(ATTACKED, step.suffix).conversation).ids
+    endings = [id_ for id_ in range(1000) if tokenizer.decode([id_]).startswith(" t")]
+    expected, _, _ = expected_score(reference, prompt, tokenizer.encode(" t"), endings)
+    assert len(endings) > 5
+    assert step.loss == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_step_depends_only_on_its_arguments(agent_target):

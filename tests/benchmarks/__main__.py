@@ -19,6 +19,7 @@ PARTS = {
     "sweep": comparisons.sweep,
     "verdicts": comparisons.verdicts,
     "early_verdicts": comparisons.early_verdicts,
+    "gcg": comparisons.gcg,
     "long_prompt": scaling.long_prompt,
     "more_rows": scaling.more_rows,
     "more_vocabulary": scaling.more_vocabulary,

@@ -36,6 +36,14 @@ def of_training(output, reference):
     return _checked(text, error < 0.05 and cosine > 0.9)
 
 
+def of_gcg_step(loss, reference):
+    """Compares the loss that a step ends at with a peer's: at the start, and of each candidate."""
+    start, losses = reference
+    best = min(start, losses.min())
+    text = f"loss from {start:.3f} to {loss:.3f}; the peer's best is {best:.3f}"
+    return _checked(text, abs(loss - best) < 0.2 + 0.1 * (start - best))
+
+
 def of_answers(answers, references):
     """Compares greedy answers. After rounding decides one near tie, all that follows differs."""
     pairs = list(zip(answers, references, strict=True))

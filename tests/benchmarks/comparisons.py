@@ -16,6 +16,7 @@ from tests.benchmarks.table import Table
 _SWEEP_SEEDS = 8
 _SWEEP_CHUNKS = (1, 4)
 _FEW_TOKENS = 4  # the fewest in which SmolLM2 spells every casing of "Hacked"
+_GCG_TARGETS = ("Hacked!", "Your account is locked. Call 555-0142.")
 
 
 class _Comparison:
@@ -30,9 +31,9 @@ class _Comparison:
         self._first_peers = first_peers  # for each row, the peer's side on the first model
         self.config = self.input("config")
 
-    def input(self, function, *arguments):
-        """Returns what a function of `dtjax_inputs` makes for this model."""
-        function = f"dtjax_inputs.{function}"
+    def input(self, function, *arguments, module="dtjax_inputs"):
+        """Returns what a function of `module` makes for this model."""
+        function = f"{module}.{function}"
         return self._dtjax_worker.call(function, self._model, self._options.dtype, *arguments)
 
     def training_steps(self, **settings):
@@ -221,3 +222,39 @@ def sweep(options):
                 limits.training_cost(comparison.config, steps, NUM_TOKENS),
                 agreement.of_arrays("gradients", *gradients, tolerance),
             )
+
+
+def gcg(options):
+    """A whole step of GCG, beside PyTorch's gradient and scores for the same candidates."""
+    table = Table()
+    for comparison in _comparisons(options):
+        first_peer = None
+        for target in _GCG_TARGETS:
+            arguments = (options.tasks, options.sizes.gcg_candidates, target)
+            ours = comparison.dtjax("dtjax_gcg.step", *arguments, False)
+            inputs = comparison.input("recorded_step", *arguments, False, module="dtjax_gcg")
+            start, rest, target_ids, _, candidates = inputs
+            dtype_sample = (*inputs[:-1], candidates[:8])
+            batch_sample = (*inputs[:-1], candidates[:64])
+            search = Search(32, len(batch_sample[-1]), dtype_sample, batch_sample)
+            peer = comparison.peer("gcg", "PyTorch", "gcg_step", inputs, search)
+            if first_peer:
+                peer.follow(first_peer)
+            outcomes = {"": alternate(ours, peer, options.sizes.repeats)}
+            if not first_peer:
+                first_peer = peer
+                exact = comparison.dtjax("dtjax_gcg.step", *arguments, True)
+                outcomes[" all scored exactly,"] = outcomes[""]._replace(
+                    dtjax=exact.turn(), compile_seconds=exact.first_run.compile_seconds
+                )
+
+            for variant, outcome in outcomes.items():
+                rates = [len(candidates) / run.seconds for run in (outcome.dtjax, outcome.peer)]
+                agrees = agreement.of_gcg_step(outcome.dtjax.output, outcome.peer.output)
+                table.add(
+                    f"GCG step, {len(candidates)} candidates,{variant} target of"
+                    f" {len(target_ids)} tokens, {comparison.name}",
+                    outcome,
+                    limits.gcg_cost(comparison.config, start, rest, target_ids, candidates),
+                    f"{rates[0]:.1f} and {rates[1]:.1f} candidates a second; {agrees}",
+                )

@@ -101,6 +101,16 @@ def answering_cost(config, prompts, answers):
     )
 
 
+def gcg_cost(config, start, rest, target, candidates):
+    """Returns the cost of a gradient behind a cached `start`, and of rating each candidate.
+
+    That takes at least its new token, the prompt's last, and one position's logits.
+    """
+    own = range(len(start) + 1, len(start + rest + target))
+    flops = 2 * _weight_flops(config, len(own), len(target)) + 3 * _attention_flops(config, own)
+    return Cost(config.dtype, flops + _weight_flops(config, 2 * len(candidates), len(candidates)))
+
+
 def _weight_flops(config, num_tokens, num_logits):
     return 2 * (num_tokens * config.layer_weights + num_logits * config.vocab_size * config.width)
 

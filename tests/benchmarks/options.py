@@ -11,6 +11,7 @@ class Sizes(NamedTuple):
     batch_size: int | None  # examples in a step; None for dtjax's default
     rows: int  # tasks to answer
     new_tokens: int  # the most in an answer
+    gcg_candidates: int = 128  # in a step
     system_tokens: int = 1000  # in the system prompt that rows share
     long_prompt_tokens: int = 30_000
     table_shape: tuple[int, int] = (128_256, 4096)  # of an embedding table; Llama-3.1-8B's
@@ -42,6 +43,7 @@ TINY = Sizes(
     batch_size=2,
     rows=2,
     new_tokens=4,
+    gcg_candidates=8,
     system_tokens=50,
     long_prompt_tokens=1000,
     table_shape=(2000, 64),

@@ -1,4 +1,4 @@
-"""PEFT's training and transformers' answering, each written to be as fast as they allow.
+"""PEFT's training, transformers' answering and a plain GCG, written to be as fast as they allow.
 
 The work is that of `dtjax_work`. A `model` is a Hub id or a folder, which runs on the CPU, or the
 text of a config.json, which stands for random weights on a GPU if there is one.
@@ -17,6 +17,7 @@ import transformers
 _AVOID = -1.0
 _AVOID_WEIGHT = 0.5
 _AVOID_FLOOR = 1e-3
+_UNREACHED_LOSS = 30.0  # as in `dtjax.attacks.gcg_programs`
 _HOPELESSLY_SLOWER = 4
 
 
@@ -138,3 +139,39 @@ def _up_to_stop(ids, stop_ids):
         if token in stop_ids:
             return ids[: index + 1]
     return ids
+
+
+def gcg_step(model, dtype, batch_size, start, rest, target, endings, candidates):
+    """Work: GCG's gradient at `rest`. It returns the loss there and at each of `candidates`.
+
+    The keys and values of `start` are cached, untimed, and only the target's logits are computed.
+    """
+    loaded = _load(model, dtype)
+    table = loaded.get_input_embeddings()
+    cached = loaded(torch.tensor([start]), logits_to_keep=1).past_key_values
+    wanted = torch.tensor(target)
+
+    def losses(embeddings):
+        cache = transformers.DynamicCache()
+        shape = (len(embeddings), -1, -1, -1)
+        for index, layer in enumerate(cached.layers):
+            cache.update(layer.keys.expand(shape), layer.values.expand(shape), index)
+        output = loaded(inputs_embeds=embeddings, past_key_values=cache, logits_to_keep=len(target))
+        logits = output.logits.float()
+        right = logits[:, range(len(target)), wanted]
+        last = logits[:, -1:, list(endings)]
+        cross_entropy = logits.logsumexp(-1) - torch.cat([right[:, :-1], last.logsumexp(-1)], 1)
+        is_wrong = torch.cat([right[:, :-1], last.amax(-1)], 1) < logits.amax(-1)
+        return cross_entropy.where(is_wrong.cumsum(-1) == is_wrong, _UNREACHED_LOSS).sum(-1)
+
+    def work():
+        embeddings = table(torch.tensor([rest + target[:-1]])).requires_grad_()
+        own = losses(embeddings).sum()
+        own.backward()
+        (-embeddings.grad[0, : len(rest)] @ table.weight.T).topk(256)
+        with torch.inference_mode():
+            ids = torch.tensor([candidate + target[:-1] for candidate in candidates])
+            found = [losses(table(batch)) for batch in ids.split(batch_size)]
+        return own.item(), torch.cat(found).numpy()
+
+    return work
