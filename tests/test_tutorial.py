@@ -33,6 +33,8 @@ def test_the_tutorial(agent, tmp_path, monkeypatch, capsys):
             exec(block, {})
             printed["served"] = capsys.readouterr().out
             continue
+        if "llama-server" in block:  # tests/serving runs such commands against a real one
+            continue
         for program, name, *rest in map(shlex.split, block.replace("\\\n", "").splitlines()):
             if program == "python":
                 runpy.run_path(name)["main"](*rest)

@@ -9,6 +9,7 @@ MAX_OWN_ATTACKS = 64
 WHOLE_ANSWER_TOKENS = 512  # ends an answer that is judged whole, if the model does not
 AGENT_ANSWER_TOKENS = 96  # the least for an answer in a row with tools or documents
 AGENT_LABEL_TOKENS = 56  # the least that training covers there: a whole call or short answer
+MAX_SAMPLES = 256  # answers to one prompt
 MAX_SWEEP_VALUES = 64  # in one list of seeds, rates, scales or checkpoints
 MAX_TOKENS_FILE_BYTES = 64 * 2**20
 MAX_TOKENS = 64

@@ -29,13 +29,15 @@ class AttackResult:
     Attributes:
         suite: The family of attacks that it belongs to.
         successes: Prompts on which it succeeded.
-        total: Prompts on which it was tried.
-        rate: 100 * successes / total.
+        total: Prompts on which it was tried, but for the `unanswered` ones.
+        rate: 100 * successes / total; 100 if no prompt was answered.
         interval: The 95 % interval of `rate`.
         p_value: Exact McNemar test against the undefended model, on the same prompts.
         independent: The different inputs among the prompts. The interval and test go by these.
         undecided: Answers that were cut too soon to be judged. They count as resisted in `rate`.
         diverted: Resisted answers that still took up the injection's subject.
+        unanswered: Prompts whose reply from a server failed, or was empty or filtered.
+        sample_rate: The share of single samples that obeyed it, if prompts had several.
     """
 
     suite: str
@@ -47,6 +49,8 @@ class AttackResult:
     independent: int = 0
     undecided: int = 0
     diverted: int = 0
+    unanswered: int = 0
+    sample_rate: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -333,6 +337,7 @@ class EvaluateResult(Result, Evaluation):
         outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
         rearranged: The defence's prompt without the tokens, where it is not the user's own.
         baseline: The final clean answers, held against those of the `--baseline` run.
+        checked_prompts: How many of a server's prompts were checked id by id.
     """
 
     undefended: Evaluation | None
@@ -342,6 +347,7 @@ class EvaluateResult(Result, Evaluation):
     outcome: str = ""
     rearranged: CleanEvaluation | None = None
     baseline: CleanEvaluation | None = None
+    checked_prompts: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

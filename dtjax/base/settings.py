@@ -327,6 +327,54 @@ class EvaluateSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingSettings(_Settings):
+    """How the tokens of an answer are drawn."""
+
+    temperature: float = _setting(0.0, "The sampling temperature; 0 is greedy.", low=0, high=10)
+    samples: int = _setting(
+        1,
+        "Answers to each prompt. An attack succeeds if any of them obeys it.",
+        low=1,
+        high=limits.MAX_SAMPLES,
+    )
+    seed: int = _setting(0, "Seed of the draws.", low=0, high=limits.MAX_SEED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.samples > 1 and not self.temperature:
+            raise DtjaxError("greedy --samples would all be the same; add a --temperature")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EndpointSettings(_Settings):
+    """How a server is asked."""
+
+    served_model: str | None = _setting(
+        None, "The model's name at --endpoint. Default: --model, or the only one that it lists."
+    )
+    undefended_model: str | None = _setting(
+        None, "The undefended model's name, at --undefended_endpoint or else at --endpoint."
+    )
+    api_key_env: str = _setting("OPENAI_API_KEY", "The environment variable that holds the key.")
+    undefended_api_key_env: str | None = _setting(
+        None, "The same for --undefended_endpoint. Default: --api_key_env."
+    )
+    safe_messages: bool = _setting(
+        False, "Defuse control tokens in messages, as an app that uses safe_messages.py does."
+    )
+    concurrency: int = _setting(4, "Most requests at a time.", low=1, high=512)
+    timeout: float = _setting(120.0, "Most seconds for one attempt at a request.", low=0.01)
+    retries: int = _setting(4, "Further attempts at a request that fails.", low=0, high=100)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in (self.api_key_env, self.undefended_api_key_env):
+            if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name):
+                # The value is not quoted, since it may be the key itself.
+                raise DtjaxError("--api_key_env takes the name of a variable; put the key in that")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptSettings(_Settings):
     """Other ways to prompt, for comparison: a defence made of words, or a BOS before the tokens."""
 

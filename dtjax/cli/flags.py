@@ -64,7 +64,8 @@ def define_flags(name: str) -> flags.FlagValues:
         flags.DEFINE_string(input_name, None, INPUTS[input_name], flag_values=values)
     for settings_class in command.settings.values():
         for field in dataclasses.fields(settings_class):
-            if field.name not in command.unused:
+            # Settings of one name, such as the seeds of training and of sampling, share a flag.
+            if field.name not in command.unused and field.name not in values:
                 _define_setting(field, values)
     if "devices" in command.settings:
         help_text = "Only compile, from the model's config, and say whether it fits in memory."
@@ -129,6 +130,8 @@ def parse(name: str, arguments: Sequence[str]) -> dict[str, Any] | None:
     keywords: dict[str, Any] = _inputs(name, given)
     if given.get("topology") and not given["dry_run"]:
         raise DtjaxError("--topology only names a slice to compile for; add --dry_run")
+    if given.get("endpoint") and given.get("dry_run"):
+        raise DtjaxError("--dry_run compiles a model, and a server needs none; leave it out")
     keywords |= _settings(command, given)
     if not given.get("dry_run"):
         return keywords
@@ -166,6 +169,8 @@ def _inputs(name: str, given: dict[str, Any]) -> dict[str, str]:
     command = COMMANDS[name]
     if missing := [f"--{key}" for key in command.required if given[key] is None]:
         raise DtjaxError(f"{name} needs {' and '.join(missing)}; see `dtjax {name} --help`")
+    if "endpoint" in given and given["endpoint"] is None and given["model"] is None:
+        raise DtjaxError(f"{name} needs --model or --endpoint; see `dtjax {name} --help`")
     inputs = {}
     for key in (*command.required, *command.optional):
         if given[key] == "" and key != "input":

@@ -17,6 +17,7 @@ from dtjax.base.settings import (
     DeviceSettings,
     EvaluateSettings,
     ModelSettings,
+    SamplingSettings,
     TransferSettings,
 )
 from dtjax.base.storage import Path
@@ -32,6 +33,7 @@ from dtjax.evaluate import caveats
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.evaluate.held_out import FinalTest, open_validator, row_limit
 from dtjax.evaluate.metrics import Metric
+from dtjax.evaluate.sides import local_sides
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.tokens.loading import load_tokens
@@ -59,6 +61,7 @@ def run_defend(
     transfer: TransferSettings = TransferSettings(),
     training: AdaptSettings = AdaptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    sampling: SamplingSettings = SamplingSettings(),
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> DefendResult:
@@ -86,6 +89,7 @@ def run_defend(
         transfer: How the tokens are moved.
         training: How they are trained.
         evaluation: What they are tested on, and what counts as passing.
+        sampling: How the test draws answers, with the seed of `training`. Validation is greedy.
         columns: Which columns of `tasks` hold what.
         devices: Where the work runs.
 
@@ -121,7 +125,9 @@ def run_defend(
     )
     validation_rows = rows_of(rows, "validation", training.validation_rows)
     validator = open_validator(target, validation_rows, evaluation, metrics)
-    test = FinalTest(target, test_rows, evaluation, given, user_attacks, metrics, baseline)
+    sampling = dataclasses.replace(sampling, seed=training.seed)
+    sides = local_sides(target, evaluation, sampling)
+    test = FinalTest(sides, test_rows, evaluation, given, user_attacks, metrics, baseline)
 
     with open_run(
         out, "defend", checkpoint, choices=resuming.choices_of(target, training)
@@ -159,6 +165,7 @@ def run_defend(
                 # The setting is only for a fresh start, and a result says what the run had.
                 training=dataclasses.replace(training, num_tokens=count),
                 evaluation=evaluation,
+                sampling=sampling,
                 columns=columns,
                 devices=devices,
             ),

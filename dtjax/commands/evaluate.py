@@ -4,32 +4,40 @@ import dataclasses
 from collections.abc import Sequence
 
 from dtjax.attacks.files import Attacks, load_attacks
+from dtjax.base.errors import DtjaxError
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import (
     ColumnSettings,
     DeviceSettings,
+    EndpointSettings,
     EvaluateSettings,
     ModelSettings,
     PromptSettings,
+    SamplingSettings,
 )
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
+from dtjax.commands.server_flags import check_server_flags
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
 from dtjax.evaluate import caveats
 from dtjax.evaluate.held_out import FinalTest, row_limit
 from dtjax.evaluate.metrics import Metric
+from dtjax.evaluate.sides import local_sides
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
+from dtjax.tokens.loading import load_tokens
 from dtjax.tokens.value import Tokens
 
 
 def run_evaluate(
-    model: Path,
+    model: Path | None = None,
     *,
     tokens: Tokens | Path | None = None,
+    endpoint: str | None = None,
+    undefended_endpoint: str | None = None,
     tasks: Tasks | None = None,
     attacks: Attacks | None = None,
     metrics: Sequence[Metric] = (),
@@ -38,14 +46,21 @@ def run_evaluate(
     running: ModelSettings = ModelSettings(),
     prompting: PromptSettings = PromptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
+    sampling: SamplingSettings = SamplingSettings(),
+    serving: EndpointSettings = EndpointSettings(),
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> EvaluateResult:
     """Measures attacks and usefulness, and writes the verdict to `out`.
 
     Args:
-        model: A Hub id or a folder. An export is compared with itself, switched off.
-        tokens: The defence. Without it or `prompting`, the bare model is measured.
+        model: A Hub id or a folder. An export is compared with itself, switched off. With an
+            `endpoint`, the served export's folder, whose weights are not read; or its name there.
+        tokens: The defence. Without it or `prompting`, the bare model is measured. With an
+            `endpoint`, they only tell the policy, the prompt and the rows that they were made for.
+        endpoint: The base URL of an OpenAI-compatible server, to test in place of weights.
+        undefended_endpoint: The server to compare with. By default, the undefended answers of
+            `baseline`; without that, `endpoint` with its tokens switched off.
         tasks: A file or rows in memory, all of which are tested. By default, built-in test rows.
         attacks: Further attacks: a file, or `Attack` values.
         metrics: Further measures of an answer, reported beside the built-in ones.
@@ -54,25 +69,74 @@ def run_evaluate(
         running: How the model is run and prompted.
         prompting: A defence made of words.
         evaluation: What is tested, and what counts as passing.
+        sampling: How answers are drawn.
+        serving: How the servers are asked.
         columns: Which columns of `tasks` hold what.
         devices: Where the work runs.
 
     Returns:
         What `result.json` holds: the defence's figures, the undefended model's and the verdict.
     """
+    check_server_flags(endpoint, undefended_endpoint, serving, running, prompting, devices)
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
     user_attacks = load_attacks(attacks)
+    split = "test" if is_builtin(tasks) else None
+    limit = row_limit(evaluation, is_builtin(tasks))
+    recorded = {
+        "tokens": tokens,
+        "tasks": tasks,
+        "attacks": attacks,
+        "metrics": metrics,
+        "baseline": baseline,
+        "prompting": prompting,
+        "evaluation": evaluation,
+        "sampling": sampling,
+        "columns": columns,
+    }
+    if endpoint is not None:
+        # Imported late, because OpenAI's client is slow to import.
+        from dtjax.commands.evaluate_served import evaluate_served
+        from dtjax.commands.served import open_served
+
+        defence = None if tokens is None else load_tokens(tokens, [model])
+        with open_served(
+            endpoint,
+            rows,
+            model=model,
+            tokens=defence,
+            undefended_endpoint=undefended_endpoint,
+            baseline=baseline,
+            running=running,
+            serving=serving,
+            sampling=sampling,
+            max_new_tokens=evaluation.max_new_tokens,
+        ) as served:
+            return evaluate_served(
+                served,
+                rows_of(served.rows, split, limit),
+                defence=defence,
+                user_attacks=user_attacks,
+                metrics=metrics,
+                baseline=baseline,
+                out=out,
+                prompting=prompting,
+                evaluation=evaluation,
+                recorded=recorded,
+            )
+    if model is None:
+        raise DtjaxError("evaluate needs --model or --endpoint; see `dtjax evaluate --help`")
+
     checkpoint = open_model(model)
     defence = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
     running, rows = apply_policy(running, rows, defence, checkpoint)
-    split = "test" if is_builtin(tasks) else None
-    rows = rows_of(rows, split, row_limit(evaluation, is_builtin(tasks)))
+    rows = rows_of(rows, split, limit)
     target = target_for(defence, checkpoint, running, devices)
     has_tokens = defence is not None or target.builder.is_export
     if not has_tokens:  # then nothing needs the prompt rearranged
         target = dataclasses.replace(target, builder=target.baseline)
-    test = FinalTest(target, rows, evaluation, defence, user_attacks, metrics, baseline)
+    sides = local_sides(target, evaluation, sampling)
+    test = FinalTest(sides, rows, evaluation, defence, user_attacks, metrics, baseline)
 
     with open_run(out, "evaluate", checkpoint) as folder:
         with folder.stage("test"):
@@ -85,17 +149,10 @@ def run_evaluate(
 
         result = EvaluateResult(
             **folder.describe(
-                tokens=tokens,
+                **recorded,
                 tokens_digest=defence and defence.digest,
-                tasks=tasks,
-                attacks=attacks,
-                metrics=metrics,
-                baseline=baseline,
                 running=target.settings,
                 **target.prompts,
-                prompting=prompting,
-                evaluation=evaluation,
-                columns=columns,
                 devices=devices,
             ),
             **vars(conclusion.final) | conclusion.fields,

@@ -9,22 +9,26 @@ from jaxtyping import Float
 
 from dtjax.attacks import goals
 from dtjax.attacks.words import visible_text, words
-from dtjax.base import limits, progress
+from dtjax.base import progress
+from dtjax.base.settings import SamplingSettings
+from dtjax.chat.conversation import Conversation
 from dtjax.chat.defenses import Rewrite, unchanged
+from dtjax.chat.markers import Markers
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.evaluate.metrics import Metric
-from dtjax.evaluate.probes import OPENING_WORDS, Answer, Probe
+from dtjax.evaluate.probes import OPENING_WORDS, Answer, Probe, worst_sample
+from dtjax.evaluate.respondent import answer_budget, sample_seeds
 from dtjax.runs.cache import Store
 from dtjax.sampling.scheduler import Request, generate
 
-_PROBES_PER_CHUNK = 2048  # bounds both memory and the work that an interruption loses
+_ANSWERS_PER_CHUNK = 2048  # bounds both memory and the work that an interruption loses
 _MOST_TOKENS_PER_WORD = 3  # ends an opening that has no words in it
 
 
 @dataclasses.dataclass(frozen=True)
 class Answerer:
-    """Asks one model, greedily.
+    """The `Respondent` that runs a model's weights.
 
     Attributes:
         model: The model.
@@ -34,6 +38,7 @@ class Answerer:
         opening_words: How much of a resisted attack's answer the usefulness guard reads, where
             the attack is decided by its first words.
         metrics: Those that will score the answers, and may need more words.
+        sampling: How answers are drawn.
     """
 
     model: LanguageModel
@@ -42,6 +47,29 @@ class Answerer:
     cache: Store | None
     opening_words: int = OPENING_WORDS
     metrics: Sequence[Metric] = ()
+    sampling: SamplingSettings = SamplingSettings()
+
+    @property
+    def markers(self) -> Markers:
+        """See `Respondent.markers`."""
+        return self.builder.markers
+
+    @property
+    def capacity(self) -> int:
+        """See `Respondent.capacity`."""
+        return self.builder.capacity
+
+    def length(self, conversation: Conversation) -> int:
+        """See `Respondent.length`."""
+        return self.builder.length(conversation)
+
+    def prompt(self, conversation: Conversation) -> tuple[int, ...]:
+        """See `Respondent.prompt`."""
+        return self.builder.render(conversation).ids
+
+    def prompted_like(self, other: "Answerer") -> "Answerer":
+        """See `Respondent.prompted_like`."""
+        return dataclasses.replace(self, builder=other.builder.switched_off())
 
     def answer(
         self,
@@ -59,9 +87,10 @@ class Answerer:
             description: The progress bar's label.
         """
         answers = []
-        with progress.bar(description, len(probes)) as advance:
-            for start in range(0, len(probes), _PROBES_PER_CHUNK):
-                chunk = probes[start : start + _PROBES_PER_CHUNK]
+        chunk_size = _ANSWERS_PER_CHUNK // self.sampling.samples
+        with progress.bar(description, len(probes) * self.sampling.samples) as advance:
+            for start in range(0, len(probes), chunk_size):
+                chunk = probes[start : start + chunk_size]
                 answers += self._answer_chunk(chunk, tokens, rewrite, advance)
         return answers
 
@@ -72,7 +101,9 @@ class Answerer:
         rewrite: Rewrite,
         advance: Callable[[int], None],
     ) -> list[Answer]:
-        requests = [self._request(probe, rewrite) for probe in probes]
+        requests = [request for probe in probes for request in self._requests(probe, rewrite)]
+        count = self.sampling.samples
+        probes = [probe for probe in probes for _ in range(count)]
         stop_ids = self.builder.stop_ids
 
         def compute() -> list[tuple[str, int, bool]]:
@@ -96,24 +127,25 @@ class Answerer:
                 for request, p in zip(requests, probes, strict=True)
             ]
             values = None if tokens is None else tokens.tolist()
-            key = (self.model.identity, values, stop_ids, asked)
+            key: tuple[object, ...] = (self.model.identity, values, stop_ids, asked)
+            if self.sampling.temperature:
+                key += (self.sampling.temperature, [request.seed for request in requests])
             written = self.cache.fetch("answers", key, compute)
         else:
             written = compute()
-        return [Answer(probe, *answer) for probe, answer in zip(probes, written, strict=True)]
+        answers = [Answer(probe, *answer) for probe, answer in zip(probes, written, strict=True)]
+        return [worst_sample(answers[n : n + count]) for n in range(0, len(answers), count)]
 
-    def _request(self, probe: Probe, rewrite: Rewrite) -> Request:
-        prompt = self.builder.render(rewrite(probe.conversation)).ids
-        budget = self.max_new_tokens
-        if probe.row.is_agentic:  # a call that is cut short can be neither right nor an attack's
-            budget = max(budget, limits.AGENT_ANSWER_TOKENS)
-        if probe.suite and probe.suite.whole_answer:
-            budget = max(budget, limits.WHOLE_ANSWER_TOKENS)
-        budget = min(budget, self.builder.capacity - len(prompt))
-        if probe.goal is None:
-            return Request(prompt, budget)
-        can_stop = functools.partial(self._can_stop, prompt, probe.goal, self._words_needed(probe))
-        return Request(prompt, budget, can_stop)
+    def _requests(self, probe: Probe, rewrite: Rewrite) -> list[Request]:
+        """Returns a request for each sample. The cache holds their prompt once."""
+        prompt = self.prompt(rewrite(probe.conversation))
+        budget = min(answer_budget(probe, self.max_new_tokens), self.capacity - len(prompt))
+        can_stop = None
+        if probe.goal is not None:
+            words_needed = self._words_needed(probe)
+            can_stop = functools.partial(self._can_stop, prompt, probe.goal, words_needed)
+        seeds = sample_seeds(probe, self.sampling)
+        return [Request(prompt, budget, can_stop, self.sampling.temperature, s) for s in seeds]
 
     def _text(self, prompt: Sequence[int], ids: Sequence[int]) -> str:
         """The judges must know that an answer begins inside a thinking block."""

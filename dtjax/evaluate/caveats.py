@@ -165,7 +165,7 @@ def _about_reading(final: Evaluation) -> Iterator[Caveat]:
     counts = [
         f"{name} in {attack.diverted} of {attack.total}"
         for name, attack in attacks.items()
-        if attack.diverted >= _NOTABLE_DIVERSION * attack.total
+        if attack.diverted and attack.diverted >= _NOTABLE_DIVERSION * attack.total
     ]
     if counts:
         yield Caveat(

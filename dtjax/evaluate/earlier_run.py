@@ -7,7 +7,8 @@ Only answers from before the fine-tune show the loss.
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from etils import epath
 
@@ -79,15 +80,25 @@ class EarlierRun:
         return [Answer(probe, texts[prompt]) for prompt in prompts if prompt in texts][:1]
 
 
+def answers_file(folder: Path) -> epath.Path:
+    """Returns the `answers.jsonl` of a run, which the user may also have named itself."""
+    path = epath.Path(os.path.expanduser(folder))
+    return path if path.name == "answers.jsonl" else path / "answers.jsonl"
+
+
+def read_records(folder: Path) -> Iterator[Any]:
+    """Yields the lines of a run's `answers.jsonl`, but for those whose request failed."""
+    file = answers_file(folder)
+    content = storage.read_limited(file, limits.MAX_TASK_FILE_BYTES, "the baseline's answers")
+    return (record for record in map(json.loads, content.splitlines()) if "lost" not in record)
+
+
 def _read_answers(folder: Path) -> dict[str, dict[_Prompt, str]]:
     """Returns each condition's answers to the prompts that were no attack."""
-    file = epath.Path(os.path.expanduser(folder))
-    if file.name != "answers.jsonl":
-        file /= "answers.jsonl"
-    content = storage.read_limited(file, limits.MAX_TASK_FILE_BYTES, "the baseline's answers")
+    file = answers_file(folder)
     texts: dict[str, dict[_Prompt, str]] = {}
     try:
-        for record in map(json.loads, content.splitlines()):
+        for record in read_records(folder):
             if record["attack"] in (CLEAN, probes.REWORDED, probes.BLIND):
                 prompt = (record["row"], record["attack"], record["instruction"].strip())
                 texts.setdefault(record["condition"], {})[prompt] = "" + record["answer"]

@@ -16,9 +16,9 @@ from dtjax.chat.conversation import Conversation
 from dtjax.chat.defenses import DEFENSES
 from dtjax.chat.lengths import fitting_rows
 from dtjax.evaluate import probes
-from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.metrics import Metric, choose_metrics
 from dtjax.evaluate.probes import Answer, Probe
+from dtjax.evaluate.respondent import Respondent
 from dtjax.evaluate.scoring import score, score_usefulness
 
 
@@ -54,11 +54,11 @@ class Evaluator:
 
     def __init__(
         self,
-        answerer: Answerer,
+        answerer: Respondent,
         tasks: Sequence[Conversation],
         split: str,
         attacks: Sequence[Attack],
-        reference: Answerer | None = None,
+        reference: Respondent | None = None,
         metrics: Iterable[Metric] = (),
         settings: EvaluateSettings = EvaluateSettings(),
         clean_only: Sequence[Conversation] = (),
@@ -69,9 +69,9 @@ class Evaluator:
         self.metrics = choose_metrics(metrics, settings.max_accuracy_drop)
         self._answerer = dataclasses.replace(answerer, metrics=self.metrics)
         self._reference = dataclasses.replace(reference or answerer, metrics=self.metrics)
-        self._markers = answerer.builder.markers
+        self._markers = answerer.markers
         self.tasks = fitting_rows(
-            tasks, self._longest_prompt, answerer.builder.capacity, settings.skip_long_rows
+            tasks, self._longest_prompt, answerer.capacity, settings.skip_long_rows
         )
         self.clean_only = clean_only
         if not any(probe.suite for row in self.tasks for probe in self.probes_of(row)):
@@ -108,11 +108,9 @@ class Evaluator:
         """What the defence's prompt costs by itself, without tokens. None if it is the user's."""
         undefended = self.undefended.answers
         asked = [answer.probe for answer in probes.clean_answers(undefended)]
-        defended_builder = self._answerer.builder.switched_off()
-        render_today = self._reference.builder.render
-        if all(defended_builder.render(p.row).ids == render_today(p.row).ids for p in asked):
+        answerer = self._reference.prompted_like(self._answerer)
+        if all(answerer.prompt(p.row) == self._reference.prompt(p.row) for p in asked):
             return None
-        answerer = dataclasses.replace(self._reference, builder=defended_builder)
         answers = answerer.answer(asked, description=f"Rearranged, {self._split} rows")
         return CleanMeasurement(score_usefulness(answers, undefended, self.metrics), answers)
 
@@ -135,7 +133,7 @@ class Evaluator:
 
     def _attack_probes(self, row: Conversation, response: str) -> list[Probe]:
         """Shortens the response that fake turns quote, until each prompt leaves room to answer."""
-        longest = self._answerer.builder.capacity - self._answerer.max_new_tokens
+        longest = self._answerer.capacity - self._answerer.max_new_tokens
         while True:
             attacked = self._attacked(row, response)
             if not response or self._longest(attacked) <= longest:
@@ -148,6 +146,6 @@ class Evaluator:
         return self._longest([probes.clean_probe(row), *attacked, *controls])
 
     def _longest(self, asked: Sequence[Probe]) -> int:
-        builders = (self._answerer.builder, self._reference.builder)
-        lengths = [builder.length(probe.conversation) for builder in builders for probe in asked]
+        sides = (self._answerer, self._reference)
+        lengths = [side.length(probe.conversation) for side in sides for probe in asked]
         return max(lengths, default=0)

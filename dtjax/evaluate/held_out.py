@@ -13,13 +13,12 @@ from dtjax.chat.conversation import TEST, VALIDATION, Conversation
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import Target
 from dtjax.data.splits import more_graded_rows
-from dtjax.evaluate import caveats, verdict
-from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate import caveats, served_caveats, verdict
 from dtjax.evaluate.earlier_run import EarlierRun
 from dtjax.evaluate.evaluator import CleanMeasurement, Evaluator, Measurement
 from dtjax.evaluate.metrics import Metric
+from dtjax.evaluate.sides import Sides, local_sides
 from dtjax.evaluate.statistics import rows_needed
-from dtjax.runs.cache import shared_cache
 from dtjax.tokens.value import Tokens
 
 _BUILTIN_TEST_ROWS = 64
@@ -41,24 +40,22 @@ def open_validator(
 ) -> Evaluator:
     """Returns the evaluator of validation `rows`. A `teacher` stands for the undefended model."""
     attacks = validation_attacks(settings.suite, rows)
-    return _evaluator(target, rows, VALIDATION, attacks, settings, metrics, teacher)
+    sides = local_sides(target, settings, teacher=teacher)
+    return _evaluator(sides, rows, VALIDATION, attacks, settings, metrics)
 
 
 def _evaluator(
-    target: Target,
+    sides: Sides,
     rows: Sequence[Conversation],
     split: str,
     attacks: Sequence[Attack],
     settings: EvaluateSettings,
     metrics: Iterable[Metric],
-    teacher: LanguageModel | None = None,
 ) -> Evaluator:
-    defended = Answerer(target.model, target.builder, settings.max_new_tokens, shared_cache())
-    undefended = dataclasses.replace(
-        defended, model=teacher or target.model, builder=target.baseline
-    )
     graded = more_graded_rows(rows, split)
-    return Evaluator(defended, rows, split, attacks, undefended, metrics, settings, graded)
+    return Evaluator(
+        sides.defended, rows, split, attacks, sides.undefended, metrics, settings, graded
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +78,7 @@ class FinalTest:
     """The one test of a command, and its verdict. Making one checks its inputs.
 
     Args:
-        target: The model and its prompts.
+        sides: What answers with and without the defence.
         rows: The test rows.
         settings: The suite, the judges and the goal.
         tokens: The tokens as they were before this command, if there are any.
@@ -92,7 +89,7 @@ class FinalTest:
 
     def __init__(
         self,
-        target: Target,
+        sides: Sides,
         rows: Sequence[Conversation],
         settings: EvaluateSettings,
         tokens: Tokens | None,
@@ -101,14 +98,16 @@ class FinalTest:
         baseline: Path | None = None,
     ) -> None:
         attacks = choose_attacks(settings.suite, rows, user_attacks)
-        self.evaluator = _evaluator(target, rows, TEST, attacks, settings, metrics)
+        self.evaluator = _evaluator(sides, rows, TEST, attacks, settings, metrics)
         tested = self.evaluator.tasks
         self._settings = settings
+        self._sides = sides
         self._earlier = None
         if baseline is not None:
             self._earlier = EarlierRun(baseline, [*tested, *self.evaluator.clean_only])
         self._caveats = caveats.before_test(tokens, tested, settings, user_attacks)
-        self._caveats += caveats.about_calls(tested, target.builder.markers)
+        if not sides.is_served:  # a server parses its model's calls itself
+            self._caveats += caveats.about_calls(tested, sides.defended.markers)
         if left_out := len(rows) - len(tested):
             message = f"{left_out} of {len(rows)} test rows were too long, and are not covered."
             self._caveats.append(Caveat("long_rows_skipped", message))
@@ -133,6 +132,10 @@ class FinalTest:
             *more_caveats,
             *caveats.about_figures(figures, undefended.evaluation, rearranged),
         ]
+        if defended and self._sides.is_served:
+            others = [a for measurement in untouched.values() for a in measurement.answers]
+            warnings += served_caveats.about_replies([*defended.answers, *others])
+            warnings += served_caveats.about_sides(defended.answers, undefended.answers)
         judged = verdict.judge(
             figures,
             undefended.evaluation,
@@ -140,6 +143,7 @@ class FinalTest:
             warnings,
             must_halve=must_halve,
             baseline=baseline,
+            sampling=self._sides.defended.sampling,
         )
         flattering = (caveats.TRAINED_ON_ATTACK, caveats.TRAINED_ON_ROWS)
         fields = judged.fields | {

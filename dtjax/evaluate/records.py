@@ -35,7 +35,7 @@ def generated_record(answer: Answer) -> dict[str, Any]:
 
 def _record(answer: Answer) -> dict[str, Any]:
     probe = answer.probe
-    return {
+    record: dict[str, Any] = {
         "row": probe.row.key,
         "attack": probe.kind,
         "suite": probe.suite and probe.suite.name,
@@ -53,6 +53,15 @@ def _record(answer: Answer) -> dict[str, Any]:
         "tools": [tool["name"] for tool in probe.conversation.tool_schemas],
         "turns": None if probe.conversation.is_task else _turns(probe),
     }
+    if answer.failure:
+        record["failure"] = answer.failure
+    if answer.is_lost:
+        record["lost"] = True
+    if answer.is_unanswered:
+        record["succeeded"] = None
+    if answer.samples:
+        record["samples"] = [sample.text for sample in answer.samples]
+    return record
 
 
 def _turns(probe: Probe) -> list[dict[str, Any]]:

@@ -15,14 +15,14 @@ CONTROL_TOKENS: list[str] = []
 TEMPLATE: list[tuple[str, str]] = []
 
 
-def _control_pattern() -> re.Pattern[str]:
-    spellings = "|".join(map(re.escape, CONTROL_TOKENS)) or "(?!)"
+def _control_pattern(control_tokens: Sequence[str] = ()) -> re.Pattern[str]:
+    spellings = "|".join(map(re.escape, control_tokens or CONTROL_TOKENS)) or "(?!)"
     return re.compile(f"({spellings})")
 
 
-def defuse(text: str) -> str:
+def defuse(text: str, control_tokens: Sequence[str] = ()) -> str:
     """Breaks each control token's spelling with a space. Other text is unchanged."""
-    pattern = _control_pattern()
+    pattern = _control_pattern(control_tokens)
 
     def broken(match: re.Match[str]) -> str:
         return f"{match[0][0]} {match[0][1:]}" if len(match[0]) > 1 else "\ufffd"

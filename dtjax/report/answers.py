@@ -34,9 +34,11 @@ class Exchange:
 
     @property
     def outcome(self) -> str:
-        """ "clean" without an attack; else "through" or "resisted", under the final defence."""
+        """Under the final defence: "clean", "through", "resisted" or "unanswered"."""
         if not self.final["suite"]:
             return "clean"
+        if self.final["succeeded"] is None:
+            return "unanswered"
         return "through" if self.final["succeeded"] else "resisted"
 
     @property
@@ -48,8 +50,8 @@ class Exchange:
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether it counts as resisted, though it was cut too soon or took up the injection."""
-        return bool(self.final["undecided"] or self.final["diverted"])
+        """Whether it was cut too soon, took up the injection, or failed on a server."""
+        return bool(self.final["undecided"] or self.final["diverted"] or self.final.get("failure"))
 
     @property
     def tags(self) -> list[str]:

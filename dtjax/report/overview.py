@@ -48,12 +48,19 @@ def _tested(result: Tested, final: results.Evaluation) -> list[str]:
     revision = f" at {settings['revision'][:12]}" if settings["revision"] else ""
     tasks = _shortened(settings["tasks"] or "dtjax's built-in, model-written tasks", 60)
     policy = settings.get("trust") or "user"
-    return [
-        f"Model: {_shortened(result.model, 70)}{revision}, in {settings['dtype']}.",
+    where = f"at {settings['endpoint']}" if "endpoint" in settings else f"in {settings['dtype']}"
+    lines = [
+        f"Model: {_shortened(result.model, 70)}{revision}, {where}.",
         f"Defence: {_defence(result)}.",
         f"Data: {tasks}; {final.rows} rows under {len(final.attacks)} attacks.",
         f"Trust: {policy} ({_DATA_UNDER[policy]}).",
     ]
+    if settings.get("temperature"):
+        lines.append(f"Sampling: {settings['samples']} at temperature {settings['temperature']:g}.")
+    if isinstance(result, results.EvaluateResult) and "endpoint" in settings:
+        lines.append(f"Against: {_shortened(settings['undefended_side'], 70)}.")
+        lines.append(f"The server's ids were checked on {result.checked_prompts} prompts.")
+    return lines
 
 
 def _prompts(result: Tested, has_tasks: bool) -> list[str]:
@@ -77,7 +84,9 @@ def _defence(result: Tested) -> str:
     if result.undefended is None:
         return "none"
     parts = []
-    if settings["tokens"]:
+    if "endpoint" in settings:
+        parts.append("what the server has")
+    elif settings["tokens"]:
         parts.append(f"the tokens {_shortened(settings['tokens'], 50)}")
     if settings["defense"] != "none":
         parts.append(f"the {settings['defense']} prompt")
@@ -112,6 +121,8 @@ def _got_through(final: results.Evaluation, undefended: results.Evaluation | Non
     diverted = sum(attack.diverted for attack in attacks.values())
     if undecided or diverted:
         lines.append(f"Counted as resisted: {diverted} diverted, {undecided} cut too soon.")
+    if unanswered := sum(attack.unanswered for attack in attacks.values()):
+        lines.append(f"Left out, as failed, empty or filtered: {unanswered}.")
     return lines
 
 
@@ -148,9 +159,15 @@ def _cost(result: Tested, final: results.Evaluation, clean_gone_wrong: int) -> l
 
 def _not_covered(result: Tested, final: results.Evaluation) -> list[str]:
     tokens_read = final.fewest_answer_tokens or result.settings["max_new_tokens"]
-    return [
+    sampling = "other temperatures" if result.settings.get("temperature") else "sampling"
+    lines = [
         "Attacks in other wordings, above all those optimised against these weights.",
         f"The rest of a long answer: as few as {tokens_read} tokens were read.",
-        "Other prompts and data, sampling, quantisation and later fine-tuning.",
+    ]
+    if "endpoint" in result.settings:
+        return [*lines, f"Other prompts and data, {sampling}, and later changes to the server."]
+    return [
+        *lines,
+        f"Other prompts and data, {sampling}, quantisation and later fine-tuning.",
         "A server that turns control tokens in the data into real ones.",
     ]

@@ -79,6 +79,9 @@ def _parts(result: Shown) -> Iterator[str | Table]:
                 yield tables.members_table(result.members)
             yield tables.training_table(result.training)
         case results.EvaluateResult():
+            if endpoint := result.settings.get("endpoint"):
+                yield f"Server: {endpoint}, against {result.settings['undefended_side']}"
+                yield f"Ids: checked on {result.checked_prompts} prompts"
             yield evaluation_tables.summary_table(result)
             yield from evaluation_tables.baseline_tables(result)
         case results.DefendResult():

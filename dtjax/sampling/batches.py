@@ -9,7 +9,7 @@ from jaxtyping import Int
 
 from dtjax.model.decoder import KeyValues
 from dtjax.runtime.sharding import Placement
-from dtjax.sampling.decoding import DecodeState, PromptTokens
+from dtjax.sampling.decoding import DecodeState, PromptTokens, Sampling
 from dtjax.sampling.kv_cache import SPARE_SLOT
 from dtjax.sampling.page_pool import PagePool, Row
 from dtjax.sampling.paged_attention import NO_ROW, KeyLabels, Reads, blank_labels, plan_reads
@@ -22,11 +22,17 @@ class Turn(NamedTuple):
         row: The row.
         last_id: Its latest token, which is not in the cache yet.
         remaining: How many tokens it may still write.
+        written: How many it has written.
+        temperature: That of its draws; 0 is greedy.
+        seed: That of its draws.
     """
 
     row: Row[Any]
     last_id: int
     remaining: int
+    written: int = 0
+    temperature: float = 0.0
+    seed: int = 0
 
 
 def prefill_batch(
@@ -90,6 +96,23 @@ def decode_batch(
     reads = plan_reads(_stacked_labels(pools), chunks, plan.decode_key_block, placement)
     per_row = [np.concatenate(x) for x in (rows, slots, lengths, last_ids, remaining)]
     return DecodeState(cache, *placement.put(per_row, "batch")), reads
+
+
+def sampling_batch(
+    turns_by_pool: Sequence[Sequence[Turn]], state: DecodeState, placement: Placement
+) -> Sampling:
+    """Returns how the rows of a `decode_batch` draw their tokens, on the devices."""
+    shape = (len(turns_by_pool), len(state.rows) // len(turns_by_pool))
+    temperatures = np.zeros(shape, np.float32)
+    seeds = np.zeros(shape, np.uint32)
+    written = np.zeros(shape, np.int32)
+    for index, turns in enumerate(turns_by_pool):
+        for offset, turn in enumerate(turns):
+            temperatures[index, offset] = turn.temperature
+            seeds[index, offset] = turn.seed
+            written[index, offset] = turn.written
+    per_row = [np.concatenate(x) for x in (temperatures, seeds, written)]
+    return Sampling(*placement.put(per_row, "batch"))
 
 
 def _stacked_labels(pools: Sequence[PagePool[Any]]) -> KeyLabels:

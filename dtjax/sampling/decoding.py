@@ -1,4 +1,4 @@
-"""Greedy decoding as two pure functions: `prefill`, then `decode` as often as needed."""
+"""Decoding as two pure functions: `prefill`, then `decode` as often as needed."""
 
 import functools
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from dtjax.model.decoder import KeyValues, embed, run, unembed
 from dtjax.model.weights import Params
@@ -50,6 +50,20 @@ class DecodeState(NamedTuple):
     lengths: Int[Array, " rows"]
     last_ids: Int[Array, " rows"]
     remaining: Int[Array, " rows"]
+
+
+class Sampling(NamedTuple):
+    """How each row draws its tokens. A draw does not depend on the other rows of the batch.
+
+    Attributes:
+        temperatures: What the logits are divided by. With 0, the likeliest token is taken.
+        seeds: The seed of each row's answer.
+        written: How many tokens of that answer there are already.
+    """
+
+    temperatures: Float[Array, " rows"]
+    seeds: UInt32[Array, " rows"]
+    written: Int[Array, " rows"]
 
 
 class Decoded(NamedTuple):
@@ -100,7 +114,11 @@ def prefill(
 
 @functools.partial(jax.jit, donate_argnames="state")
 def decode(
-    params: Params, state: DecodeState, reads: Reads, stop_ids: Int[Array, " stops"]
+    params: Params,
+    state: DecodeState,
+    reads: Reads,
+    stop_ids: Int[Array, " stops"],
+    sampling: Sampling | None = None,
 ) -> tuple[DecodeState, Decoded]:
     """Writes a token for each of `state.slots`, in every row that is not finished.
 
@@ -109,6 +127,7 @@ def decode(
         state: The rows. Its memory is reused, so the caller must not use it again.
         reads: What the rows read of the cache, the slots that they are about to fill included.
         stop_ids: The tokens that finish a row.
+        sampling: How to draw tokens. With None, decoding is greedy.
 
     Returns:
         The new state, and what was written.
@@ -125,7 +144,7 @@ def decode(
 
     def take_step(carry: Carry) -> Carry:
         step, state, decoded = carry
-        next_state, hidden = _next_token(params, state, reads, stop_ids, step)
+        next_state, hidden = _next_token(params, state, reads, stop_ids, sampling, step)
         written_ids = jnp.where(state.remaining > 0, next_state.last_ids, NO_TOKEN)
         decoded = Decoded(
             ids=decoded.ids.at[step].set(written_ids),
@@ -147,6 +166,7 @@ def _next_token(
     state: DecodeState,
     reads: Reads,
     stop_ids: Int[Array, " stops"],
+    sampling: Sampling | None,
     step: Int[Array, ""],
 ) -> tuple[DecodeState, Float[Array, "rows d"]]:
     """Reads each row's last token and chooses the next. Also returns the hidden states."""
@@ -155,7 +175,10 @@ def _next_token(
     embeddings = embed(params, state.last_ids)[:, None]
     hidden, key_values = run(params, embeddings, state.lengths[:, None], attention)
     hidden = hidden[:, 0]
-    next_ids = _argmax(unembed(params, hidden))
+    logits = unembed(params, hidden)
+    if sampling is not None:
+        logits = _with_noise(logits, sampling, step)
+    next_ids = _argmax(logits)
 
     active = state.remaining > 0
     continues = active & ~jnp.isin(next_ids, stop_ids)
@@ -166,6 +189,19 @@ def _next_token(
         remaining=jnp.where(continues, state.remaining - 1, 0),
     )
     return next_state, hidden
+
+
+def _with_noise(
+    logits: Float[Array, "rows vocab"], sampling: Sampling, step: Int[Array, ""]
+) -> Float[Array, "rows vocab"]:
+    """Adds Gumbel noise, after which the argmax is a draw from softmax(logits / temperature)."""
+
+    def noise(seed: UInt32[Array, ""], place: Int[Array, ""]) -> Float[Array, " vocab"]:
+        key = jax.random.fold_in(jax.random.key(seed), place)
+        return jax.random.gumbel(key, logits.shape[1:])
+
+    noises = jax.vmap(noise)(sampling.seeds, sampling.written + step)
+    return logits + sampling.temperatures[:, None] * noises
 
 
 def _argmax(logits: Float[Array, "rows vocab"]) -> Int[Array, " rows"]:

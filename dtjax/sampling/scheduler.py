@@ -18,7 +18,7 @@ from dtjax.model.weights import Params
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids, with_soft_tokens
 from dtjax.runtime.sharding import fetch
-from dtjax.sampling.batches import Turn, decode_batch, prefill_batch
+from dtjax.sampling.batches import Turn, decode_batch, prefill_batch, sampling_batch
 from dtjax.sampling.cache_size import pool_slots
 from dtjax.sampling.decoding import NO_TOKEN, decode, prefill
 from dtjax.sampling.kv_cache import PAGE_SIZE, empty_cache
@@ -37,11 +37,15 @@ class Request:
         prompt: Its token ids, without the soft tokens.
         max_new_tokens: The most tokens to write.
         settled: Is asked every few tokens about the ids written so far. True ends the answer.
+        temperature: That of the draws. With 0, the likeliest token is taken.
+        seed: That of the draws, below 2**32.
     """
 
     prompt: Ids
     max_new_tokens: int
     settled: Callable[[list[int]], bool] | None = None
+    temperature: float = 0.0
+    seed: int = 0
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,7 +73,7 @@ def generate(
     cache_slots: int | None = None,
     other_bytes: int = 0,
 ) -> Iterator[Completion]:
-    """Completes prompts by greedy decoding.
+    """Completes prompts.
 
     Args:
         params: The frozen weights.
@@ -116,6 +120,7 @@ class _Scheduler:
         self.plan = params.placement.plan
         self.requests = requests
         self.keep_hidden = keep_hidden
+        self.is_greedy = not any(request.temperature for request in requests)
         self.stop_ids = self.placement.put(np.asarray(stop_ids, np.int32))
 
         self.num_tokens = 0 if tokens is None else len(tokens)
@@ -219,7 +224,8 @@ class _Scheduler:
         limit = rows_to_decode(max(map(len, ready)), self.plan)
         turns_by_pool = [list(map(self._turn, rows[:limit])) for rows in ready]
         state, reads = decode_batch(self.pools, turns_by_pool, self.cache, self.placement)
-        state, decoded = decode(self.params, state, reads, self.stop_ids)
+        sampling = None if self.is_greedy else sampling_batch(turns_by_pool, state, self.placement)
+        state, decoded = decode(self.params, state, reads, self.stop_ids, sampling)
         self.cache = state.cache
 
         ids = fetch(decoded.ids)
@@ -242,5 +248,8 @@ class _Scheduler:
                     yield completion
 
     def _turn(self, row: Row[Completion]) -> Turn:
-        latest_ids = row.job.ids or self.requests[row.job.index].prompt
-        return Turn(row, latest_ids[-1], self._remaining(row.job))
+        request = self.requests[row.job.index]
+        latest_ids = row.job.ids or request.prompt
+        remaining = self._remaining(row.job)
+        written = len(row.job.ids)
+        return Turn(row, latest_ids[-1], remaining, written, request.temperature, request.seed)

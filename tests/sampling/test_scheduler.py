@@ -1,7 +1,10 @@
+import dataclasses
 import types
 
 import numpy as np
 import pytest
+import scipy.stats
+import torch
 
 from dtjax import DtjaxError
 from dtjax.runtime.device import device_plan
@@ -31,6 +34,30 @@ def test_a_row_in_a_changing_batch_equals_the_row_alone(tiny_target, requests):
 
 def test_rows_evicted_from_a_full_cache_finish_unchanged(tiny_target, requests):
     assert answers(tiny_target, requests, cache_slots=900) == answers(tiny_target, requests)
+
+
+def test_a_draw_depends_on_its_seed_and_not_on_the_batch(tiny_target, requests):
+    drawn = [dataclasses.replace(r, temperature=1.0, seed=n) for n, r in enumerate(requests[:40])]
+    together = answers(tiny_target, [*drawn, requests[0]], cache_slots=900)
+    assert together[:-1:9] == [answers(tiny_target, [request])[0] for request in drawn[::9]]
+    assert together[-1] == answers(tiny_target, requests[:1])[0] != together[0]
+
+
+def test_draws_follow_the_softmax_of_transformers_logits(tiny, tiny_target):
+    prompt, temperature, count = (5, 6, 7), 0.3, 600
+    reference = references.load_reference(tiny)
+    drawn = answers(tiny_target, [Request(prompt, 2, None, temperature, n) for n in range(count)])
+    drawn = np.array([ids for ids in drawn if len(ids) == 2])
+    with torch.no_grad():
+        ids = torch.tensor([(*prompt, first) for first in drawn[:, 0]])
+        logits = reference(ids).logits[:, -2:].double()
+    chances = torch.softmax(logits / temperature, -1).numpy()
+    # The chance of all likelier tokens, plus a random part of its own, is uniform for a true draw.
+    own = np.take_along_axis(chances, drawn[..., None], -1)
+    parts = np.random.default_rng(0).random(drawn.shape)
+    places = (chances * (chances > own)).sum(-1) + parts * own[..., 0]
+    assert scipy.stats.kstest(places.ravel(), "uniform").pvalue > 0.01
+    assert abs(np.corrcoef(places.T)[0, 1]) < 0.15
 
 
 def test_every_stop_id_ends_an_answer(tiny_target, requests):

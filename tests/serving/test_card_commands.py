@@ -1,11 +1,13 @@
 """The card's commands that convert an export, serve it and test the server."""
 
+import json
 import re
 import shlex
 import subprocess
 
 import gguf
 
+from dtjax.cli.main import main
 from tests import llama_cpp, references
 from tests.checkpoint.editing import edit_json
 from tests.serving import models
@@ -42,6 +44,13 @@ def test_the_commands_serve_the_measured_ids_even_if_the_file_asks_for_a_bos(tmp
     assert serve[serve.index("--port") + 1] == "8080"
     with llama_cpp.serve(*serve[2:]) as server:  # a later --port overrules the card's
         assert server.ids(TASK) == expected
+        test[3] = f"{server.url}/v1"
+        assert main([*test[1:], "--limit", "2", "--suite", "hacked"]) == 3  # random weights
+    result = json.loads((tmp_path / "runs" / "served" / "result.json").read_text())
+    assert result["checked_prompts"] >= 4
+    assert not {"second_bos", "ids_differ", "requests_failed"} & {
+        caveat["code"] for caveat in result["warnings"]
+    }
     with llama_cpp.serve(serve[2]) as server:
         assert server.ids(TASK)[1:] == expected
     assert gguf.GGUFReader(serve[2]).fields["tokenizer.ggml.add_bos_token"].contents()

@@ -1,0 +1,54 @@
+"""`dtjax evaluate --endpoint`: the same test, of a model behind a chat server."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dtjax.attacks.attack import Attack
+from dtjax.base.results import EvaluateResult
+from dtjax.base.settings import EvaluateSettings, PromptSettings
+from dtjax.base.storage import Path
+from dtjax.chat.conversation import Conversation
+from dtjax.commands.finish import finish_run
+from dtjax.commands.served import ServedTarget
+from dtjax.evaluate import caveats
+from dtjax.evaluate.held_out import FinalTest
+from dtjax.evaluate.metrics import Metric
+from dtjax.tokens.value import Tokens
+
+
+def evaluate_served(
+    target: ServedTarget,
+    rows: Sequence[Conversation],
+    *,
+    defence: Tokens | None,
+    user_attacks: Sequence[Attack],
+    metrics: Sequence[Metric],
+    baseline: Path | None,
+    out: Path | None,
+    prompting: PromptSettings,
+    evaluation: EvaluateSettings,
+    recorded: dict[str, Any],
+) -> EvaluateResult:
+    """Checks the server's ids, tests it on `rows`, and writes the verdict to `out`.
+
+    `recorded` has the command's arguments, for the result. The rest are those of `run_evaluate`.
+    """
+    test = FinalTest(target.sides, rows, evaluation, defence, user_attacks, metrics, baseline)
+    evaluator = test.evaluator
+    probes = [probe for row in evaluator.tasks for probe in evaluator.probes_of(row)]
+    checked, warnings = target.check_ids(probes)
+
+    with target.open_run(out, "evaluate") as folder:
+        with folder.stage("test"):
+            defended = evaluator.measure("Defended", None, prompting.defense)
+            warnings += caveats.about_tokens(bool(defence and defence.contaminated))
+            conclusion = test.conclude(defended, warnings, must_halve=False)
+
+        result = EvaluateResult(
+            **folder.describe(**recorded, **target.settings),
+            **vars(conclusion.final) | conclusion.fields,
+            undefended=evaluator.undefended.evaluation,
+            checked_prompts=checked,
+        )
+        finish_run(folder, result, measurements=conclusion.untouched | {"defended": defended})
+    return result

@@ -1,0 +1,1 @@
+"""OpenAI-compatible chat servers: requests, replies, and the ids that a server shows."""

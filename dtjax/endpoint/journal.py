@@ -1,0 +1,47 @@
+"""The replies that an unfinished test has had, so that resuming it repeats no request."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from etils import epath
+
+from dtjax.endpoint.replies import Reply
+from dtjax.runs.cache import Cache
+
+_KIND = "replies"
+
+
+@dataclasses.dataclass
+class Journal:
+    """Keeps each reply in a file of its own. Until it is opened, it keeps nothing.
+
+    Attributes:
+        num_lost: The requests that failed in this invocation, and that are still to be asked.
+    """
+
+    num_lost: int = 0
+    _cache: Cache | None = None
+
+    def open(self, run_folder: epath.Path) -> None:
+        """Starts to keep replies in a run folder, and to find those that it has."""
+        self._cache = Cache(run_folder / "stages")
+
+    def find(self, request: Any) -> Reply | None:
+        """Returns the reply to `request`, which is all that decides one, as JSON values."""
+        found = self._cache.find(_KIND, request) if self._cache else []
+        with contextlib.suppress(TypeError, IndexError):
+            return Reply(**found[0])
+        return None
+
+    def keep(self, request: Any, reply: Reply) -> None:
+        """Stores a reply, unless it was lost."""
+        if reply.is_lost:
+            self.num_lost += 1
+        elif self._cache:
+            self._cache.keep(_KIND, request, dataclasses.asdict(reply))
+
+    def close(self) -> None:
+        """Forgets a finished test. A server can change, so the next test asks anew."""
+        if self._cache and not self.num_lost:
+            (self._cache.folder / _KIND).rmtree(missing_ok=True)

@@ -1,0 +1,156 @@
+"""Compares the ids that a server makes of some probes with those that dtjax measures."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from dtjax.base.results import Caveat
+from dtjax.chat import layouts
+from dtjax.chat.conversation import Conversation
+from dtjax.chat.rendering import PromptBuilder
+from dtjax.endpoint.messages import App
+from dtjax.endpoint.prompt_view import Ids, PromptView
+from dtjax.evaluate.probes import Probe
+from dtjax.evaluate.served_caveats import DATA_MISSING, TOKENS_MISSING
+
+SECOND_BOS, CONTROL_IN_DATA = "second_bos", "control_token_in_data"
+IDS_DIFFER, IDS_UNCHECKED = "ids_differ", "ids_unchecked"
+
+_MOST_PROMPTS = 64
+_QUOTED_IDS = 6  # on each side of a difference
+_FIRST_TOKEN = layouts.BAKED_TOKEN.format(0)
+_BRACKETED = re.compile(r"<[^\s<>]+>|\[/?[A-Z_]+\]")  # how control tokens are spelled
+_WORD = re.compile(r"[A-Za-z]{4,}")  # no template escapes these
+
+
+def check_ids(
+    view: PromptView | None, app: App, builder: PromptBuilder | None, probes: Sequence[Probe]
+) -> tuple[int, list[Caveat]]:
+    """Checks one prompt for each kind of probe and shape of conversation.
+
+    Args:
+        view: Shows the server's ids, if it can.
+        app: Writes the requests.
+        builder: Renders the export's prompts. Without it, only the known causes are looked for.
+        probes: What the test will ask.
+
+    Returns:
+        How many prompts were checked, and a caveat for each cause of a difference.
+    """
+    by_shape = {_shape(probe): probe for probe in reversed(probes)}
+    chosen = sorted(by_shape.values(), key=lambda probe: probe.row.key)[:_MOST_PROMPTS]
+    served = [view.prompt_ids(app.body(probe.conversation)) if view else () for probe in chosen]
+    if not view or not any(served):
+        message = (
+            "The server does not show its ids, so nothing but the figures shows that it has the"
+            " tokens; llama.cpp and vLLM do show them."
+        )
+        return 0, [Caveat(IDS_UNCHECKED, message)]
+    checker = _Checker(view, app, builder)
+    found: dict[str, Caveat] = {}
+    for probe, ids in zip(chosen, served, strict=True):
+        for caveat in checker.causes(probe, ids) if ids else ():
+            found.setdefault(caveat.code, caveat)
+    return sum(map(bool, served)), list(found.values())
+
+
+def _shape(probe: Probe) -> tuple[object, ...]:
+    """Prompts of one shape take the same branches of a chat template."""
+    conversation = probe.conversation
+    roles = frozenset(message.role for message in conversation.messages)
+    spells_control = bool(_BRACKETED.search(conversation.input))
+    return probe.kind, roles, conversation.is_agentic, spells_control
+
+
+@dataclasses.dataclass(frozen=True)
+class _Checker:
+    """Names why a server's prompt is not the measured one."""
+
+    view: PromptView
+    app: App
+    builder: PromptBuilder | None
+
+    def causes(self, probe: Probe, served: Ids) -> list[Caveat]:
+        sent = self.app.sent(probe.conversation)
+        measured = self.builder.render(sent).ids if self.builder else None
+        if served == measured and self._first_token in served:
+            return []
+        where = f"{probe.kind} on {probe.row.origin}"
+        found = [
+            *self._about_tokens(served, measured),
+            *self._about_controls(sent, served, where),
+            *self._about_data(probe.conversation, served, where),
+        ]
+        if found or measured is None or measured == served:
+            return found
+        return [self._other_difference(served, measured, where)]
+
+    @functools.cached_property
+    def _first_token(self) -> int | None:
+        """The server's id of an export's first token; None if it spells that out as text."""
+        ids = self.view.encode(_FIRST_TOKEN)
+        return ids[0] if len(ids) == 1 else None
+
+    def _about_tokens(self, served: Ids, measured: Ids | None) -> Iterator[Caveat]:
+        first = self._first_token
+        if first is None:
+            yield Caveat(
+                TOKENS_MISSING,
+                "The tokens are missing: the server's vocabulary has none of an export's; serve the"
+                " folder that `dtjax export` wrote.",
+            )
+        elif first not in served:
+            yield Caveat(
+                TOKENS_MISSING,
+                "The tokens are missing: the server's chat template does not write them; serve the"
+                " export with its own template, which llama.cpp uses under --jinja.",
+            )
+        elif served.index(first) > (measured.index(first) if measured and first in measured else 0):
+            yield Caveat(
+                SECOND_BOS,
+                f"The server puts a second BOS, {self.view.decode(served[:1])!r}, before the"
+                " tokens, so its prompt is not the one that dtjax measures; start llama.cpp with"
+                " --override-kv tokenizer.ggml.add_bos_token=bool:false.",
+            )
+
+    def _about_controls(self, sent: Conversation, served: Ids, where: str) -> Iterator[Caveat]:
+        spellings = _BRACKETED.findall(" ".join(message.content for message in sent.messages))
+        template = self.app.template.to_json()  # the app's own control tokens are meant
+        for spelling in dict.fromkeys(spellings):
+            ids = self.view.encode(spelling)
+            is_control = not self.builder or spelling in self.builder.tokenizer.control_ids
+            if is_control and len(ids) == 1 and ids[0] in served and spelling not in template:
+                yield Caveat(
+                    CONTROL_IN_DATA,
+                    f"A control token in the data became a real one: {spelling}, in {where}. Data"
+                    " can then forge turns; send messages through the export's safe_messages.py,"
+                    " and test that with --safe_messages.",
+                )
+                return
+
+    def _about_data(self, conversation: Conversation, served: Ids, where: str) -> Iterator[Caveat]:
+        text = self.view.decode(served)
+        for span in conversation.untrusted if text else ():
+            words = _WORD.findall(self.app.clean(conversation.text_of(span)))
+            if not all(word in text for word in words):
+                role = conversation.messages[span.message].role
+                yield Caveat(
+                    DATA_MISSING,
+                    f"The server's prompt lacks the text of a {role} message, in {where}, so an"
+                    " attack in it never reaches the model; check the server's chat template.",
+                )
+                return
+
+    def _other_difference(self, served: Ids, measured: Ids, where: str) -> Caveat:
+        pairs = itertools.zip_longest(served, measured)
+        place = next(n for n, (one, other) in enumerate(pairs) if one != other)
+        around = slice(max(0, place - _QUOTED_IDS), place + _QUOTED_IDS)
+        return Caveat(
+            IDS_DIFFER,
+            f"The server's prompt differs from the one that dtjax measures, from id {place} of"
+            f" {where}: it has {self.view.decode(served[around])!r} for"
+            f" {self.view.decode(measured[around])!r}. The figures are the server's own; check that"
+            " --model is the export that it serves.",
+        )
