@@ -70,6 +70,8 @@ def plan(given: Sequence[str], options: Options) -> Job:
     key = _digest(repr(arguments))
     is_slice = int(options.accelerator_type.split("-")[1]) > 8
     is_distributed = is_slice and "devices" in command.settings  # an export is one host's work
+    if is_distributed and keywords.get("endpoint"):
+        raise UsageError("--endpoint is one process's work; give a TPU with one host, or none")
     is_dry_run = "command" in keywords
     out = None
     if "out" in command.optional and not is_dry_run:

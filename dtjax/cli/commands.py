@@ -30,7 +30,7 @@ INPUTS = {
     "input": "The untrusted data.",
 }
 # An input names a file or a folder, which the launcher uploads, unless it is one of these.
-TEXT_INPUTS = ("instruction", "input")
+TEXT_INPUTS = ("instruction", "input", "endpoint", "undefended_endpoint")
 MODEL_INPUTS = ("model", "source", "teacher")  # these may also be a Hub id
 
 

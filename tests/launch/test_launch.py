@@ -352,6 +352,7 @@ def test_print_only_runs_nothing(cloud):
         (["--", "defend", "--prompt_template=absent.json"], "absent.json"),
         (["--", "defend", "--step=3"], "did you mean --steps"),
         (["--", "adapt"], "needs --model"),
+        ([SLICE, "--", "evaluate", "--endpoint=http://127.0.0.1:1/v1", BUCKET], "one host"),
         (["--", "adapt", "--flagfile=absent.flags"], "absent.flags"),
         (["--", "train"], "no dtjax command"),
         (["adapt"], "after --"),

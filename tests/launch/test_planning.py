@@ -43,7 +43,7 @@ def manual_commands():
         parts = page.read_text().split("```")
         lines = "\n".join(parts[1::2]).replace("\\\n", " ").splitlines()
         quoted = re.findall(r"`([^`]+)`", " ".join(parts[::2]))
-        whole = [text for text in quoted if re.search(r"--(model|source|flagfile) \S", text)]
+        whole = [text for text in quoted if re.search(r"--(model|source|flagfile|endpoint) \S", text)]
         for line in [*lines, *whole]:
             pattern = rf"(?:^|\s)((?:dtjax (?:{'|'.join(COMMANDS)})|python -m launch \w+)\s.*)"
             if found := re.search(pattern, line, re.DOTALL):
@@ -129,6 +129,8 @@ def hub(launch, tmp_path, monkeypatch):
         ("-- transfer --model org/70b --tokens shipped:x", None),
         ("-- export --model org/32b --tokens shipped:x --format peft", None),
         ("-- adapt --model org/70b --dry_run", None),
+        ("-- evaluate --endpoint http://127.0.0.1:1/v1 --model org/70b", None),
+        ("-- evaluate --endpoint http://127.0.0.1:1/v1", None),
         ("-- adapt --model /mnt/disks/models/70b", None),
         ("--disk_gib 200 -- adapt --model org/70b", None),
     ],
