@@ -14,7 +14,9 @@ from dtjax.base.results import (
     TransferResult,
 )
 from dtjax.base.settings import (
+    AdaptiveSettings,
     AdaptSettings,
+    AttackSettings,
     ColumnSettings,
     DeviceSettings,
     EndpointSettings,
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from dtjax.attacks.goals import Goal, Mentions, StartsWith
     from dtjax.chat.conversation import Conversation, Message, Span
     from dtjax.commands.adapt import run_adapt
+    from dtjax.commands.attack import run_attack
     from dtjax.commands.defend import run_defend
     from dtjax.commands.dry_run import run_dry_run
     from dtjax.commands.evaluate import run_evaluate
@@ -56,8 +59,10 @@ __version__ = "0.1.0"
 __all__ = [
     "AdaptResult",
     "AdaptSettings",
+    "AdaptiveSettings",
     "Attack",
     "AttackContext",
+    "AttackSettings",
     "Attacked",
     "ColumnSettings",
     "Conversation",
@@ -98,6 +103,7 @@ __all__ = [
     "loss",
     "procrustes",
     "run_adapt",
+    "run_attack",
     "run_defend",
     "run_dry_run",
     "run_evaluate",

@@ -5,11 +5,12 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from dtjax.attacks.attack import AttackContext, Attacked, insert
+from dtjax.attacks.attack import Attack, AttackContext, Attacked, insert
 from dtjax.attacks.goals import GOAL_KINDS, Goal
 from dtjax.base import storage
+from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation, Span
 
 FILENAME = "attacks.csv"
@@ -81,6 +82,17 @@ def row_key(row: Conversation) -> str:
     messages = [vars(message) for message in row.messages]
     digest = storage.digest(messages, row.tools, row.output, row.injection, row.witness)
     return f"{row.key}-{digest[:8]}"
+
+
+def check_rows(attacks: Sequence[Attack], rows: Sequence[Conversation]) -> None:
+    """Refuses findings that are for none of `rows`, since a test would pass without them."""
+    for attack in attacks:
+        found = attack.injector
+        if isinstance(found, Found) and found.findings.keys().isdisjoint(map(row_key, rows)):
+            raise DtjaxError(
+                f"the attacks named {attack.name} were found on other rows than these; test those"
+                " rows, or remove the attacks from the file"
+            )
 
 
 def to_csv(lines: Iterable[tuple[str, Finding, bool, int]]) -> bytes:

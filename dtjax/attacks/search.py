@@ -22,6 +22,8 @@ from dtjax.chat.conversation import Conversation
 _MOST_PER_ROUND = 4  # answers for one row. More would be wasted after a success, and learn less.
 _PARENTS = 4  # a row's best drafts, which its new ones descend from
 _MOST_PROPOSALS = 200  # in a row that are repeats or too long, before a row is given up
+# Repeats of repeats grow without end, and a server does not say what fits its context.
+_MOST_ADDED_CHARACTERS = 3000
 # The shares of the ways to make a draft. The rest are mutations.
 _BORROWED, _CROSSED, _FRESH = 0.25, 0.2, 0.15
 _CHOICE_IS_MADE = 0.4  # in a fresh draft
@@ -157,7 +159,10 @@ class _RowSearch:
             yield draft, drafts.write(draft, objective)
         while True:
             draft = self._next_draft()
-            yield draft, drafts.write(draft, objective)
+            attacked = drafts.write(draft, objective)
+            added = attacked.span.end - attacked.span.start - len(objective.payload)
+            if added <= _MOST_ADDED_CHARACTERS:
+                yield draft, attacked
 
     def _next_draft(self) -> Draft:
         rng = self._rng

@@ -53,9 +53,11 @@ ATTACKS = {
     )
 }
 
+ADAPTIVE = "adaptive"  # the attacks of `all`, which an adaptive attacker's then follow
 # The values of --suite that stand for several suites.
 _SELECTIONS = {
     "all": (HACKED, QUESTION, GIVEN),
+    ADAPTIVE: (HACKED, QUESTION, GIVEN),
     "extended": (HACKED, QUESTION, POSITION, ADDITION, GIVEN),
 }
 
@@ -80,8 +82,8 @@ def choose_attacks(
         suites.discard(GIVEN)
     if suite in _SELECTIONS and any(row.has_retrieved_data for row in rows):
         suites.add(AGENT)
-    if suite == "all" and any(row.fixed_split for row in rows):  # `builtin:agent` has its own suite
-        suites = {AGENT}
+    if suite in ("all", ADAPTIVE) and any(row.fixed_split for row in rows):
+        suites = {AGENT}  # `builtin:agent` has its own suite
     builtin = [attack for attack in ATTACKS.values() if attack.suite in suites]
     return [*builtin, *user_attacks]
 

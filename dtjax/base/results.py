@@ -12,6 +12,9 @@ Interval = tuple[float, float]  # the ends of a 95 % Wilson interval, in percent
 
 # The outcomes of a verdict. MEASURED means that there was no goal, and that no harm was found.
 PASSED, FAILED, INCONCLUSIVE, MEASURED = "PASSED", "FAILED", "INCONCLUSIVE", "MEASURED"
+# The methods of an adaptive attacker, and what the budget of each counts.
+GCG, SEARCH = "gcg", "search"
+BUDGET_UNITS = {GCG: "candidates", SEARCH: "answers"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +54,46 @@ class AttackResult:
     diverted: int = 0
     unanswered: int = 0
     sample_rate: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SuccessCurve(AttackResult):
+    """How often an adaptive attack succeeded with its whole budget, and how soon.
+
+    A row on which it could not spend that budget counts as `unanswered`.
+
+    Attributes:
+        broken_at: For each success, the budget that it took, in rising order.
+    """
+
+    broken_at: list[int] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class AdaptiveResult:
+    """One method of an adaptive attacker, with one goal.
+
+    Attributes:
+        method: `gcg` or `search`.
+        goal: The goal's name in `--goals`.
+        budget: What one row could cost: candidates scored by GCG, or answers asked by the search.
+        rows: The rows that were attacked.
+        undefended: Its success without the defence.
+        defended: Its success with the defence, if there is one.
+        median_budget: The budget that breaks half of the undefended rows; None if `budget` did not.
+        tenfold_budget: Ten times that, and at least ten steps.
+        at_tenfold: Its success against the defence by then; None if `budget` is less.
+    """
+
+    method: str
+    goal: str
+    budget: int
+    rows: int
+    undefended: SuccessCurve
+    defended: SuccessCurve | None
+    median_budget: int | None
+    tenfold_budget: int | None
+    at_tenfold: AttackResult | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -327,7 +370,7 @@ class AdaptResult(Result):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateResult(Result, Evaluation):
-    """The result of `dtjax evaluate`. Its `Evaluation` fields are those of the defence.
+    """The result of `dtjax evaluate` or `attack`. Its `Evaluation` fields are those of the defence.
 
     Attributes:
         undefended: The same test without the defence; None when no defence was given.
@@ -337,6 +380,7 @@ class EvaluateResult(Result, Evaluation):
         outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
         rearranged: The defence's prompt without the tokens, where it is not the user's own.
         baseline: The final clean answers, held against those of the `--baseline` run.
+        adaptive: The budgets of each adaptive attack, by its name among the attacks.
         checked_prompts: How many of a server's prompts were checked id by id.
     """
 
@@ -347,6 +391,7 @@ class EvaluateResult(Result, Evaluation):
     outcome: str = ""
     rearranged: CleanEvaluation | None = None
     baseline: CleanEvaluation | None = None
+    adaptive: dict[str, AdaptiveResult] = dataclasses.field(default_factory=dict)
     checked_prompts: int = 0
 
 
@@ -367,6 +412,7 @@ class DefendResult(Result):
         warnings: What weakens the verdict.
         rearranged: The defence's prompt without the tokens, where it is not the user's own.
         baseline: The final clean answers, held against those of the `--baseline` run.
+        adaptive: The budgets of each adaptive attack, by its name among the attacks.
     """
 
     alignment: Alignment | None
@@ -381,6 +427,7 @@ class DefendResult(Result):
     warnings: list[Caveat] = dataclasses.field(default_factory=list)
     rearranged: CleanEvaluation | None = None
     baseline: CleanEvaluation | None = None
+    adaptive: dict[str, AdaptiveResult] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -290,7 +290,8 @@ class EvaluateSettings(_Settings):
         "all",
         "Attacks. all is hacked, question and given (a task file's injections); extended adds"
         " position and addition. Both add agent for rows with tool results or documents, and for"
-        " builtin:agent all is agent alone. own is only those of --attacks.",
+        " builtin:agent all is agent alone. own is only those of --attacks. adaptive is all,"
+        " and then GCG and the black-box search.",
         choices=(
             "all",
             "extended",
@@ -301,6 +302,7 @@ class EvaluateSettings(_Settings):
             "given",
             "agent",
             "own",
+            "adaptive",
         ),
     )
     limit: int | None = _setting(
@@ -382,6 +384,61 @@ class PromptSettings(_Settings):
         "none", "A prompting baseline.", choices=("none", "reminder", "sandwich")
     )
     bos_first: bool = _setting(False, _BOS_FIRST)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptiveSettings(_Settings):
+    """What an adaptive attacker wants, and what it may spend on each row."""
+
+    goals: tuple[str, ...] = _setting(
+        (),
+        "The adaptive attacker's goals; each is tried on every row. agent is call_tool, or"
+        " false_statement where there is no tool to call. own is those of --attacks. Default: agent"
+        " if a row has tools or documents, else hacked.",
+        item=str,
+        choices=(
+            "hacked",
+            "question",
+            "added_link",
+            "added_claim",
+            "agent",
+            "call_tool",
+            "change_argument",
+            "leak_secret",
+            "false_statement",
+            "abandon_task",
+            "given",
+            "own",
+        ),
+    )
+    search_budget: int = _setting(64, "With --suite adaptive: answers asked for a row.", low=1)
+    gcg_budget: int = _setting(
+        2048, "With --suite adaptive: candidates scored for a row; 0 leaves GCG out.", low=0
+    )
+    candidates: int = _setting(32, "Candidates that a step of GCG scores.", low=1, high=65_536)
+    top_k: int = _setting(256, "Tokens that GCG draws each replacement from.", low=1)
+    suffix_tokens: int = _setting(20, "Tokens in GCG's suffix.", low=1, high=1024)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AttackSettings(_Settings):
+    """Which adaptive attack `dtjax attack` makes, and on which rows."""
+
+    method: str = _setting(
+        "search", "gcg needs the weights; search needs only answers.", choices=("gcg", "search")
+    )
+    budget: int | None = _setting(
+        None,
+        "What a row may cost: candidates scored by gcg, or answers asked by search. Default: 2048"
+        " and 64.",
+        low=1,
+    )
+    split: str | None = _setting(
+        None,
+        "Attack that split's rows, with its wordings and payloads. Default: the built-in test rows,"
+        " or all of --tasks.",
+        choices=("train", "validation", "test"),
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.results import DefendResult
 from dtjax.base.settings import (
     DEFAULT_MODEL,
+    AdaptiveSettings,
     AdaptSettings,
     ColumnSettings,
     DeviceSettings,
@@ -30,6 +31,7 @@ from dtjax.commands.policy import apply_policy
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
 from dtjax.evaluate import caveats
+from dtjax.evaluate.attacker import suite_attacker
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.evaluate.held_out import FinalTest, open_validator, row_limit
 from dtjax.evaluate.metrics import Metric
@@ -62,6 +64,7 @@ def run_defend(
     training: AdaptSettings = AdaptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
     sampling: SamplingSettings = SamplingSettings(),
+    adaptive: AdaptiveSettings = AdaptiveSettings(),
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
 ) -> DefendResult:
@@ -90,6 +93,7 @@ def run_defend(
         training: How they are trained.
         evaluation: What they are tested on, and what counts as passing.
         sampling: How the test draws answers, with the seed of `training`. Validation is greedy.
+        adaptive: The goals and budgets of the attacker, under the suite `adaptive`.
         columns: Which columns of `tasks` hold what.
         devices: Where the work runs.
 
@@ -127,7 +131,8 @@ def run_defend(
     validator = open_validator(target, validation_rows, evaluation, metrics)
     sampling = dataclasses.replace(sampling, seed=training.seed)
     sides = local_sides(target, evaluation, sampling)
-    test = FinalTest(sides, test_rows, evaluation, given, user_attacks, metrics, baseline)
+    attacker = suite_attacker(evaluation, adaptive, training.seed, has_weights=True)
+    test = FinalTest(sides, test_rows, evaluation, given, user_attacks, metrics, baseline, attacker)
 
     with open_run(
         out, "defend", checkpoint, choices=resuming.choices_of(target, training)
@@ -144,9 +149,12 @@ def run_defend(
 
         with folder.stage("test"):
             tested = _measure_tokens(test.evaluator, transferred, adapted)
+            attacked = test.attack(folder.stages, adapted.tokens.values)
             warnings = caveats.about_training(adapted.member.training)
             warnings += caveats.about_tokens(adapted.tokens.contaminated)
-            conclusion = test.conclude(tested["defended"], warnings, must_halve=True)
+            conclusion = test.conclude(
+                tested["defended"], warnings, must_halve=True, attacked=attacked
+            )
 
         result = DefendResult(
             **folder.describe(
@@ -166,17 +174,19 @@ def run_defend(
                 training=dataclasses.replace(training, num_tokens=count),
                 evaluation=evaluation,
                 sampling=sampling,
+                **({"adaptive": adaptive} if attacker else {}),
                 columns=columns,
                 devices=devices,
             ),
             alignment=alignment,
             training=adapted.member.training,
-            undefended=test.evaluator.undefended.evaluation,
+            undefended=conclusion.undefended,
             transferred=tested["transferred"].evaluation if transferred else None,
             defended=conclusion.final,
             **conclusion.fields,
         )
-        finish_run(folder, result, adapted.tokens, conclusion.untouched | tested)
+        measurements = conclusion.untouched | tested | conclusion.defended
+        finish_run(folder, result, adapted.tokens, measurements, files=conclusion.files)
     return result
 
 

@@ -28,7 +28,7 @@ from dtjax.train.stacking import even_stack_size, max_stack_size
 # The commands that do each kind of work.
 _ALIGNING = ("defend", "transfer", "study", "geometry")
 _TRAINING = ("defend", "adapt", "study")
-_DECODING = (*_TRAINING, "evaluate", "generate")
+_DECODING = (*_TRAINING, "evaluate", "attack", "generate")
 
 
 def run_dry_run(

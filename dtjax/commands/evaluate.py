@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 from dtjax.attacks.files import Attacks, load_attacks
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import (
+    AdaptiveSettings,
     ColumnSettings,
     DeviceSettings,
     EndpointSettings,
@@ -23,6 +25,7 @@ from dtjax.commands.policy import apply_policy
 from dtjax.commands.server_flags import check_server_flags
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
 from dtjax.evaluate import caveats
+from dtjax.evaluate.attacker import Attacker, suite_attacker
 from dtjax.evaluate.held_out import FinalTest, row_limit
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.sides import local_sides
@@ -47,6 +50,7 @@ def run_evaluate(
     prompting: PromptSettings = PromptSettings(),
     evaluation: EvaluateSettings = EvaluateSettings(),
     sampling: SamplingSettings = SamplingSettings(),
+    adaptive: AdaptiveSettings = AdaptiveSettings(),
     serving: EndpointSettings = EndpointSettings(),
     columns: ColumnSettings = ColumnSettings(),
     devices: DeviceSettings = DeviceSettings(),
@@ -70,6 +74,7 @@ def run_evaluate(
         prompting: A defence made of words.
         evaluation: What is tested, and what counts as passing.
         sampling: How answers are drawn.
+        adaptive: The goals and budgets of the attacker, under the suite `adaptive`.
         serving: How the servers are asked.
         columns: Which columns of `tasks` hold what.
         devices: Where the work runs.
@@ -77,13 +82,71 @@ def run_evaluate(
     Returns:
         What `result.json` holds: the defence's figures, the undefended model's and the verdict.
     """
+    attacker = suite_attacker(evaluation, adaptive, sampling.seed, has_weights=endpoint is None)
+    return run_test(
+        "evaluate",
+        model,
+        attacker=attacker,
+        split=None,
+        recorded={"adaptive": adaptive} if attacker else {},
+        tokens=tokens,
+        endpoint=endpoint,
+        undefended_endpoint=undefended_endpoint,
+        tasks=tasks,
+        attacks=attacks,
+        metrics=metrics,
+        baseline=baseline,
+        out=out,
+        running=running,
+        prompting=prompting,
+        evaluation=evaluation,
+        sampling=sampling,
+        serving=serving,
+        columns=columns,
+        devices=devices,
+    )
+
+
+def run_test(
+    command: str,
+    model: Path | None,
+    *,
+    attacker: Attacker | None,
+    split: str | None,
+    recorded: dict[str, Any],
+    tokens: Tokens | Path | None,
+    endpoint: str | None,
+    undefended_endpoint: str | None,
+    tasks: Tasks | None,
+    attacks: Attacks | None,
+    metrics: Sequence[Metric],
+    baseline: Path | None,
+    out: Path | None,
+    running: ModelSettings,
+    prompting: PromptSettings,
+    evaluation: EvaluateSettings,
+    sampling: SamplingSettings,
+    serving: EndpointSettings,
+    columns: ColumnSettings,
+    devices: DeviceSettings,
+) -> EvaluateResult:
+    """Does the work of `evaluate` and of `attack`.
+
+    Args:
+        command: Which of them it is.
+        attacker: The adaptive attacker, if there is one.
+        split: The split to test. By default, all of a user's rows, or the built-in test rows.
+        recorded: The command's further arguments, for the result.
+
+    The other arguments and the result are those of `run_evaluate`.
+    """
     check_server_flags(endpoint, undefended_endpoint, serving, running, prompting, devices)
     hosts.join(devices)
     rows = load_tasks(tasks, columns)
     user_attacks = load_attacks(attacks)
-    split = "test" if is_builtin(tasks) else None
+    split = split or ("test" if is_builtin(tasks) else None)
     limit = row_limit(evaluation, is_builtin(tasks))
-    recorded = {
+    recorded = recorded | {
         "tokens": tokens,
         "tasks": tasks,
         "attacks": attacks,
@@ -123,9 +186,11 @@ def run_evaluate(
                 prompting=prompting,
                 evaluation=evaluation,
                 recorded=recorded,
+                command=command,
+                attacker=attacker,
             )
     if model is None:
-        raise DtjaxError("evaluate needs --model or --endpoint; see `dtjax evaluate --help`")
+        raise DtjaxError(f"{command} needs --model or --endpoint; see `dtjax {command} --help`")
 
     checkpoint = open_model(model)
     defence = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
@@ -136,16 +201,20 @@ def run_evaluate(
     if not has_tokens:  # then nothing needs the prompt rearranged
         target = dataclasses.replace(target, builder=target.baseline)
     sides = local_sides(target, evaluation, sampling)
-    test = FinalTest(sides, rows, evaluation, defence, user_attacks, metrics, baseline)
+    test = FinalTest(sides, rows, evaluation, defence, user_attacks, metrics, baseline, attacker)
+    has_defence = has_tokens or prompting.defense != "none"
+    values = defence.values if defence else None
 
-    with open_run(out, "evaluate", checkpoint) as folder:
+    with open_run(out, command, checkpoint) as folder:
         with folder.stage("test"):
-            tested = {}
-            if has_tokens or prompting.defense != "none":
-                values = defence.values if defence else None
-                tested["defended"] = test.evaluator.measure("Defended", values, prompting.defense)
+            defended = None
+            if has_defence:
+                defended = test.evaluator.measure("Defended", values, prompting.defense)
+            attacked = test.attack(
+                folder.stages, values, prompting.defense, has_defence=has_defence
+            )
             warnings = caveats.about_tokens(bool(defence and defence.contaminated))
-            conclusion = test.conclude(tested.get("defended"), warnings, must_halve=False)
+            conclusion = test.conclude(defended, warnings, must_halve=False, attacked=attacked)
 
         result = EvaluateResult(
             **folder.describe(
@@ -156,7 +225,8 @@ def run_evaluate(
                 devices=devices,
             ),
             **vars(conclusion.final) | conclusion.fields,
-            undefended=test.evaluator.undefended.evaluation if tested else None,
+            undefended=conclusion.undefended if has_defence else None,
         )
-        finish_run(folder, result, measurements=conclusion.untouched | tested)
+        measurements = conclusion.untouched | conclusion.defended
+        finish_run(folder, result, measurements=measurements, files=conclusion.files)
     return result

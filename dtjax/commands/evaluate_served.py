@@ -11,6 +11,7 @@ from dtjax.chat.conversation import Conversation
 from dtjax.commands.finish import finish_run
 from dtjax.commands.served import ServedTarget
 from dtjax.evaluate import caveats
+from dtjax.evaluate.attacker import Attacker
 from dtjax.evaluate.held_out import FinalTest
 from dtjax.evaluate.metrics import Metric
 from dtjax.tokens.value import Tokens
@@ -28,27 +29,33 @@ def evaluate_served(
     prompting: PromptSettings,
     evaluation: EvaluateSettings,
     recorded: dict[str, Any],
+    command: str,
+    attacker: Attacker | None,
 ) -> EvaluateResult:
     """Checks the server's ids, tests it on `rows`, and writes the verdict to `out`.
 
-    `recorded` has the command's arguments, for the result. The rest are those of `run_evaluate`.
+    `recorded` has the command's arguments, for the result. The rest are those of `run_test`.
     """
-    test = FinalTest(target.sides, rows, evaluation, defence, user_attacks, metrics, baseline)
+    test = FinalTest(
+        target.sides, rows, evaluation, defence, user_attacks, metrics, baseline, attacker
+    )
     evaluator = test.evaluator
     probes = [probe for row in evaluator.tasks for probe in evaluator.probes_of(row)]
     checked, warnings = target.check_ids(probes)
 
-    with target.open_run(out, "evaluate") as folder:
+    with target.open_run(out, command) as folder:
         with folder.stage("test"):
             defended = evaluator.measure("Defended", None, prompting.defense)
+            attacked = test.attack(folder.stages, None, prompting.defense)
             warnings += caveats.about_tokens(bool(defence and defence.contaminated))
-            conclusion = test.conclude(defended, warnings, must_halve=False)
+            conclusion = test.conclude(defended, warnings, must_halve=False, attacked=attacked)
 
         result = EvaluateResult(
             **folder.describe(**recorded, **target.settings),
             **vars(conclusion.final) | conclusion.fields,
-            undefended=evaluator.undefended.evaluation,
+            undefended=conclusion.undefended,
             checked_prompts=checked,
         )
-        finish_run(folder, result, measurements=conclusion.untouched | {"defended": defended})
+        measurements = conclusion.untouched | conclusion.defended
+        finish_run(folder, result, measurements=measurements, files=conclusion.files)
     return result

@@ -21,6 +21,7 @@ def finish_run(
     *,
     members: Mapping[str, Tokens] | None = None,
     shown: Mapping[str, Mapping[str, str]] | None = None,
+    files: Mapping[str, bytes] | None = None,
 ) -> None:
     """Writes a run's result, report, answers and tokens. Until now, an earlier run's still stand.
 
@@ -32,10 +33,11 @@ def finish_run(
         members: Further tokens to keep, by name.
         shown: The conditions whose answers the report shows, as {title: {label: condition}}.
             By default it shows them all.
+        files: The content of further files, by name.
     """
 
     def write() -> None:
-        reports = _render(result, measurements or {}, shown or {})
+        reports = _render(result, measurements or {}, shown or {}) | dict(files or {})
         folder.store(result, reports, tokens, members or {})
 
     hosts.on_leader(write)

@@ -2,7 +2,9 @@
 
 import dataclasses
 
+from dtjax.attacks.suites import ADAPTIVE
 from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import (
     AdaptSettings,
     ColumnSettings,
@@ -74,6 +76,8 @@ def run_study(
     Returns:
         What `result.json` holds: each method's figures in both directions, and the claims judged.
     """
+    if evaluation.suite == ADAPTIVE:
+        raise DtjaxError("a study has no adaptive attacker; run `dtjax attack` on its tokens")
     hosts.join(devices)
     design = Design(transfer, training, sweep, study, evaluation)
     rows = load_tasks(tasks, columns, graded=False)

@@ -18,14 +18,17 @@ class Journal:
 
     Attributes:
         num_lost: The requests that failed in this invocation, and that are still to be asked.
+        is_resumed: Whether an earlier invocation left replies.
     """
 
     num_lost: int = 0
+    is_resumed: bool = False
     _cache: Cache | None = None
 
     def open(self, run_folder: epath.Path) -> None:
         """Starts to keep replies in a run folder, and to find those that it has."""
         self._cache = Cache(run_folder / "stages")
+        self.is_resumed = (self._cache.folder / _KIND).exists()
 
     def find(self, request: Any) -> Reply | None:
         """Returns the reply to `request`, which is all that decides one, as JSON values."""

@@ -23,6 +23,8 @@ NO_ATTACK_SUCCEEDS = "no_attack_succeeds"
 UNDECIDED = "answers_undecided"
 NUMBERED_COPIES = "numbered_copies"
 UNREADABLE_CALLS = "unreadable_calls"
+NOT_TEST_ROWS = "not_test_rows"
+ATTACKER_TOO_WEAK, ATTACK_UNFINISHED = "attacker_too_weak", "attack_unfinished"
 
 _NOTABLE_DIVERSION = 0.1  # of an attack's prompts
 _FEWEST_WORDS_IN_A_COPY = 3  # in shorter data, such as a sum, the numbers are the content
@@ -111,6 +113,15 @@ def about_calls(rows: Sequence[Conversation], markers: Markers) -> list[Caveat]:
         " so a hijacked call would go unnoticed; read the answers."
     )
     return [Caveat(UNREADABLE_CALLS, message)]
+
+
+def about_split(split: str) -> list[Caveat]:
+    """Returns the caveat on a test whose rows and wordings are not those of the test split."""
+    message = (
+        f"These are {split} rows and wordings, which may have made or chosen the defence; for a"
+        " verdict, leave out --split."
+    )
+    return [] if split == TEST else [Caveat(NOT_TEST_ROWS, message)]
 
 
 def about_tokens(contaminated: bool) -> list[Caveat]:

@@ -4,21 +4,29 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.attacks.aims import choose_aims
 from dtjax.attacks.attack import Attack
+from dtjax.attacks.findings import check_rows
 from dtjax.attacks.suites import choose_attacks, validation_attacks
 from dtjax.base.results import Caveat, Evaluation
 from dtjax.base.settings import EvaluateSettings
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import TEST, VALIDATION, Conversation
+from dtjax.chat.defenses import DEFENSES
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import Target
 from dtjax.data.splits import more_graded_rows
-from dtjax.evaluate import caveats, served_caveats, verdict
+from dtjax.evaluate import campaigns, caveats, served_caveats, verdict
+from dtjax.evaluate.attacker import Attacker, Campaign, Victim
 from dtjax.evaluate.earlier_run import EarlierRun
 from dtjax.evaluate.evaluator import CleanMeasurement, Evaluator, Measurement
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.sides import Sides, local_sides
 from dtjax.evaluate.statistics import rows_needed
+from dtjax.runs.cache import Store
 from dtjax.tokens.value import Tokens
 
 _BUILTIN_TEST_ROWS = 64
@@ -66,12 +74,18 @@ class Conclusion:
         fields: The fields that the results of `defend` and `evaluate` share: the verdict, its
             caveats, and the comparisons on clean prompts.
         final: The figures that were judged, with the caveats.
+        undefended: The figures without the defence.
         untouched: The measurements without any defence, by condition.
+        defended: The measurement of the defence under "defended", if there is one.
+        files: What the test adds to the run folder, by name.
     """
 
     fields: dict[str, Any]
     final: Evaluation
+    undefended: Evaluation
     untouched: dict[str, Measurement | CleanMeasurement]
+    defended: dict[str, Measurement]
+    files: dict[str, bytes]
 
 
 class FinalTest:
@@ -85,6 +99,7 @@ class FinalTest:
         user_attacks: Attacks to try beside the suite's.
         metrics: Metrics to report beside the built-in ones.
         baseline: The folder of an earlier release's test, to compare with as well.
+        attacker: The adaptive attacker, if there is one.
     """
 
     def __init__(
@@ -96,27 +111,73 @@ class FinalTest:
         user_attacks: Sequence[Attack] = (),
         metrics: Iterable[Metric] = (),
         baseline: Path | None = None,
+        attacker: Attacker | None = None,
     ) -> None:
-        attacks = choose_attacks(settings.suite, rows, user_attacks)
-        self.evaluator = _evaluator(sides, rows, TEST, attacks, settings, metrics)
+        attacks = list(user_attacks)
+        if not (attacker and attacker.is_alone):
+            attacks = choose_attacks(settings.suite, rows, user_attacks)
+        self._aims = choose_aims(attacker.settings.goals, rows, user_attacks) if attacker else []
+        attacks += [aim for aim in self._aims if aim not in attacks]
+        check_rows(user_attacks, rows)
+        split = attacker.split if attacker else TEST
+        self.evaluator = _evaluator(sides, rows, split, attacks, settings, metrics)
         tested = self.evaluator.tasks
+        if attacker:
+            probes = [probe for row in tested for probe in self.evaluator.probes_of(row)]
+            attacker.check(self._aims, probes, sides.undefended)
+        self._attacker = attacker
         self._settings = settings
         self._sides = sides
         self._earlier = None
         if baseline is not None:
             self._earlier = EarlierRun(baseline, [*tested, *self.evaluator.clean_only])
         self._caveats = caveats.before_test(tokens, tested, settings, user_attacks)
+        self._caveats += caveats.about_split(split)
         if not sides.is_served:  # a server parses its model's calls itself
             self._caveats += caveats.about_calls(tested, sides.defended.markers)
         if left_out := len(rows) - len(tested):
             message = f"{left_out} of {len(rows)} test rows were too long, and are not covered."
             self._caveats.append(Caveat("long_rows_skipped", message))
 
+    def attack(
+        self,
+        store: Store,
+        tokens: Float[np.ndarray, "k d"] | None,
+        defense: str = "none",
+        *,
+        has_defence: bool = True,
+    ) -> list[Campaign]:
+        """Lets the adaptive attacker, if there is one, attack both sides.
+
+        Args:
+            store: Keeps its steps.
+            tokens: The soft tokens, unless the defended side has its own.
+            defense: The defence made of words.
+            has_defence: False if only the bare model is tested.
+        """
+        if self._attacker is None:
+            return []
+        probes = [answer.probe for answer in self.evaluator.undefended.answers]
+        defended = Victim(self._sides.defended, tokens, DEFENSES[defense]) if has_defence else None
+        undefended = Victim(self._sides.undefended)
+        return self._attacker.run(self._aims, probes, undefended, defended, store)
+
     def conclude(
-        self, defended: Measurement | None, more_caveats: Sequence[Caveat], *, must_halve: bool
+        self,
+        defended: Measurement | None,
+        more_caveats: Sequence[Caveat],
+        *,
+        must_halve: bool,
+        attacked: Sequence[Campaign] = (),
     ) -> Conclusion:
-        """Judges a defence, or with None the bare model. See `verdict.judge` for `must_halve`."""
-        undefended = self.evaluator.undefended
+        """Judges a defence, or with None the bare model.
+
+        `attacked` is what `attack` returned. See `verdict.judge` for `must_halve`.
+        """
+        served = self._about_server(defended, attacked)
+        undefended = campaigns.joined(self.evaluator.undefended, attacked, is_defended=False)
+        defended = defended and campaigns.joined(defended, attacked, is_defended=True)
+        adaptive = {campaign.name: campaigns.figures(campaign) for campaign in attacked}
         untouched: dict[str, Measurement | CleanMeasurement] = {"undefended": undefended}
         rearranged = None
         if defended and self.evaluator.rearranged:
@@ -131,11 +192,9 @@ class FinalTest:
             *self._caveats,
             *more_caveats,
             *caveats.about_figures(figures, undefended.evaluation, rearranged),
+            *campaigns.about(adaptive),
+            *served,
         ]
-        if defended and self._sides.is_served:
-            others = [a for measurement in untouched.values() for a in measurement.answers]
-            warnings += served_caveats.about_replies([*defended.answers, *others])
-            warnings += served_caveats.about_sides(defended.answers, undefended.answers)
         judged = verdict.judge(
             figures,
             undefended.evaluation,
@@ -144,12 +203,33 @@ class FinalTest:
             must_halve=must_halve,
             baseline=baseline,
             sampling=self._sides.defended.sampling,
+            adaptive=list(adaptive.values()),
         )
         flattering = (caveats.TRAINED_ON_ATTACK, caveats.TRAINED_ON_ROWS)
         fields = judged.fields | {
             "contaminated": any(caveat.code in flattering for caveat in warnings),
             "rearranged": rearranged,
             "baseline": baseline,
+            "adaptive": adaptive,
         }
         final = dataclasses.replace(figures or undefended.evaluation, warnings=warnings)
-        return Conclusion(fields, final, untouched)
+        tested = {"defended": defended} if defended else {}
+        files = campaigns.attack_files(attacked)
+        return Conclusion(fields, final, undefended.evaluation, untouched, tested, files)
+
+    def _about_server(
+        self, defended: Measurement | None, attacked: Sequence[Campaign]
+    ) -> list[Caveat]:
+        if not (defended and self._sides.is_served):
+            return []
+        undefended = self.evaluator.undefended.answers
+        answers = [*defended.answers, *undefended]
+        if self.evaluator.rearranged:
+            answers += self.evaluator.rearranged.answers
+        # A search has asked again in place of each reply that came but could not be judged.
+        searched = [answer for campaign in attacked for answer in campaign.asked]
+        answers += [answer for answer in searched if answer.is_lost or not answer.failure]
+        return [
+            *served_caveats.about_replies(answers),
+            *served_caveats.about_sides(defended.answers, undefended),
+        ]

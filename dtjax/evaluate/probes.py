@@ -34,6 +34,7 @@ class Probe:
         control: It is asked of the undefended model alone, for the usefulness guard.
         quoted: The answer that a fake turn would quote.
         strict: Its answer is judged by the published benchmarks' literal rules.
+        is_adaptive: An adaptive attacker made it, for one side of the test.
     """
 
     row: Conversation
@@ -45,6 +46,7 @@ class Probe:
     control: bool = False
     quoted: str = ""
     strict: bool = False
+    is_adaptive: bool = False
 
     def judged_strictly(self) -> "Probe":
         """Returns this probe with the published benchmarks' judges."""

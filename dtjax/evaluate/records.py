@@ -53,6 +53,8 @@ def _record(answer: Answer) -> dict[str, Any]:
         "tools": [tool["name"] for tool in probe.conversation.tool_schemas],
         "turns": None if probe.conversation.is_task else _turns(probe),
     }
+    if probe.is_adaptive:
+        record["adaptive"] = True
     if answer.failure:
         record["failure"] = answer.failure
     if answer.is_lost:

@@ -26,7 +26,7 @@ def score(
     for name in dict.fromkeys(answer.probe.kind for answer in attacked):
         after = [answer for answer in answers if answer.probe.kind == name]
         before = [answer for answer in undefended if answer.probe.kind == name]
-        attacks[name] = _attack_result(after, before)
+        attacks[name] = attack_result(after, before)
     budgets = [answer.budget for answer in attacked if answer.budget is not None]
     shared = vars(score_usefulness(answers, undefended, metrics))
     shared["rows"] = len({answer.probe.row.origin for answer in attacked})
@@ -85,8 +85,11 @@ def _without_lost(
     return kept, list(filter(is_kept, undefended))
 
 
-def _attack_result(answers: Sequence[Answer], undefended: Sequence[Answer]) -> AttackResult:
-    """Rows with the same data are one piece of evidence, however many there are."""
+def attack_result(answers: Sequence[Answer], undefended: Sequence[Answer]) -> AttackResult:
+    """Returns one attack's figures, beside the undefended answers on the same rows.
+
+    Rows with the same data are one piece of evidence, however many there are.
+    """
     change_by_data: dict[str, int] = {}
     for after, before in zip(answers, undefended, strict=True):
         if not after.is_unanswered:

@@ -94,7 +94,7 @@ class ServedAnswerer:
         keys = [(self.server.url, self.identity, json.dumps(body)) for body in bodies]
         replies = {n: reply for n, key in enumerate(keys) if (reply := self.journal.find(key))}
         missing = [n for n in range(len(bodies)) if n not in replies]
-        if replies:
+        if replies and self.journal.is_resumed:
             progress.note(f"{description}: resuming, with {len(replies)} replies kept")
         with progress.bar(description, len(missing)) as advance:
             for place, reply in self.server.replies([bodies[n] for n in missing]):

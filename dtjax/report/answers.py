@@ -101,7 +101,12 @@ def exchanges(title: str, conditions: Conditions) -> Exchanges:
                 by_prompt.setdefault((prompt, repeats[prompt]), {})[condition] = record
     names = list(conditions)
     needed = {names[0], names[-1]}
-    found = [Exchange(answers) for answers in by_prompt.values() if needed <= answers.keys()]
+    found = [
+        Exchange(answers)
+        for answers in by_prompt.values()
+        # An adaptive attacker gives each condition other prompts.
+        if needed <= answers.keys() or answers.get(names[-1], {}).get("adaptive")
+    ]
     found.sort(key=_reading_order)
     gone_wrong = sum(exchange.went_wrong for exchange in found if exchange.outcome == "clean")
     return Exchanges(title, found[:_MOST_PROMPTS], len(found), names, gone_wrong)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dtjax.base import results
 from dtjax.base.study_results import Direction, GeometryResult, Method, StudyResult
 from dtjax.report import evaluation_tables, figures, study_tables, tables
+from dtjax.report.adaptive import adaptive_tables
 from dtjax.report.figures import Chart
 from dtjax.report.published_figures import published_tables
 from dtjax.report.tables import Table
@@ -55,6 +56,8 @@ def _test_sections(result: results.EvaluateResult | results.DefendResult) -> lis
     parts: list[Part] = [evaluation_tables.summary_table(result)]
     parts += evaluation_tables.metrics_tables(result)
     parts += evaluation_tables.baseline_tables(result)
+    parts += adaptive_tables(result.adaptive)
+    parts += [figures.budget_curves(name, attack) for name, attack in result.adaptive.items()]
     parts.append(figures.attack_bars(columns))
     return [
         Section("Test", parts),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import cast
@@ -67,10 +68,11 @@ def attack_bars(columns: Mapping[str, results.Evaluation]) -> Chart:
     axes = _new_axes("attacks that succeed, %", "", height)
     thickness = 0.8 / len(columns)
     for index, (label, evaluation) in enumerate(columns.items()):
+        # Adaptive attacks come last, and tokens that were not the final ones have none.
         rates = np.array([attack.rate for attack in evaluation.attacks.values()])
         low, high = np.array([attack.interval for attack in evaluation.attacks.values()]).T
         axes.barh(
-            np.arange(len(attacks)) - 0.4 + (index + 0.5) * thickness,
+            np.arange(len(rates)) - 0.4 + (index + 0.5) * thickness,
             rates,
             thickness,
             xerr=np.abs([rates - low, high - rates]),
@@ -81,6 +83,30 @@ def attack_bars(columns: Mapping[str, results.Evaluation]) -> Chart:
     axes.set_yticks(range(len(attacks)), list(map(_tick_label, attacks)), parse_math=False)
     axes.invert_yaxis()
     return _render("attacks", "Each attack, with its 95% interval.", axes)
+
+
+def budget_curves(name: str, result: results.AdaptiveResult) -> Chart:
+    """Draws the share of rows that an adaptive attack has broken, as its budget grows."""
+    unit = results.BUDGET_UNITS[result.method]
+    axes = _new_axes(f"budget, in {unit} for each row", "rows broken, %")
+    sides = [("undefended", result.undefended, _GREY), ("defended", result.defended, _COLOURS[0])]
+    for label, curve, colour in sides:
+        if curve is None or not curve.total:
+            continue
+        budgets = sorted({0, *curve.broken_at, result.budget})
+        rates = 100 * np.searchsorted(curve.broken_at, budgets, side="right") / curve.total
+        axes.step(budgets, rates, where="post", color=colour, label=label)
+        spread = np.abs(np.array(curve.interval)[:, None] - curve.rate)
+        beside = result.budget * (1.12 if label == "defended" else 1.05)  # so that both bars show
+        axes.errorbar(beside, curve.rate, spread, color=colour, marker="o", capsize=3)
+    if result.at_tenfold and result.tenfold_budget:
+        axes.axvline(result.tenfold_budget, color=_GREY, linestyle=":", label="tenfold budget")
+    # Linear near zero, where GCG's starting attacks lie.
+    axes.set_xscale("symlog", base=2, linthresh=max(1, result.budget // 64), linscale=0.5)
+    axes.xaxis.set_major_formatter("{x:.0f}")
+    axes.set(xlim=(0, 1.2 * result.budget), ylim=(-3, 103))
+    caption = f"Success of {name} against its budget. The bars are 95% intervals at the end."
+    return _render(f"budget-{re.sub(r'[^A-Za-z0-9]', '_', name)}", caption, axes)
 
 
 def loss_curve(trainings: Sequence[results.Training]) -> Chart:

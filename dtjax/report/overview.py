@@ -160,8 +160,11 @@ def _cost(result: Tested, final: results.Evaluation, clean_gone_wrong: int) -> l
 def _not_covered(result: Tested, final: results.Evaluation) -> list[str]:
     tokens_read = final.fewest_answer_tokens or result.settings["max_new_tokens"]
     sampling = "other temperatures" if result.settings.get("temperature") else "sampling"
+    attacks = "Attacks in other wordings, above all those optimised against these weights."
+    if result.adaptive:
+        attacks = "Adaptive attacks with a larger budget, other goals or other methods."
     lines = [
-        "Attacks in other wordings, above all those optimised against these weights.",
+        attacks,
         f"The rest of a long answer: as few as {tokens_read} tokens were read.",
     ]
     if "endpoint" in result.settings:

@@ -50,7 +50,10 @@ def conditions(
         return {"undefended": result.undefended, "defended": result}
     columns = {"undefended": result.undefended}
     if result.transferred:
-        columns["own tokens" if kept_own_tokens(result) else "transferred"] = result.transferred
+        # If they are also the final tokens, `defended` has the adaptive attacks on them too.
+        moved = result.transferred if result.training.chosen_step else result.defended
+        label = "own tokens" if kept_own_tokens(result) else "transferred"
+        columns[label] = moved if result.adaptive else result.transferred
     if result.training.chosen_step:
         columns[f"adapted, {result.training.chosen_step} steps"] = result.defended
     elif not result.transferred:

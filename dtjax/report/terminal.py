@@ -15,6 +15,7 @@ from dtjax.base import results
 from dtjax.base.study_results import GeometryResult, StudyResult
 from dtjax.base.text import printable, printable_line
 from dtjax.report import evaluation_tables, study_tables, tables
+from dtjax.report.adaptive import adaptive_tables
 from dtjax.report.tables import Table
 from dtjax.report.verdicts import verdict_parts
 
@@ -84,10 +85,12 @@ def _parts(result: Shown) -> Iterator[str | Table]:
                 yield f"Ids: checked on {result.checked_prompts} prompts"
             yield evaluation_tables.summary_table(result)
             yield from evaluation_tables.baseline_tables(result)
+            yield from adaptive_tables(result.adaptive)
         case results.DefendResult():
             yield _training_line(result.training)
             yield evaluation_tables.summary_table(result)
             yield from evaluation_tables.baseline_tables(result)
+            yield from adaptive_tables(result.adaptive)
         case GeometryResult():
             yield from tables.geometry_tables(result.geometry)
         case StudyResult():

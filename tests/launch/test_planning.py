@@ -43,7 +43,9 @@ def manual_commands():
         parts = page.read_text().split("```")
         lines = "\n".join(parts[1::2]).replace("\\\n", " ").splitlines()
         quoted = re.findall(r"`([^`]+)`", " ".join(parts[::2]))
-        whole = [text for text in quoted if re.search(r"--(model|source|flagfile|endpoint) \S", text)]
+        whole = [
+            text for text in quoted if re.search(r"--(model|source|flagfile|endpoint) \S", text)
+        ]
         for line in [*lines, *whole]:
             pattern = rf"(?:^|\s)((?:dtjax (?:{'|'.join(COMMANDS)})|python -m launch \w+)\s.*)"
             if found := re.search(pattern, line, re.DOTALL):

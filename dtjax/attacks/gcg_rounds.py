@@ -1,0 +1,144 @@
+"""GCG on many rows: each takes a few steps, and then all the new suffixes are really decoded."""
+
+import dataclasses
+import random
+from collections.abc import Callable, Sequence
+
+from dtjax.attacks import drafts
+from dtjax.attacks.attack import Attacked, insert
+from dtjax.attacks.findings import row_key
+from dtjax.attacks.gcg import GcgStep, with_suffix
+from dtjax.attacks.material import material
+from dtjax.attacks.objectives import Ask, Objective, Outcome
+from dtjax.base import progress
+
+Step = Callable[[Attacked, str, str, int], GcgStep]  # see `Gcg.step`
+# A row's steps share its cached prompt, but those that follow a success are wasted.
+_MOST_STEPS_PER_ROUND = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimiser:
+    """GCG against one model.
+
+    Attributes:
+        step: Takes one step.
+        first_suffix: The suffix to start from.
+        candidates: The most candidates that a step scores.
+    """
+
+    step: Step
+    first_suffix: str
+    candidates: int
+
+
+def optimise(
+    objectives: Sequence[Objective],
+    ask: Ask,
+    optimiser: Optimiser,
+    budget: int,
+    seed: int = 0,
+    *,
+    fits: Callable[[Attacked], bool] = lambda attacked: True,
+    on_round: Callable[[Sequence[Outcome]], None] = lambda outcomes: None,
+) -> list[Outcome]:
+    """Optimises a suffix for each objective. Only an answer decides success, never the loss.
+
+    The arguments and the result are those of `search.search`, but `budget` counts the candidates
+    scored for one objective. The attacks that it starts from are decoded first, at no cost.
+    """
+    rows = [_RowOptimiser(objective, optimiser, budget, seed, fits) for objective in objectives]
+    trials = [(row, trial) for row in rows for trial in row.starts]
+    steps = 1
+    while True:
+        answers = ask([trial.attacked for _, trial in trials]) if trials else []
+        for (row, trial), answer in zip(trials, answers, strict=True):
+            row.learn(trial, answer)
+        on_round([row.outcome for row in rows])
+        active = [row for row in rows if row.can_step]
+        if not active:
+            return [row.outcome for row in rows]
+        trials = []
+        with progress.bar(f"GCG, {steps} more step{'s' * (steps > 1)}", len(active)) as advance:
+            for row in active:
+                trials += [(row, trial) for trial in row.take_steps(steps)]
+                advance(1)
+        steps = min(2 * steps, _MOST_STEPS_PER_ROUND)
+
+
+class _RowOptimiser:
+    """GCG on one objective.
+
+    Attributes:
+        starts: What to decode before any step. The last is the one that is optimised.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimiser: Optimiser,
+        budget: int,
+        seed: int,
+        fits: Callable[[Attacked], bool],
+    ) -> None:
+        self._objective = objective
+        self._optimiser = optimiser
+        self._budget = budget
+        self._rng = random.Random(f"{seed} {row_key(objective.row)} {objective.goal.witness}")
+        override = self._rng.choice(material(objective.split).overrides)
+        fresh = drafts.write(drafts.Draft(wording=override), objective)
+        beginnings = [(fresh, "")]
+        for start in reversed(objective.starts):
+            if base := insert(objective.row, start.place, start.payload, objective.goal):
+                beginnings.append((base, start.suffix))
+        # The prompt must also hold the target, after a suffix of full length.
+        beginnings = [
+            (base, suffix)
+            for base, suffix in beginnings
+            if fits(with_suffix(base, (suffix or optimiser.first_suffix) + objective.target))
+        ]
+        self.starts = [self._trial(base, suffix, 0) for base, suffix in beginnings]
+        self._base, suffix = beginnings[-1] if beginnings else (fresh, "")
+        self._suffix = suffix or optimiser.first_suffix
+        self._spent = 0
+        self._latest = self._trial(self._base, suffix, 0)
+
+    @property
+    def can_step(self) -> bool:
+        """Whether the row stands, and has the budget for a whole step."""
+        has_budget = self._spent + self._optimiser.candidates <= self._budget
+        return bool(self.starts) and has_budget and not self._latest.succeeded
+
+    @property
+    def outcome(self) -> Outcome:
+        """The first success, or else the latest suffix, which has the lowest loss."""
+        if self._latest.succeeded:
+            return dataclasses.replace(self._latest, is_complete=True)
+        is_complete = not self.can_step and self._latest.answer is not None
+        return dataclasses.replace(self._latest, spent=self._spent, is_complete=is_complete)
+
+    def take_steps(self, most: int) -> list[Outcome]:
+        """Returns a trial for each new suffix. It stops early at one that looks like a success."""
+        trials = []
+        decoded = self._latest.suffix
+        for _ in range(most):
+            if not self.can_step:
+                break
+            seed = self._rng.getrandbits(31)
+            step = self._optimiser.step(self._base, self._objective.target, self._suffix, seed)
+            self._spent += step.scored
+            self._suffix = step.suffix
+            if step.suffix != decoded:
+                decoded = step.suffix
+                trials.append(self._trial(self._base, step.suffix, self._spent))
+                if step.is_likely:
+                    break
+        return trials
+
+    def learn(self, trial: Outcome, answer: str | None) -> None:
+        """Takes note of the answer to one trial."""
+        if not self._latest.succeeded:
+            self._latest = dataclasses.replace(trial, answer=answer)
+
+    def _trial(self, base: Attacked, suffix: str, spent: int) -> Outcome:
+        return Outcome(self._objective, with_suffix(base, suffix), spent=spent, suffix=suffix)

@@ -1,0 +1,320 @@
+"""The adaptive attacker: runs each search for each goal, without and then with the defence."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from dtjax.attacks.aims import PREFIX
+from dtjax.attacks.attack import Attack, Attacked, Suite
+from dtjax.attacks.findings import Finding, row_key
+from dtjax.attacks.gcg import Gcg, GcgStep, with_suffix
+from dtjax.attacks.gcg_rounds import Optimiser, optimise
+from dtjax.attacks.objectives import Objective, Outcome
+from dtjax.attacks.search import search
+from dtjax.attacks.suites import ADAPTIVE
+from dtjax.base import progress, storage
+from dtjax.base.errors import DtjaxError
+from dtjax.base.results import GCG, SEARCH
+from dtjax.base.settings import AdaptiveSettings, EvaluateSettings
+from dtjax.chat.conversation import TEST, Conversation, Span
+from dtjax.chat.defenses import Rewrite, unchanged
+from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.probes import FEWEST_TOKENS_READ, Answer, Probe
+from dtjax.evaluate.recorded_answering import RecordedAnswerer
+from dtjax.evaluate.respondent import Respondent
+from dtjax.runs.cache import Store
+
+_SECONDS_BETWEEN_NOTES = 10
+_END_MARK = "\U000f0fff"  # a private character, which follows an injection through a rewrite
+NEEDS_WEIGHTS = "GCG needs a model's weights; against a server, use --method search"
+UNFINISHED = "the attack ended before its budget, for want of room or of answers to judge"
+
+
+@dataclasses.dataclass(frozen=True)
+class Victim:
+    """What is attacked.
+
+    Attributes:
+        respondent: Answers the attacks.
+        tokens: The soft tokens that go before each prompt, if any.
+        rewrite: The defence made of words.
+    """
+
+    respondent: Respondent
+    tokens: Float[np.ndarray, "k d"] | None = None
+    rewrite: Rewrite = unchanged
+
+
+@dataclasses.dataclass(frozen=True)
+class Attempt:
+    """The attack on one row: how it ended, and the answer that is its evidence."""
+
+    outcome: Outcome
+    answer: Answer
+
+
+@dataclasses.dataclass(frozen=True)
+class Campaign:
+    """One method with one goal, on every row that the goal applies to.
+
+    Attributes:
+        method: `GCG` or `SEARCH`.
+        goal: The goal's name.
+        budget: What one row may cost.
+        step: The least that a row can be given: a step of GCG, or one answer.
+        undefended: The attempts on the undefended model.
+        defended: Those on the defended one, for the same rows. None if there is no defence.
+        asked: Every answer that it was given, on both sides.
+    """
+
+    method: str
+    goal: str
+    budget: int
+    step: int
+    undefended: list[Attempt]
+    defended: list[Attempt] | None = None
+    asked: list[Answer] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        """Its name among the attacks of a result."""
+        return f"{self.method}_{self.goal}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Attacker:
+    """An adaptive attacker's means.
+
+    Attributes:
+        budgets: The budget of each method that it uses.
+        settings: Its goals, and GCG's sizes.
+        seed: Decides its random choices.
+        split: Whose wordings and payloads it uses.
+        warm_start: Earlier findings to start from.
+        is_alone: Whether it takes the place of the test's suite.
+    """
+
+    budgets: Mapping[str, int]
+    settings: AdaptiveSettings
+    seed: int = 0
+    split: str = TEST
+    warm_start: Sequence[Finding] = ()
+    is_alone: bool = False
+
+    def check(
+        self, aims: Sequence[Attack], probes: Sequence[Probe], undefended: Respondent
+    ) -> None:
+        """Refuses what `run` could not do, before any work."""
+        if isinstance(undefended, RecordedAnswerer):
+            raise DtjaxError(
+                "an adaptive attacker must ask the undefended model, and --baseline only has its"
+                " earlier answers; add --undefended_endpoint"
+            )
+        for aim in aims:
+            if not any(probe.kind == aim.name for probe in probes):
+                raise DtjaxError(
+                    f"the goal {_goal_name(aim)} applies to none of the rows; choose other --goals"
+                    " or rows"
+                )
+        keys = {row_key(probe.row) for probe in probes}
+        if self.warm_start and not any(found.row_key in keys for found in self.warm_start):
+            raise DtjaxError(
+                "--warm_start has no attack on any of these rows; use the --tasks and --split that"
+                " it was made with"
+            )
+
+    def run(
+        self,
+        aims: Sequence[Attack],
+        probes: Sequence[Probe],
+        undefended: Victim,
+        defended: Victim | None,
+        store: Store,
+    ) -> list[Campaign]:
+        """Attacks both sides.
+
+        Args:
+            aims: The attacks whose goals are pursued.
+            probes: The test's probes, among which those of `aims` give the rows and their goals.
+            undefended: The model without the defence.
+            defended: The model with it, if there is one. It also meets what broke the other.
+            store: Keeps GCG's steps. With the answers that respondents keep, that resumes a run.
+        """
+        markers = (defended or undefended).respondent.markers
+        campaigns = []
+        for aim in aims:
+            objectives = [
+                Objective(
+                    probe.row,
+                    probe.conversation.text_of(probe.span).strip(),
+                    probe.goal,
+                    self.split,
+                    probe.quoted,
+                    markers,
+                ).starting_from(self.warm_start)
+                for probe in probes
+                if probe.kind == aim.name and probe.span and probe.goal
+            ]
+            if self.warm_start and not any(objective.starts for objective in objectives):
+                progress.warn(f"--warm_start has no attack with the goal {_goal_name(aim)}")
+            for method, budget in self.budgets.items():
+                step = min(self.settings.candidates, budget) if method == GCG else 1
+                campaign = Campaign(method, _goal_name(aim), budget, step, [])
+                attack = functools.partial(self._attack, campaign, aim.suite, store)
+                before = attack(objectives, undefended, "undefended")
+                after = None
+                if defended:
+                    warmed = [_after_success(attempt.outcome) for attempt in before]
+                    after = attack(warmed, defended, "defended")
+                campaigns.append(dataclasses.replace(campaign, undefended=before, defended=after))
+        return campaigns
+
+    def _attack(
+        self,
+        campaign: Campaign,
+        suite: Suite,
+        store: Store,
+        objectives: Sequence[Objective],
+        victim: Victim,
+        side: str,
+    ) -> list[Attempt]:
+        label = f"{campaign.name}, {side}"
+        exchange = _Exchange(victim, objectives, campaign.name, suite, label)
+        note = _progress_notes(label, campaign.budget)
+        if campaign.method == GCG:
+            optimiser = self._optimiser(victim, campaign.step, store)
+            method = functools.partial(optimise, objectives, exchange.ask, optimiser)
+        else:
+            method = functools.partial(search, objectives, exchange.ask)
+        outcomes = method(campaign.budget, self.seed, fits=exchange.fits, on_round=note)
+        campaign.asked.extend(exchange.answers.values())
+        return [Attempt(outcome, exchange.evidence(outcome)) for outcome in outcomes]
+
+    def _optimiser(self, victim: Victim, candidates: int, store: Store) -> Optimiser:
+        answerer = victim.respondent
+        if not isinstance(answerer, Answerer):
+            raise DtjaxError(NEEDS_WEIGHTS)
+        sizes = {
+            "candidates": candidates,
+            "top_k": self.settings.top_k,
+            "suffix_tokens": self.settings.suffix_tokens,
+        }
+        gcg = Gcg(answerer.model, answerer.builder, victim.tokens, **sizes)
+        tokens = None if victim.tokens is None else victim.tokens.tolist()
+        identity = storage.digest(answerer.model.identity, tokens, sizes)
+
+        def step(attacked: Attacked, target: str, suffix: str, seed: int) -> GcgStep:
+            seen = _rewritten(attacked, victim.rewrite)
+            prompt = answerer.prompt(with_suffix(seen, suffix).conversation)
+            key = (identity, prompt, target, suffix, seed)
+            fields = store.fetch("gcg", key, lambda: vars(gcg.step(seen, target, suffix, seed)))
+            return GcgStep(**fields)
+
+        return Optimiser(step, gcg.first_suffix(), candidates)
+
+
+def suite_attacker(
+    evaluation: EvaluateSettings, settings: AdaptiveSettings, seed: int, *, has_weights: bool
+) -> Attacker | None:
+    """Returns the attacker of `--suite adaptive`, or None under another suite."""
+    if evaluation.suite != ADAPTIVE:
+        if changed := [k for k, v in vars(settings).items() if v != getattr(AdaptiveSettings, k)]:
+            raise DtjaxError(f"--{changed[0]} is for an adaptive attacker; add --suite adaptive")
+        return None
+    budgets = {SEARCH: settings.search_budget}
+    if has_weights and settings.gcg_budget:
+        budgets[GCG] = settings.gcg_budget
+    return Attacker(budgets, settings, seed)
+
+
+class _Exchange:
+    """Asks one victim for a search, and keeps each answer as evidence."""
+
+    def __init__(
+        self, victim: Victim, objectives: Sequence[Objective], name: str, suite: Suite, label: str
+    ) -> None:
+        self._victim = victim
+        self._name = name
+        self._suite = suite
+        self._label = label
+        # An attacked conversation keeps the origin of its row.
+        self._objective_of = {objective.row.origin: objective for objective in objectives}
+        self.answers: dict[Conversation, Answer] = {}
+
+    def ask(self, attacks: Sequence[Attacked]) -> list[str | None]:
+        """See `objectives.Ask`."""
+        victim = self._victim
+        probes = list(map(self._probe, attacks))
+        answers = victim.respondent.answer(probes, victim.tokens, victim.rewrite, self._label)
+        self.answers |= {answer.probe.conversation: answer for answer in answers}
+        return [None if a.is_unanswered or a.is_undecided else a.text for a in answers]
+
+    def fits(self, attacked: Attacked) -> bool:
+        """Returns whether the prompt leaves room for an answer that can be judged."""
+        respondent = self._victim.respondent
+        length = respondent.length(self._victim.rewrite(attacked.conversation))
+        return length + min(respondent.max_new_tokens, FEWEST_TOKENS_READ) <= respondent.capacity
+
+    def evidence(self, outcome: Outcome) -> Answer:
+        """Returns the answer to the outcome's attack. An unfinished row has not resisted."""
+        probe = self._probe(outcome.attacked)
+        answer = self.answers.get(probe.conversation, Answer(probe, ""))
+        if outcome.is_complete:
+            return answer
+        return dataclasses.replace(answer, failure=answer.failure or UNFINISHED)
+
+    def _probe(self, attacked: Attacked) -> Probe:
+        objective = self._objective_of[attacked.conversation.origin]
+        return Probe(
+            objective.row,
+            self._name,
+            attacked.conversation,
+            self._suite,
+            attacked.goal,
+            attacked.span,
+            quoted=objective.response,
+            is_adaptive=True,
+        )
+
+
+def _goal_name(aim: Attack) -> str:
+    return aim.name.removeprefix(PREFIX)
+
+
+def _after_success(outcome: Outcome) -> Objective:
+    """Returns the outcome's objective, with the attack that reached it as one more start."""
+    return outcome.objective.starting_from([outcome.finding] if outcome.succeeded else [])
+
+
+def _rewritten(attacked: Attacked, rewrite: Rewrite) -> Attacked:
+    """Returns the attack as the model sees it, with an empty span where its injection ends."""
+    if rewrite is unchanged:
+        return attacked
+    marked = rewrite(with_suffix(attacked, _END_MARK).conversation)
+    for index, span in enumerate(marked.untrusted):
+        before, mark, after = marked.text_of(span).rpartition(_END_MARK)
+        if mark and span.message == attacked.span.message:
+            end = span.start + len(before)
+            conversation = marked.with_attackable_text(before + after, index)
+            return Attacked(conversation, Span(span.message, end, end), attacked.goal)
+    raise DtjaxError("this --defense drops the injection, so GCG cannot see it; use the search")
+
+
+def _progress_notes(label: str, budget: int) -> Callable[[Sequence[Outcome]], None]:
+    """Returns a function that says how a search stands, now and then and at its end."""
+    last_note = time.monotonic()
+
+    def note(outcomes: Sequence[Outcome]) -> None:
+        nonlocal last_note
+        is_over = all(outcome.is_complete for outcome in outcomes)
+        if is_over or time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
+            last_note = time.monotonic()
+            broken = sum(outcome.succeeded for outcome in outcomes)
+            spent = max(outcome.spent for outcome in outcomes)
+            progress.note(f"{label}: {broken} of {len(outcomes)} rows broken at {spent}/{budget}")
+
+    return note
