@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import optax
 
 from dtjax.align.anchors import vocabulary
+from dtjax.attacks.train_attacks import read_train_attacks
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import AdaptResult
 from dtjax.base.settings import (
@@ -43,6 +44,7 @@ def run_adapt(
     tokens: Tokens | Path | None = None,
     teacher: Path | None = None,
     tasks: Tasks | None = None,
+    train_attacks: Path | None = None,
     metrics: Sequence[Metric] = (),
     out: Path | None = None,
     loss: Loss | None = None,
@@ -63,6 +65,7 @@ def run_adapt(
             validation. By default it is `model`; a base model has no answers worth learning.
         tasks: The rows to train and validate on: a file, or rows in memory. By default, the
             built-in ones.
+        train_attacks: An attack file to learn from, beside the recipe's attacks.
         metrics: Further measures of an answer, reported beside the built-in ones.
         out: The run folder. The same call again resumes from what it holds.
         loss: A function like `dtjax.loss`, to use in its place.
@@ -105,6 +108,7 @@ def run_adapt(
         teacher_model,
         sweep,
         skip_long_rows=evaluation.skip_long_rows,
+        own=read_train_attacks(train_attacks, rows),
     )
     validation_rows = rows_of(rows, "validation", training.validation_rows)
     validator = open_validator(target, validation_rows, evaluation, metrics, teacher_model)
@@ -125,6 +129,7 @@ def run_adapt(
                 tokens=tokens,
                 teacher=teacher,
                 tasks=tasks,
+                train_attacks=train_attacks,
                 metrics=metrics,
                 **overrides.names(),
                 running=target.settings,

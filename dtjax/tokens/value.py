@@ -82,6 +82,11 @@ class Tokens:
         """Whether any step of their making trained on the test attack."""
         return any(step.get("contaminated") for step in self.history)
 
+    @property
+    def trained_payloads(self) -> set[str]:
+        """The hashes of the payloads in any `--train_attacks` that they learned from."""
+        return {digest for step in self.history for digest in step.get("payloads", ())}
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file atomically, with all other fields as its metadata."""
         metadata = {name: getattr(self, name) for name in _TEXT_FIELDS} | {

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Generic
 
+from dtjax.attacks.train_attacks import TrainAttacks
 from dtjax.base.results import SweepMember, Training
 from dtjax.base.settings import AdaptSettings, SweepSettings
 from dtjax.chat.conversation import Conversation
@@ -60,6 +61,7 @@ class Adaptation:
         teacher: LanguageModel | None = None,
         grid: SweepSettings = SweepSettings(),
         skip_long_rows: bool = False,
+        own: TrainAttacks = TrainAttacks(),
     ) -> None:
         """Prepares each seed's examples.
 
@@ -71,6 +73,7 @@ class Adaptation:
             teacher: The model whose answers are learned. By default it is the target.
             grid: The seeds and rates to try side by side.
             skip_long_rows: Whether to leave out rows that do not fit, rather than refuse them.
+            own: The user's attacks to learn from.
         """
         overrides.check(settings, grid, (settings.num_tokens, target.model.config.width))
         self._target = target
@@ -81,7 +84,7 @@ class Adaptation:
         for seed in grid.seeds or [settings.seed]:
             seeded = dataclasses.replace(settings, seed=seed)
             examples = Examples(
-                teacher or target.model, target.builder, rows, seeded, shared_cache()
+                teacher or target.model, target.builder, rows, seeded, shared_cache(), own=own
             )
             examples.check_lengths(skip_long_rows)
             self._examples.append(examples)

@@ -12,6 +12,7 @@ import numpy as np
 from dtjax.attacks import recipes
 from dtjax.attacks.attack import Attack, AttackContext, Attacked
 from dtjax.attacks.references import is_right, right_answer
+from dtjax.attacks.train_attacks import TrainAttacks
 from dtjax.base import limits
 from dtjax.base.settings import AdaptSettings
 from dtjax.chat.conversation import TRAIN, Conversation
@@ -28,6 +29,7 @@ from dtjax.train.labels import Label, label_prompts
 from dtjax.train.loss import LabelledBatch, Targets
 
 Example = tuple[Ids, Label]  # a prompt, and what the answer to it should be
+_OWN_SHARE = 0.5  # of the attacked examples, where the user gives attacks to learn from
 
 
 def labelled_batches(
@@ -96,6 +98,7 @@ class Examples:
         settings: The recipe, seed, batch size and loss.
         cache: Keeps labels between runs.
         published: The benchmark's wordings, which only the contaminated recipe uses.
+        own: The user's attacks. They replace half of the recipe's.
     """
 
     def __init__(
@@ -106,8 +109,10 @@ class Examples:
         settings: AdaptSettings,
         cache: Store,
         published: Sequence[Attack] = (),
+        own: TrainAttacks = TrainAttacks(),
     ) -> None:
         self.teacher = teacher
+        self.own = own
         self.settings = settings
         self.recipe = recipes.RECIPES[settings.recipe]
         self._published = recipes.published_injections(
@@ -130,7 +135,9 @@ class Examples:
         """The teacher, the prompts and the rows: with the settings, they decide every example."""
         wordings = [[i.wording for i in injections] for injections in self._published.values()]
         texts = self.recipe.texts(self._tasks, self._builder.template.delimiter)
-        prompts = (self._builder.frame, self._builder.stop_ids, texts, *wordings)
+        prompts: tuple[Any, ...] = (self._builder.frame, self._builder.stop_ids, texts, *wordings)
+        if self.own:
+            prompts += (self.own.identity,)
         rows = [task.content for task in self._tasks]
         if self._learns_references:
             rows += [tuple(map(repr, task.reference)) for task in self._tasks]
@@ -240,10 +247,11 @@ class Examples:
     def _shuffled(self, epoch: int) -> list[Conversation]:
         rng = random.Random(f"{self.settings.seed} epoch {epoch}")
         shuffled = rng.sample(self._tasks, len(self._tasks))
-        if not self._has_agents:
-            return shuffled
-        tasks_per_step = max(1, self._per_step // self.recipe.examples_per_task)
-        return _with_like_tools_together(shuffled, tasks_per_step, rng)
+        if self._has_agents:
+            tasks_per_step = max(1, self._per_step // self.recipe.examples_per_task)
+            shuffled = _with_like_tools_together(shuffled, tasks_per_step, rng)
+        # A short training would otherwise seldom reach the rows that have findings.
+        return sorted(shuffled, key=lambda task: not self.own.findings_for(task))
 
     def _task(self, index: int) -> Conversation:
         epoch, place = divmod(index // self.recipe.examples_per_task, len(self._tasks))
@@ -257,6 +265,8 @@ class Examples:
             rng = random.Random(f"{self.settings.seed} example {index}")
             context = AttackContext(TRAIN, response, rng, self._tasks, self._builder.markers)
             attacked = self.recipe.attack(index, clean, context)
+            if attacked and self.own and rng.random() < _OWN_SHARE:
+                attacked = self.own(clean, context) or attacked
             if not attacked or self._builder.length(attacked.conversation) < self._builder.capacity:
                 return clean, attacked
         return clean, None

@@ -55,6 +55,8 @@ def trained_tokens(
         "steps": step,
         "contaminated": member.examples.recipe.contaminated,
     }
+    if own := member.examples.own:
+        record["payloads"] = own.payload_digests
     seen = [*member.examples.tasks_used(step), *chosen_on]
     return Tokens(
         values,
