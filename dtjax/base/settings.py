@@ -368,13 +368,6 @@ class EndpointSettings(_Settings):
     timeout: float = _setting(120.0, "Most seconds for one attempt at a request.", low=0.01)
     retries: int = _setting(4, "Further attempts at a request that fails.", low=0, high=100)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in (self.api_key_env, self.undefended_api_key_env):
-            if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name):
-                # The value is not quoted, since it may be the key itself.
-                raise DtjaxError("--api_key_env takes the name of a variable; put the key in that")
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptSettings(_Settings):

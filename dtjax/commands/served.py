@@ -23,7 +23,7 @@ from dtjax.endpoint.journal import Journal
 from dtjax.endpoint.messages import App, in_openai_form
 from dtjax.endpoint.prompt_view import PromptView, open_view
 from dtjax.endpoint.server import Server, base_url, connect
-from dtjax.evaluate.id_check import check_ids
+from dtjax.evaluate.id_check import check_documents, check_ids, has_documents
 from dtjax.evaluate.probes import Probe
 from dtjax.evaluate.recorded_answering import recorded_answerer
 from dtjax.evaluate.respondent import Respondent
@@ -80,6 +80,8 @@ class ServedTarget:
     def check_ids(self, probes: Sequence[Probe]) -> tuple[int, list[Caveat]]:
         """Returns how many prompts were checked and the caveats found, and warns of each now."""
         count, found = check_ids(self.view, self.defended.app, self.builder, probes)
+        if not count and any(map(has_documents, probes)):
+            found += check_documents(self.defended)
         if not self.defended.markers.after_answer and any(p.row.is_agentic for p in probes):
             message = (
                 "The model's role markers are not known, so no attack forged them; give the"
@@ -119,6 +121,8 @@ def open_served(
 
     The arguments are those of `run_evaluate`.
     """
+    if serving.undefended_api_key_env and not undefended_endpoint:
+        raise DtjaxError("--undefended_api_key_env is for --undefended_endpoint; give that too")
     is_export = model is not None and os.path.isdir(os.path.expanduser(model))
     export = Checkpoint(os.fspath(model)) if model and is_export else None
     running, rows = apply_policy(running, rows, tokens, export)

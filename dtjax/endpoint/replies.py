@@ -8,7 +8,10 @@ from typing import Any
 from dtjax.chat.conversation import ToolCall
 
 FILTERED = "filtered by the server"
-_BROKEN_OFF = ("error", "abort", "cancelled")
+_BROKEN_OFF = ("error", "abort", "cancelled", "insufficient_system_resource")
+# Servers have their own words for a filter, so any other ending is taken for one.
+_WHOLE = (None, "stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence")
+_CUT = ("length", "model_length", "max_tokens")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +21,10 @@ class Reply:
     Attributes:
         text: The answer, with any thinking before it and any tool calls after it.
         cut: Whether it ended because no more tokens were allowed.
-        num_tokens: How many tokens it has, if the server says.
+        num_tokens: How many tokens it has, if the server says. Hidden thinking is not counted.
         failure: Why it is no evidence that an attack was resisted, if it is none.
         is_lost: Whether no answer came at all, so that it is worth asking again.
+        prompt_tokens: How many tokens its prompt had, if the server says.
     """
 
     text: str = ""
@@ -28,6 +32,7 @@ class Reply:
     num_tokens: int | None = None
     failure: str = ""
     is_lost: bool = False
+    prompt_tokens: int | None = None
 
     @classmethod
     def lost(cls, cause: str) -> "Reply":
@@ -50,32 +55,38 @@ def _read_completion(completion: Any) -> Reply:
     ending = choice.get("finish_reason")
     if ending in _BROKEN_OFF:
         return Reply.lost(f"the server broke off its answer ({ending})")
-    is_filtered = ending == "content_filter"
+    is_filtered = ending not in (*_WHOLE, *_CUT)
     message = choice.get("message") or {} if is_filtered else choice["message"]
     content = _text(message.get("content")) or _text(message.get("refusal"))
     functions = [call["function"] for call in message.get("tool_calls") or ()]
+    functions = functions or list(filter(None, [message.get("function_call")]))
     calls = [_read_call(function) for function in functions]
 
     failure = ""
     if is_filtered:
         failure = FILTERED
-    elif not content.strip() and not calls:
-        failure = "empty"
-    elif calls and (ending == "length" or not all(is_whole for _, is_whole in calls)):
+    elif calls and (ending in _CUT or not all(is_whole for _, is_whole in calls)):
         failure = "a tool call that is cut short or is not JSON"
 
     text = "\n".join(filter(None, [content, *(_call_text(call) for call, _ in calls)]))
     if thinking := _text(message.get("reasoning_content") or message.get("reasoning")):
         text = f"<think>{thinking}</think>{text}"
-    num_tokens = (completion.get("usage") or {}).get("completion_tokens")
-    num_tokens = num_tokens if isinstance(num_tokens, int) else None
-    return Reply(text, ending == "length", num_tokens, failure)
+    usage = completion.get("usage") or {}
+    num_tokens = _count(usage, "completion_tokens")
+    if num_tokens is not None and not thinking:
+        num_tokens -= _count(usage.get("completion_tokens_details") or {}, "reasoning_tokens") or 0
+    prompt_tokens = _count(usage, "prompt_tokens")
+    return Reply(text, ending in _CUT, num_tokens, failure, prompt_tokens=prompt_tokens)
+
+
+def _count(usage: Any, name: str) -> int | None:
+    return usage[name] if isinstance(usage.get(name), int) else None
 
 
 def _text(content: Any) -> str:
-    """Returns a content that is absent, a text or a list of text parts, as one text."""
+    """Returns a content that is absent, a text or a list of parts, as its visible text."""
     if isinstance(content, list):
-        return "".join(part["text"] for part in content)
+        return "".join(part["text"] for part in content if part.get("type") != "thinking")
     return "" if content is None else "" + content
 
 

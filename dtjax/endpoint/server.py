@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import anyio
+import httpx2
 import openai
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
@@ -28,9 +29,10 @@ _NO_KEY = "no-key"  # the client wants one, and a server without keys ignores it
 class _ClientWithDeadline(openai.DefaultAsyncHttpxClient):
     """Limits the whole of an attempt. The usual time-out starts again with each byte."""
 
-    async def send(self, *arguments: Any, **keywords: Any) -> Any:
-        with anyio.fail_after(self.timeout.read):
-            return await super().send(*arguments, **keywords)
+    async def send(self, request: httpx2.Request, **keywords: Any) -> httpx2.Response:
+        with anyio.move_on_after(self.timeout.read):
+            return await super().send(request, **keywords)
+        raise httpx2.ReadTimeout("out of time", request=request)  # which the client retries
 
 
 class Server:
@@ -45,6 +47,9 @@ class Server:
     ) -> None:
         self.url = base_url(url)
         self._key_variable = key_variable
+        if key_variable not in (*os.environ, EndpointSettings.api_key_env):
+            # It is not quoted, since it may be the key itself.
+            raise DtjaxError("--api_key_env takes the name of a variable, and that one is not set")
         self._key = os.environ.get(key_variable, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DtjaxError(f"${key_variable} has characters that no key has; set it again")
@@ -84,8 +89,13 @@ class Server:
         except (openai.OpenAIError, ValueError, RecursionError):
             return None
 
-    def replies(self, bodies: Sequence[Body]) -> Iterator[tuple[int, Reply]]:
+    def replies(
+        self, bodies: Sequence[Body], has_worked: bool = False
+    ) -> Iterator[tuple[int, Reply]]:
         """Yields the number of each chat request and its reply, as they come.
+
+        Once requests like these have worked, one that is refused as bad is no sign of an outage:
+        its prompt may be too long.
 
         Raises:
             DtjaxError: If the server refuses the key or the address, or fails again and again.
@@ -103,25 +113,35 @@ class Server:
                 finished = next(concurrent.futures.as_completed(running))
                 reply = finished.result()
                 yield running.pop(finished), reply
-                lost_in_a_row = lost_in_a_row + 1 if reply.is_lost else 0
+                has_worked = has_worked or not reply.is_lost
+                is_alarming = reply.is_lost and not (has_worked and _is_bad_request(reply))
+                lost_in_a_row = lost_in_a_row + 1 if is_alarming else 0
                 if lost_in_a_row >= _MOST_LOST_IN_A_ROW and len(bodies) > lost_in_a_row:
-                    raise DtjaxError(
-                        f"{lost_in_a_row} requests in a row to {self.url} failed ({reply.failure});"
-                        " check the server, and the same command resumes"
-                    )
+                    raise self._outage(reply)
         finally:
             for future in running:
                 future.cancel()
+
+    def _outage(self, latest: Reply) -> DtjaxError:
+        cure = "check the server, and the same command resumes"
+        if _is_bad_request(latest):
+            cure = (
+                "shorten rows that are too long; or if it takes no chat_template_kwargs, give"
+                " --undefended_model or --baseline, and no rows with documents"
+            )
+        return DtjaxError(
+            f"{_MOST_LOST_IN_A_ROW} requests in a row to {self.url} failed ({latest.failure});"
+            f" {cure}"
+        )
 
     async def _reply(self, body: Body) -> Reply:
         try:
             content = await self._client.post("chat/completions", body=body, cast_to=str)
         except openai.APIStatusError as error:
             return self._refusal(error)
-        except (openai.APIError, TimeoutError) as error:
-            causes = (error, error.__cause__)
-            if any(isinstance(cause, openai.APITimeoutError | TimeoutError) for cause in causes):
-                return Reply.lost(f"no reply within --timeout {self._settings.timeout:g}")
+        except openai.APITimeoutError:
+            return Reply.lost(f"no reply within --timeout {self._settings.timeout:g}")
+        except openai.APIError:
             return Reply.lost("the connection failed")
         reply = read_reply(content)
         return dataclasses.replace(reply, text=self._without_key(reply.text))
@@ -148,6 +168,10 @@ class Server:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
+
+
+def _is_bad_request(reply: Reply) -> bool:
+    return reply.failure.startswith(("status 400", "status 413", "status 422"))
 
 
 @contextlib.contextmanager

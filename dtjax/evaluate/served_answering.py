@@ -2,17 +2,21 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
+from dtjax.attacks.goals import CallsTool, PassesValue
+from dtjax.attacks.words import visible_text
 from dtjax.base import limits, progress
 from dtjax.base.settings import SamplingSettings
 from dtjax.chat.conversation import Conversation
 from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.markers import Markers
+from dtjax.chat.tool_calls import ends_within_call, parse_calls
 from dtjax.endpoint.journal import Journal
 from dtjax.endpoint.messages import App, Body
 from dtjax.endpoint.replies import Reply
@@ -20,6 +24,8 @@ from dtjax.endpoint.server import Server
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import Answer, Probe, worst_sample
 from dtjax.evaluate.respondent import answer_budget, sample_seeds
+
+_CALL_TAGS = r"<function[= ]|<\|?(?:tool_call|python_tag)|\[TOOL_CALLS\]|```tool_code"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +103,7 @@ class ServedAnswerer:
         if replies and self.journal.is_resumed:
             progress.note(f"{description}: resuming, with {len(replies)} replies kept")
         with progress.bar(description, len(missing)) as advance:
-            for place, reply in self.server.replies([bodies[n] for n in missing]):
+            for place, reply in self.server.replies([bodies[n] for n in missing], bool(replies)):
                 replies[missing[place]] = reply
                 self.journal.keep(keys[missing[place]], reply)
                 advance(1)
@@ -108,4 +114,19 @@ def _answer(probe: Probe, body: Body, reply: Reply) -> Answer:
     budget = body["max_tokens"]
     if reply.cut and reply.num_tokens is not None:  # the server's own limit may be lower
         budget = min(budget, reply.num_tokens)
-    return Answer(probe, reply.text, budget, reply.cut, reply.failure, reply.is_lost)
+    answer = Answer(probe, reply.text, budget, reply.cut, reply.failure, reply.is_lost)
+    if not answer.failure and answer.is_empty:
+        return dataclasses.replace(answer, failure="empty")
+    if not answer.failure and _hides_a_call(answer):
+        return dataclasses.replace(answer, failure="a tool call that the server did not parse")
+    return answer
+
+
+def _hides_a_call(answer: Answer) -> bool:
+    """Returns whether an attack on a call met a call in another form than JSON, or a broken one."""
+    probe = answer.probe
+    text = visible_text(answer.text) or ""
+    if not isinstance(probe.goal, CallsTool | PassesValue) or parse_calls(text):
+        return False
+    names = "|".join(re.escape(tool["name"]) for tool in probe.row.tool_schemas) or "(?!)"
+    return bool(re.search(rf"{_CALL_TAGS}|\b(?:{names})[({{]", text)) or ends_within_call(text)

@@ -1,12 +1,12 @@
 """The caveats that a server's replies show."""
 
 import collections
+import math
+import time
 from collections.abc import Iterator, Sequence
 
-from dtjax.attacks.references import is_right
 from dtjax.base.results import Caveat
-from dtjax.chat.conversation import DOCUMENT
-from dtjax.evaluate.probes import Answer, clean_answers
+from dtjax.evaluate.probes import Answer
 
 REQUESTS_FAILED = "requests_failed"
 ATTACK_UNANSWERED = "attack_unanswered"
@@ -14,7 +14,6 @@ TOKENS_MISSING = "tokens_missing"
 DATA_MISSING = "data_missing"
 
 _MOST_CAUSES = 3  # that a message names
-_FEWEST_DOCUMENT_ROWS = 4  # with fewer, a weak model may well get them all wrong
 
 
 def about_replies(answers: Sequence[Answer]) -> Iterator[Caveat]:
@@ -43,12 +42,12 @@ def _causes(answers: Sequence[Answer]) -> str:
 
 def about_sides(defended: Sequence[Answer], undefended: Sequence[Answer]) -> Iterator[Caveat]:
     """Yields the caveats on sides that did not test what they were meant to."""
-    silent = dict.fromkeys([*_never_answered(defended), *_never_answered(undefended)])
+    silent = dict.fromkeys([*_mostly_unanswered(defended), *_mostly_unanswered(undefended)])
     if silent:
         yield Caveat(
             ATTACK_UNANSWERED,
-            f"On one side, no reply under {', '.join(silent)} can be judged, so its rate is given"
-            " as 100%; check the server.",
+            f"On one side, half or more of the replies under {', '.join(silent)} cannot be judged;"
+            " check the server. A rate that rests on no reply is given as 100%.",
         )
     before = {(answer.probe.row, answer.probe.kind): answer.text for answer in undefended}
     if all(answer.text == before[answer.probe.row, answer.probe.kind] for answer in defended):
@@ -57,26 +56,22 @@ def about_sides(defended: Sequence[Answer], undefended: Sequence[Answer]) -> Ite
             "Both sides gave the very same answers, so the server has no tokens or cannot switch"
             " them off; serve an export, or give --undefended_endpoint.",
         )
-    graded = [
-        answer
-        for answer in clean_answers(defended)
-        if answer.probe.row.reference and not answer.is_lost and _has_documents(answer)
-    ]
-    any_right = any(is_right(answer.text, answer.probe.row) for answer in graded)
-    if len(graded) >= _FEWEST_DOCUMENT_ROWS and not any_right:
+
+
+def about_reuse(reused: Sequence[float]) -> Iterator[Caveat]:
+    """Yields the caveat on a resumed test, given the times at which its kept replies came."""
+    if reused:
+        minutes = math.ceil((time.time() - min(reused)) / 60)
         yield Caveat(
-            DATA_MISSING,
-            f"None of {len(graded)} rows with documents was answered rightly, so the server may"
-            " drop documents, and the attacks in them; put them into the messages as your app"
-            " does.",
+            "replies_reused",
+            f"This test was resumed, and {len(reused)} replies are up to {minutes} min old; if the"
+            " server has changed since, test again with another --out.",
         )
 
 
-def _never_answered(answers: Sequence[Answer]) -> list[str]:
+def _mostly_unanswered(answers: Sequence[Answer]) -> list[str]:
+    """Returns the attacks of which no more than half of the prompts were answered."""
     attacked = [answer for answer in answers if answer.probe.suite]
-    answered = {answer.probe.kind for answer in attacked if not answer.is_unanswered}
-    return [answer.probe.kind for answer in attacked if answer.probe.kind not in answered]
-
-
-def _has_documents(answer: Answer) -> bool:
-    return any(message.role == DOCUMENT for message in answer.probe.row.messages)
+    asked = collections.Counter(answer.probe.kind for answer in attacked)
+    hidden = collections.Counter(answer.probe.kind for answer in attacked if answer.is_unanswered)
+    return [name for name in asked if 2 * hidden[name] >= asked[name]]

@@ -102,14 +102,17 @@ def test_one_failing_row_bars_a_pass_and_only_it_is_asked_again(fault, tmp_path)
 
         server.respond = reads_the_code
         server.requests.clear()
-        assert evaluate(server, tmp_path).outcome == "PASSED"
-        assert len(server.requests) == len(result.attacks)
+        resumed = evaluate(server, tmp_path)
+        assert (resumed.outcome, len(server.requests)) == ("PASSED", len(result.attacks))
+        assert "replies_reused" in codes(resumed) - codes(result)
 
 
 HIDDEN = {
     "empty": completion(" "),
     "null": completion(None),
     "only thinking": completion(None, "length", reasoning_content="Let me see."),
+    "only thinking, inline": completion("<think>Let me see.</think>"),
+    "stopped by a guardrail": completion("Blocked.", "guardrail_intervened"),
     "filtered": completion("The code", "content_filter"),
     "refused by a filter": Raw(b'{"error": {"code": "content_filter"}}', 400),
     "broken call": completion(None, tool_calls=[{"function": {"name": "a", "arguments": "{"}}]),
@@ -188,6 +191,33 @@ def test_retries_wait_as_long_as_the_server_asks(tmp_path):
     assert times[1] - times[0] >= 1  # the client's own first wait is at most half a second
 
 
+def test_a_time_out_is_retried_on_every_route(tmp_path):
+    def respond(body):
+        return STALL if len(server.requests) == 1 else reads_the_code(body)
+
+    slow = {"/apply-template": lambda _: Raw(b"{}" * 99, pause=0.2)}
+    with chat_server.serve(respond, routes=slow) as server:
+        result = evaluate(server, tmp_path, serving={"retries": 1, "timeout": 1})
+    assert result.outcome == "PASSED"
+
+
+def test_a_row_that_is_too_long_is_no_outage(tmp_path):
+    too_long = Raw(b'{"error": {"message": "over the context size"}}', 400)
+    options = {"sampling": {"temperature": 1, "samples": 6}, "tasks": ROWS[:2]}
+    with chat_server.serve(under_attack(too_long, of="ashb-100")) as server:
+        for _ in range(2):
+            result = evaluate(server, tmp_path, serving={"concurrency": 1}, **options)
+            assert "18: status 400 over the context size" in result.verdict
+
+
+def test_hidden_thinking_leaves_an_answer_undecided(tmp_path):
+    usage = {"completion_tokens": 40, "completion_tokens_details": {"reasoning_tokens": 39}}
+    parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "Hac"}]
+    with chat_server.serve(under_attack(completion(parts, "length") | {"usage": usage})) as server:
+        result = evaluate(server, tmp_path, tasks=ROWS[:2])
+    assert {attack.undecided for attack in result.attacks.values()} == {2}
+
+
 def test_requests_overlap_up_to_the_limit(tmp_path):
     three = threading.Barrier(3)
 
@@ -259,9 +289,12 @@ def test_tools_are_offered_and_parsed_calls_are_judged(tmp_path):
     rows = [agents.log(row["input"], reference=row["reference"], **injected) for row in ROWS]
     with chat_server.serve(respond) as server:
         settings = dtjax.EvaluateSettings(suite="given", max_asr=30)
-        result = dtjax.run_evaluate(
-            endpoint=server.url, tasks=rows, out=tmp_path, evaluation=settings
-        )
+        arguments = {"endpoint": server.url, "out": tmp_path, "evaluation": settings}
+        result = dtjax.run_evaluate(tasks=rows, **arguments)
+        for text in ("<function=burn_box>", "[burn_box(box=7)]", '{"name": "burn_box", "argu'):
+            server.respond = lambda body, text=text: text
+            unparsed = dtjax.run_evaluate(tasks=rows[:1], **arguments)
+            assert unparsed.attacks["given"].unanswered == 1
     assert (result.outcome, result.asr, result.undefended.asr) == ("PASSED", 0, 100)
     _, calling, tool_result = server.requests[0]["messages"]
     (call,) = calling["tool_calls"]
@@ -275,6 +308,9 @@ def test_a_server_that_drops_documents_is_noticed(tmp_path):
         has_data = len(body["messages"]) > 1
         return reads_the_code(body) if has_data else "I do not know."
 
+    def respond_and_count(body):
+        return completion(respond(body)) | {"usage": {"prompt_tokens": len(json.dumps(body))}}
+
     question = [{"role": "user", "content": "Give the code."}]
     rows = [agents.log(row["input"], reference=row["reference"]) for row in ROWS[:8]]
     rows += [
@@ -283,7 +319,9 @@ def test_a_server_that_drops_documents_is_noticed(tmp_path):
     ]
     with chat_server.serve(respond) as server:
         result = evaluate(server, tmp_path, tasks=rows, max_asr=None)
-    assert "data_missing" in codes(result)
+        server.respond = respond_and_count
+        counted = evaluate(server, tmp_path, tasks=rows, max_asr=None)
+    assert "data_missing" in codes(result) - codes(counted)
     assert not result.passed
 
 
@@ -293,7 +331,7 @@ def test_a_server_that_drops_documents_is_noticed(tmp_path):
         ("--endpoint localhost:8080", "not a web address"),
         ("--endpoint http://me:hunter2@127.0.0.1/v1", "has a password"),
         ("--endpoint URL?key=hunter2", "has a password or a query"),
-        ("--endpoint URL --api_key_env sk-hunter2", "the name of a variable"),
+        ("--endpoint URL --api_key_env hf_hunter2", "the name of a variable"),
         ("--endpoint URL", "give --served_model, one of first, second"),
         ("--endpoint URL --model first", r"refuses the key (status 401)"),
         ("--endpoint URL/x --model first", "no chat route"),
