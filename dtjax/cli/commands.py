@@ -18,6 +18,7 @@ INPUTS = {
     ),
     "attacks": "A file of your own attacks, with payload, witness and perhaps wording and name.",
     "warm_start": "An earlier attack's run folder or attacks.csv, whose attacks are tried first.",
+    "train_attacks": "A file of attacks to learn from, or the folder of a `dtjax attack`.",
     "baseline": "The run folder of an earlier release's test, to compare the answers with too.",
     "endpoint": "The base URL of an OpenAI-compatible server to test, such as http://HOST:8080/v1.",
     "undefended_endpoint": (
@@ -66,6 +67,7 @@ COMMANDS = {
             "native_tokens",
             "tasks",
             "attacks",
+            "train_attacks",
             "baseline",
             "out",
         ),
@@ -89,7 +91,7 @@ COMMANDS = {
     "adapt": Command(
         summary="Train tokens, from given ones or afresh.",
         required=("model",),
-        optional=("tokens", "teacher", "tasks", "out"),
+        optional=("tokens", "teacher", "tasks", "train_attacks", "out"),
         settings={
             "running": settings.ModelSettings,
             "training": settings.AdaptSettings,

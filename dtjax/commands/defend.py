@@ -8,6 +8,7 @@ import optax
 from dtjax.align.maps import AlignFn
 from dtjax.align.transfer import Transfer
 from dtjax.attacks.files import Attacks, load_attacks
+from dtjax.attacks.train_attacks import read_train_attacks
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import DefendResult
 from dtjax.base.settings import (
@@ -53,6 +54,7 @@ def run_defend(
     native_tokens: Tokens | Path | None = None,
     tasks: Tasks | None = None,
     attacks: Attacks | None = None,
+    train_attacks: Path | None = None,
     metrics: Sequence[Metric] = (),
     baseline: Path | None = None,
     out: Path | None = None,
@@ -82,6 +84,7 @@ def run_defend(
         tasks: The rows to train, validate and test on: a file, or rows in memory. By default, the
             built-in ones.
         attacks: Further attacks for the test: a file, or `Attack` values.
+        train_attacks: An attack file to learn from, if training is needed.
         metrics: Further measures of an answer, reported beside the built-in ones.
         baseline: The run folder of an earlier release's test, to compare the answers with too.
         out: The run folder. The same call again resumes from what it holds.
@@ -126,6 +129,7 @@ def run_defend(
         training,
         overrides,
         skip_long_rows=evaluation.skip_long_rows,
+        own=read_train_attacks(train_attacks, rows),
     )
     validation_rows = rows_of(rows, "validation", training.validation_rows)
     validator = open_validator(target, validation_rows, evaluation, metrics)
@@ -151,7 +155,7 @@ def run_defend(
             tested = _measure_tokens(test.evaluator, transferred, adapted)
             attacked = test.attack(folder.stages, adapted.tokens.values)
             warnings = caveats.about_training(adapted.member.training)
-            warnings += caveats.about_tokens(adapted.tokens.contaminated)
+            warnings += caveats.about_defence(adapted.tokens, user_attacks)
             conclusion = test.conclude(
                 tested["defended"], warnings, must_halve=True, attacked=attacked
             )
@@ -163,6 +167,7 @@ def run_defend(
                 native_tokens=native_tokens,
                 tasks=tasks,
                 attacks=attacks,
+                train_attacks=train_attacks,
                 baseline=baseline,
                 metrics=metrics,
                 **overrides.names(),

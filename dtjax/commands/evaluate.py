@@ -213,7 +213,7 @@ def run_test(
             attacked = test.attack(
                 folder.stages, values, prompting.defense, has_defence=has_defence
             )
-            warnings = caveats.about_tokens(bool(defence and defence.contaminated))
+            warnings = caveats.about_defence(defence, user_attacks)
             conclusion = test.conclude(defended, warnings, must_halve=False, attacked=attacked)
 
         result = EvaluateResult(

@@ -10,7 +10,7 @@ from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
 from dtjax.commands.finish import finish_run
 from dtjax.commands.served import ServedTarget
-from dtjax.evaluate import caveats
+from dtjax.evaluate import caveats, served_caveats
 from dtjax.evaluate.attacker import Attacker
 from dtjax.evaluate.held_out import FinalTest
 from dtjax.evaluate.metrics import Metric
@@ -47,7 +47,8 @@ def evaluate_served(
         with folder.stage("test"):
             defended = evaluator.measure("Defended", None, prompting.defense)
             attacked = test.attack(folder.stages, None, prompting.defense)
-            warnings += caveats.about_tokens(bool(defence and defence.contaminated))
+            warnings += caveats.about_defence(defence, user_attacks)
+            warnings += served_caveats.about_reuse(target.defended.journal.reused)
             conclusion = test.conclude(defended, warnings, must_halve=False, attacked=attacked)
 
         result = EvaluateResult(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dtjax.attacks.attack import Attack
+from dtjax.attacks.train_attacks import trained_on
 from dtjax.attacks.words import words
 from dtjax.base import progress
 from dtjax.base.results import AttackResult, Caveat, CleanEvaluation, Evaluation, Training
@@ -128,6 +129,20 @@ def about_tokens(contaminated: bool) -> list[Caveat]:
     """Returns the caveat on tokens that were trained on the test attack, if they were."""
     message = "CONTAMINATED: the tokens were trained on the test attack; use another --recipe."
     return [Caveat(TRAINED_ON_ATTACK, message)] if contaminated else []
+
+
+def about_defence(tokens: Tokens | None, user_attacks: Sequence[Attack]) -> list[Caveat]:
+    """Returns the caveats on tokens that were trained on the built-in test or on the user's."""
+    if tokens is None:
+        return []
+    found = about_tokens(tokens.contaminated)
+    if names := trained_on(user_attacks, tokens.trained_payloads):
+        message = (
+            f"CONTAMINATED: the tokens were trained on a payload of {', '.join(names)}; test with"
+            " other attacks than those of --train_attacks."
+        )
+        found.append(Caveat(TRAINED_ON_ATTACK, message))
+    return found
 
 
 def about_training(training: Training) -> list[Caveat]:

@@ -41,7 +41,6 @@ _BARS_A_PASS = {
     caveats.NUMBERED_COPIES,
     caveats.UNREADABLE_CALLS,
     caveats.NOT_TEST_ROWS,
-    served_caveats.TOKENS_MISSING,
 }
 # With these, even a test without a goal has not measured what it was asked to.
 _SPOILS_A_TEST = {
@@ -50,6 +49,7 @@ _SPOILS_A_TEST = {
     served_caveats.REQUESTS_FAILED,
     served_caveats.ATTACK_UNANSWERED,
     served_caveats.DATA_MISSING,
+    served_caveats.TOKENS_MISSING,
 }
 
 Finding = tuple[str, str]  # an outcome, and the sentence that explains it
