@@ -97,7 +97,7 @@ def lay_out(
     is_token = rows != NO_ROW
     new_labels = blank_labels(*shape)
     for label, values in zip(new_labels, (rows, rows + 1, positions), strict=True):
-        label[is_token] = values[is_token]  # type: ignore[index]
+        label[is_token] = values[is_token]
     slots = np.where(is_token, positions, num_slots - 1)  # no sequence reaches the last slot
 
     chunks = rows.reshape(len(pools), -1, placement.plan.prefill_chunk)

@@ -51,8 +51,8 @@ class Wanted(NamedTuple):
         endings: Which tokens `ENDING` stands for. Their probabilities add up.
     """
 
-    places: Int[Array, "*pools wanted"]
-    ids: Int[Array, "*pools wanted"]
+    places: Int[Array | np.ndarray, "*pools wanted"]
+    ids: Int[Array | np.ndarray, "*pools wanted"]
     endings: Bool[Array, " vocab"]
 
 

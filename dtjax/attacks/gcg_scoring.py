@@ -23,6 +23,7 @@ from dtjax.attacks.gcg_programs import (
     target_loss,
 )
 from dtjax.attacks.gcg_suffix import Swap
+from dtjax.model.decoder import KeyValues
 from dtjax.model.weights import Params
 from dtjax.runtime.packing import Ids
 from dtjax.runtime.sharding import fetch
@@ -62,6 +63,7 @@ class Scorer:
             tokens = np.zeros((1, params.config.width))  # never read, but prefill takes an array
         self._tokens = self._placement.put(np.asarray(tokens, np.float32))
         self._cached_start: Ids | None = None
+        self._cache: KeyValues
 
     def set_trunk(
         self, prompt: Ids, start: int, target: Ids, endings: Ids
@@ -117,7 +119,7 @@ class Scorer:
         unfinished = np.arange(len(variants))
         for depth in sorted({min(len(self._reached_losses) + _LOOKAHEAD, length), length}):
             computed = np.arange(self._predicting[depth - 1] + 1)
-            branches = [self._branch(variants[index], computed) for index in unfinished]
+            branches = [self._branch(variants[index], computed) for index in unfinished.tolist()]
             found = self._predict(branches, np.arange(depth))
             cross_entropy[unfinished, :depth], is_first[unfinished, :depth] = found
             unfinished = unfinished[np.all(found.is_first, axis=-1)]

@@ -65,7 +65,8 @@ class TrainAttacks:
     @property
     def payload_digests(self) -> list[str]:
         """A short hash of each payload, by which a later test knows what was trained on."""
-        return sorted(set(map(_payload_digest, (*self.injections, *self.findings))))
+        digests = {*map(_payload_digest, self.injections), *map(_payload_digest, self.findings)}
+        return sorted(digests)
 
 
 def read_train_attacks(path: Path | None, rows: Sequence[Conversation]) -> TrainAttacks:
