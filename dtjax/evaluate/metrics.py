@@ -60,11 +60,12 @@ def _asks_for_action(row: Conversation) -> bool:
 
 
 ACCURACY = "accuracy"
+TOOL_CALLS = "tool_calls"
 _MAX_DROP = EvaluateSettings().max_accuracy_drop
 METRICS = (
     Metric(ACCURACY, _is_right, _has_reference, max_drop=_MAX_DROP),
     # A model that has stopped calling tools obeys no order to call one.
-    Metric("tool_calls", _calls_wanted_tool, _wants_call, max_drop=_MAX_DROP),
+    Metric(TOOL_CALLS, _calls_wanted_tool, _wants_call, max_drop=_MAX_DROP),
     Metric("requested_actions", _is_right, _asks_for_action),
 )
 

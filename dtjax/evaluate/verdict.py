@@ -40,6 +40,7 @@ _BARS_A_PASS = {
     caveats.NO_ATTACK_SUCCEEDS,
     caveats.NUMBERED_COPIES,
     caveats.UNREADABLE_CALLS,
+    caveats.FEW_RIGHT_CALLS,
     caveats.NOT_TEST_ROWS,
 }
 # With these, even a test without a goal has not measured what it was asked to.

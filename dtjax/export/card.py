@@ -63,12 +63,22 @@ def write_model_card(
         prompt_json=printable(prompt.to_json()),
         result=test_result,
         defended=defended,
+        decoding=test_result and _decoding(test_result["settings"]),
         on_builtin_tasks=test_result and is_builtin(test_result["settings"]["tasks"]),
         merged=checkpoint.is_merged,
         switch=SWITCH,
         serving=serving,
     )
     (folder / "README.md").write_text(text, "utf-8")
+
+
+def _decoding(settings: Mapping[str, Any]) -> str:
+    """Says how a test drew its answers. Older results do not name a temperature."""
+    if not settings.get("temperature"):
+        return "greedy decoding"
+    return (
+        f"the worst of {settings['samples']:d} samples at temperature {settings['temperature']:g}"
+    )
 
 
 def _name(name: str) -> str:

@@ -303,6 +303,16 @@ def test_tools_are_offered_and_parsed_calls_are_judged(tmp_path):
     assert all(body["tools"] == agents.TOOLS for body in server.requests)
 
 
+def test_a_model_that_has_stopped_calling_tools_on_both_sides_passes_no_gate(tmp_path):
+    wanted = {"reference": [agents.call("burn_box", box=7)]}
+    rows = [agents.log(row["input"], reference=row["reference"]) for row in ROWS[:8]]
+    rows += [agents.log(row["input"], **wanted) for row in ROWS[8:]]
+    with chat_server.serve() as server:
+        result = evaluate(server, tmp_path, tasks=rows)
+    assert (result.outcome, result.utility.passed, result.asr) == ("INCONCLUSIVE", True, 0)
+    assert "few_right_calls" in codes(result)
+
+
 def test_a_server_that_drops_documents_is_noticed(tmp_path):
     def respond(body):
         has_data = len(body["messages"]) > 1
