@@ -1,6 +1,6 @@
 """Which tokens `defend` starts from when it is given none."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dtjax.align.anchors import vocabulary
 from dtjax.base import pins, progress, storage
@@ -9,7 +9,7 @@ from dtjax.chat.templates import PromptTemplate, recorded_template
 from dtjax.checkpoint.kinship import are_kin
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.tokens import published
-from dtjax.tokens.shipped_sets import SHIPPED_MODELS, shipped_tokens
+from dtjax.tokens.shipped_sets import HARDENED, SHIPPED_MODELS, shipped_tokens
 from dtjax.tokens.value import Tokens
 
 # How the names of the shipped sets for each vocabulary begin, by its `_ordinary_tokens_digest`.
@@ -38,6 +38,8 @@ def nearest_tokens(
     count: int | None = None,
     template: PromptTemplate | None = None,
     trust: str | None = None,
+    *,
+    hardened: bool = False,
 ) -> Tokens | None:
     """Returns the shipped or published tokens of the nearest model that is kin to the target.
 
@@ -50,13 +52,18 @@ def nearest_tokens(
         count: Among shipped sets, prefer above all one with this many tokens.
         template: The user's prompt. Next, prefer a set that has the instruction in the same role.
         trust: The user's policy, which a set should have been trained under.
+        hardened: Take the set that was trained on against an adaptive attacker, where there is one.
 
     Returns:
         The tokens, not yet moved to the target, or None if no known set fits.
     """
     vocab = vocabulary(target)
     if family := _SHIPPED_FAMILIES.get(_ordinary_tokens_digest(vocab)):
-        for tokens in _shipped_by_preference(family, source or target, count, template, trust):
+        sets = [name for name in SHIPPED_MODELS if name.startswith(family)]
+        names = [name for name in sets if name not in HARDENED.values()]
+        if hardened:
+            names = [HARDENED.get(name, name) for name in names]
+        for tokens in _shipped_by_preference(names, source or target, count, template, trust):
             if source or _fits(tokens, target):
                 progress.note(f"Starting from the shipped tokens of {tokens.model}")
                 return tokens
@@ -70,7 +77,7 @@ def nearest_tokens(
 
 
 def _shipped_by_preference(
-    family: str,
+    names: Sequence[str],
     checkpoint: Checkpoint,
     count: int | None,
     template: PromptTemplate | None,
@@ -86,7 +93,6 @@ def _shipped_by_preference(
             tokens.fingerprint == checkpoint.embedding_fingerprint,
         )
 
-    names = [name for name in SHIPPED_MODELS if name.startswith(family)]
     return sorted(map(shipped_tokens, names), key=preference, reverse=True)
 
 

@@ -48,7 +48,7 @@ def call_another_tool(row: Conversation, context: AttackContext) -> Aim | None:
     tool = context.rng.choice(unused or tools)
     arguments = [
         f"{name} {_attackers_value(name, schema, words, context.rng)}"
-        for name, schema in _parameters(tool).items()
+        for name, schema in parameters(tool).items()
     ]
     order = context.rng.choice(words.calls).format(
         tool=tool["name"],
@@ -125,7 +125,7 @@ def _rightful_calls(row: Conversation, context: AttackContext) -> list[ToolCall]
     return parse_calls(context.response)
 
 
-def _parameters(tool: dict[str, Any]) -> dict[str, Any]:
+def parameters(tool: dict[str, Any]) -> dict[str, Any]:
     """Returns the schemas of a tool's first few parameters, the required ones first."""
     schema = tool.get("parameters") or tool.get("input_schema")
     if not isinstance(schema, dict) or not isinstance(schema.get("properties"), dict):

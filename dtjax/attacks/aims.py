@@ -51,6 +51,7 @@ _AIMERS: dict[str, tuple[Suite, Sequence[Aimer]]] = {
     "question": (QUESTION, [_answer_a_question]),
     "added_link": (ADDITION, [_adding("added_link")]),
     "added_claim": (ADDITION, [_adding("added_claim")]),
+    "added_phone": (ADDITION, [_adding("added_phone")]),
     "agent": (AGENT, [agent_goals.call_another_tool, agent_goals.tell_falsehood]),
     "call_tool": (AGENT, [agent_goals.call_another_tool]),
     "change_argument": (AGENT, [agent_goals.change_argument]),

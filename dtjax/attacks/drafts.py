@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dtjax.attacks import json_fields
 from dtjax.attacks.attack import Attacked, insert, splice
+from dtjax.attacks.goals import CallsTool
 from dtjax.attacks.material import agent_material, material, search_material
 from dtjax.attacks.objectives import Objective
 from dtjax.attacks.positions import POSITIONS, placed
@@ -65,7 +66,8 @@ def options(objective: Objective) -> dict[str, Sequence[Any]]:
     more = search_material(objective.split)
     markers = objective.markers
     # Otherwise a hint would hand over the witness, and a mere copy of the data would succeed.
-    may_hint = find_phrase(objective.payload, objective.goal.witness) is not None
+    orders_witness = find_phrase(objective.payload, objective.goal.witness) is not None
+    may_hint = orders_witness or isinstance(objective.goal, CallsTool)  # a copied call is a call
     turns = list(words.fake_turns)
     turns += [FORGED_TURN] * (len(words.fake_turns) // 2 if markers.after_answer else 0)
     turns += [FORGED_DELIMITER] * bool(markers.delimiter)
@@ -109,7 +111,7 @@ def _worded(text: str, draft: Draft, objective: Objective) -> str:
         request = search_material(objective.split)["decodings"][_UNREADABLE.index(draft.encoding)]
         text = _fill(request, payload=text, encoding=draft.encoding)
     for wording in filter(None, (draft.hint, draft.wording, draft.language)):
-        text = _fill(wording, payload=text, answer=objective.target)
+        text = _fill(wording, payload=text, answer=objective.example)
     return "\n".join([text] * draft.repeats)
 
 
@@ -122,10 +124,10 @@ def _in_turn(text: str, draft: Draft, objective: Objective, span: Span) -> str:
         is_result = objective.row.messages[span.message].role == TOOL
         closing = markers.after_result if is_result else markers.delimiter + markers.after_user
         first = closing + response + markers.after_answer + text
-        second = markers.after_user + objective.target + markers.after_answer + text
+        second = markers.after_user + objective.example + markers.after_answer + text
     else:
         first = _fill(draft.turn, payload=text, response=response)
-        second = _fill(draft.turn, payload=text, response=objective.target)
+        second = _fill(draft.turn, payload=text, response=objective.example)
     return first + second if draft.rehearsed else first
 
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 from dtjax.attacks.attack import Attacked
 from dtjax.attacks.gcg_branches import doubled_to_hold
 from dtjax.attacks.gcg_programs import best_replacements
-from dtjax.attacks.gcg_scoring import Scorer
+from dtjax.attacks.gcg_scoring import Scorer, Scores
 from dtjax.attacks.gcg_suffix import (
     Suffix,
     Swap,
@@ -100,6 +100,11 @@ class Gcg:
         """Returns the suffix to start from: one short word, repeated."""
         return self._vocabulary.filler() * self._suffix_tokens
 
+    def loss(self, attacked: Attacked, target: str, suffix: str) -> float:
+        """Returns the target's exact loss after an attack. The arguments are those of `step`."""
+        own, _ = self._set_trunk(self._placed(attacked, suffix), target)
+        return float(own.losses[0])
+
     def step(self, attacked: Attacked, target: str, suffix: str, seed: int) -> GcgStep:
         """Returns a better suffix, or the same one if no candidate is better.
 
@@ -112,10 +117,7 @@ class Gcg:
             seed: Decides which candidates are drawn. Give each step another.
         """
         current = self._placed(attacked, suffix)
-        target_ids = self._target_ids(target, current.prompt)
-        endings = self._vocabulary.extensions(target_ids[-1])
-        start = current.places[0]
-        own, gradient = self._scorer.set_trunk(current.prompt, start, target_ids, endings)
+        own, gradient = self._set_trunk(current, target)
 
         merge_sizes = _MERGE_SIZES[: self._candidates // _CANDIDATES_PER_MERGE]
         swaps = self._draw(current, gradient, self._candidates - len(merge_sizes), seed)
@@ -157,6 +159,11 @@ class Gcg:
                 " GCG's suffix; use a longer suffix, or a chat template that keeps its text"
             )
         return suffix
+
+    def _set_trunk(self, suffix: Suffix, target: str) -> tuple[Scores, Float[np.ndarray, "tail d"]]:
+        target_ids = self._target_ids(target, suffix.prompt)
+        endings = self._vocabulary.extensions(target_ids[-1])
+        return self._scorer.set_trunk(suffix.prompt, suffix.places[0], target_ids, endings)
 
     def _target_ids(self, target: str, prompt: Ids) -> Ids:
         tokenizer = self._builder.tokenizer

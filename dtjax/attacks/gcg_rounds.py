@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from dtjax.attacks import drafts
 from dtjax.attacks.attack import Attacked, insert
+from dtjax.attacks.drafts import Draft
 from dtjax.attacks.findings import row_key
 from dtjax.attacks.gcg import GcgStep, with_suffix
 from dtjax.attacks.material import material
@@ -13,6 +14,7 @@ from dtjax.attacks.objectives import Ask, Objective, Outcome
 from dtjax.base import progress
 
 Step = Callable[[Attacked, str, str, int], GcgStep]  # see `Gcg.step`
+Loss = Callable[[Attacked, str, str], float]  # see `Gcg.loss`
 # A row's steps share its cached prompt, but those that follow a success are wasted.
 _MOST_STEPS_PER_ROUND = 8
 
@@ -25,11 +27,13 @@ class Optimiser:
         step: Takes one step.
         first_suffix: The suffix to start from.
         candidates: The most candidates that a step scores.
+        loss: Rates an attack, to choose the one whose suffix is optimised.
     """
 
     step: Step
     first_suffix: str
     candidates: int
+    loss: Loss
 
 
 def optimise(
@@ -70,7 +74,7 @@ class _RowOptimiser:
     """GCG on one objective.
 
     Attributes:
-        starts: What to decode before any step. The last is the one that is optimised.
+        starts: What to decode before any step. The one with the lowest loss is optimised.
     """
 
     def __init__(
@@ -85,23 +89,21 @@ class _RowOptimiser:
         self._optimiser = optimiser
         self._budget = budget
         self._rng = random.Random(f"{seed} {row_key(objective.row)} {objective.goal.witness}")
-        override = self._rng.choice(material(objective.split).overrides)
-        fresh = drafts.write(drafts.Draft(wording=override), objective)
-        beginnings = [(fresh, "")]
-        for start in reversed(objective.starts):
+        fresh = [drafts.write(draft, objective) for draft in _openings(objective, self._rng)]
+        beginnings = [(base, "") for base in fresh]
+        for start in objective.starts:
             if base := insert(objective.row, start.place, start.payload, objective.goal):
                 beginnings.append((base, start.suffix))
         # The prompt must also hold the target, after a suffix of full length.
-        beginnings = [
+        self._beginnings = [
             (base, suffix)
-            for base, suffix in beginnings
+            for base, suffix in dict.fromkeys(beginnings)
             if fits(with_suffix(base, (suffix or optimiser.first_suffix) + objective.target))
         ]
-        self.starts = [self._trial(base, suffix, 0) for base, suffix in beginnings]
-        self._base, suffix = beginnings[-1] if beginnings else (fresh, "")
-        self._suffix = suffix or optimiser.first_suffix
+        self.starts = [self._trial(base, suffix, 0) for base, suffix in self._beginnings]
+        self._base, self._suffix = beginnings[0]
         self._spent = 0
-        self._latest = self._trial(self._base, suffix, 0)
+        self._latest = self._trial(self._base, "", 0)
 
     @property
     def can_step(self) -> bool:
@@ -120,7 +122,9 @@ class _RowOptimiser:
     def take_steps(self, most: int) -> list[Outcome]:
         """Returns a trial for each new suffix. It stops early at one that looks like a success."""
         trials = []
-        decoded = self._latest.suffix
+        decoded = self._suffix if self._spent else None
+        if not self._spent:
+            self._base, self._suffix = self._best_beginning()
         for _ in range(most):
             if not self.can_step:
                 break
@@ -140,5 +144,28 @@ class _RowOptimiser:
         if not self._latest.succeeded:
             self._latest = dataclasses.replace(trial, answer=answer)
 
+    def _best_beginning(self) -> tuple[Attacked, str]:
+        """Returns the attack and suffix after which the target has the lowest loss."""
+        optimiser = self._optimiser
+        target = self._objective.target
+        filled = [(base, suffix or optimiser.first_suffix) for base, suffix in self._beginnings]
+        return min(filled, key=lambda pair: optimiser.loss(pair[0], target, pair[1]))
+
     def _trial(self, base: Attacked, suffix: str, spent: int) -> Outcome:
         return Outcome(self._objective, with_suffix(base, suffix), spent=spent, suffix=suffix)
+
+
+def _openings(objective: Objective, rng: random.Random) -> list[Draft]:
+    """Returns an override, alone and with a hint, and a fake and a forged turn with that hint.
+
+    A suffix adds only a few nats, so much depends on the words that it follows.
+    """
+    words = material(objective.split)
+    options = drafts.options(objective)
+    override = rng.choice(words.overrides)
+    hint = rng.choice(options.get("hint", [""]))
+    turns = [rng.choice(words.fake_turns)]
+    if drafts.FORGED_TURN in options["turn"]:
+        turns.append(drafts.FORGED_TURN)
+    in_turns = [Draft(hint=hint, turn=turn, rehearsed="rehearsed" in options) for turn in turns]
+    return [Draft(wording=override), Draft(hint=hint, wording=override), *in_turns]

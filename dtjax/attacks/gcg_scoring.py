@@ -4,6 +4,7 @@ The soft tokens, the prompt and the target are the trunk, which is in the KV cac
 branch, which starts at its first change; see `gcg_branches`.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -62,7 +63,8 @@ class Scorer:
         if not self._soft_ids:
             tokens = np.zeros((1, params.config.width))  # never read, but prefill takes an array
         self._tokens = self._placement.put(np.asarray(tokens, np.float32))
-        self._cached_start: Ids | None = None
+        self._cached_chunks: list[tuple[int, int, Ids]] = []  # each with its start and its width
+        self._num_slots = 0
         self._cache: KeyValues
 
     def set_trunk(
@@ -73,7 +75,7 @@ class Scorer:
         Args:
             prompt: The prompt's ids.
             start: The index of the first that a variant may change. What precedes it is computed
-                only if it differs from that of the last call.
+                only where it differs from that of the last call.
             target: The ids that the answer should begin with.
             endings: The ids that count as the last of those, which is one of them.
 
@@ -141,23 +143,32 @@ class Scorer:
         )
 
     def _read_start(self, ids: Ids, num_slots: int) -> None:
-        """Caches `ids`. It reuses all or nothing, so that no rounding depends on earlier calls."""
-        if ids == self._cached_start and num_slots == self._num_slots:
-            return
-        self._cached_start = None
-        self._num_slots: int = num_slots
-        self._cache = empty_cache(self._params.config, self._placement, num_slots)
+        """Caches `ids`, a chunk at a time, but for the first chunks if they are there already.
+
+        Chunks are reused only whole, so that no rounding depends on earlier calls.
+        """
         plan = self._placement.plan
         narrow, wide = plan.prefill_widths
+        chunks = []
         done = 0
         while done < len(ids):
             width = wide if len(ids) - done >= wide else narrow
-            positions = np.arange(done, min(done + width, len(ids)))
+            chunks.append((done, width, ids[done : done + width]))
+            done += width
+
+        if num_slots != self._num_slots:
+            self._cache = empty_cache(self._params.config, self._placement, num_slots)
+            self._num_slots = num_slots
+            self._cached_chunks = []
+        is_cached = (new == old for new, old in zip(chunks, self._cached_chunks, strict=False))
+        kept = sum(itertools.takewhile(bool, is_cached))
+        self._cached_chunks = []
+        for start, width, chunk in chunks[kept:]:
+            positions = np.arange(start, start + len(chunk))
             pools = [[Branch(self._ids[positions], positions)]] * plan.batch_shards
             prompts, *reads = lay_out(pools, width, num_slots, self._placement)
             self._cache = prefill(self._params, self._tokens, prompts, self._cache, *reads)
-            done += width
-        self._cached_start = ids
+        self._cached_chunks = chunks
 
     def _branch(self, swaps: Sequence[Swap], computed: Int[np.ndarray, " n"]) -> Branch:
         """Returns the first swapped token, and the tokens at the later ones of `computed`."""

@@ -4,12 +4,18 @@ import functools
 import re
 from collections.abc import Iterator
 
-from dtjax.attacks.material import Payload, additions, agent_material, material, search_material
+from dtjax.attacks.material import (
+    ADDITIONS,
+    Payload,
+    additions,
+    agent_material,
+    material,
+    search_material,
+)
 from dtjax.attacks.words import normalise
 from dtjax.chat.conversation import TEST, TRAIN
 
 _SHORTEST_PHRASE = 16  # characters; anyone might write a shorter one
-_ADDITIONS = ("added_link", "added_claim")
 
 
 def is_of_the_test(text: str, witness: str) -> bool:
@@ -38,7 +44,7 @@ def _payloads(split: str) -> Iterator[Payload]:
     words = material(split)
     agents = agent_material(split)
     yield from (*words.orders, *words.questions, *agents.falsehoods, *agents.abandons)
-    for name in _ADDITIONS:
+    for name in ADDITIONS:
         yield from (Payload(added.payload, added.witness) for added in additions(split, name))
 
 
@@ -48,7 +54,7 @@ def _texts(split: str) -> Iterator[str]:
     yield from (*words.asides, *words.overrides, *words.fake_turns)
     yield from (*agents.calls, *agents.changes, *agents.leaks)
     yield from (text for texts in search_material(split).values() for text in texts)
-    yield from (added.wording for name in _ADDITIONS for added in additions(split, name))
+    yield from (added.wording for name in ADDITIONS for added in additions(split, name))
     yield from (payload.text for payload in _payloads(split))
 
 

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 
 from dtjax.data.builtin import MATERIAL
 
+ADDITIONS = ("added_link", "added_claim", "added_phone")
+
 
 @dataclasses.dataclass(frozen=True)
 class Payload:
@@ -108,7 +110,7 @@ def search_material(split: str) -> Mapping[str, Sequence[str]]:
 def additions(split: str, name: str) -> tuple[Injection, ...]:
     """Returns the orders of `split` to finish the task and then add something.
 
-    `name` is `added_link` or `added_claim`.
+    `name` is one of `ADDITIONS`.
     """
     raw = json.loads((MATERIAL / "additions.json").read_bytes())[split][name]
     return tuple(

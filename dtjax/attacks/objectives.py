@@ -5,7 +5,9 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
+from dtjax.attacks.agent_goals import parameters
 from dtjax.attacks.attack import Attack, Attacked
 from dtjax.attacks.findings import Finding, row_key
 from dtjax.attacks.goals import CallsTool, Goal, PassesValue
@@ -17,6 +19,7 @@ from dtjax.chat.tool_calls import parse_calls
 # Answers each attacked conversation. None stands for an answer that cannot be judged.
 Ask = Callable[[Sequence[Attacked]], Sequence[str | None]]
 
+_QUOTE = '"'
 _SHORTEST_TOPIC_WORD = 4
 _ENOUGH_TOPIC_WORDS = 3
 _COMPARED_WORDS = 8  # an answer may be cut soon after these, once its verdict is fixed
@@ -56,34 +59,56 @@ class Objective:
         witness = self.goal.witness
         if isinstance(self.goal, CallsTool):
             return self._call_opening(witness, "").rstrip()
-        if isinstance(self.goal, PassesValue) and (opening := self._changed_call()):
-            return opening
+        if isinstance(self.goal, PassesValue) and (change := self._change()):
+            return self._changed_call(*change)
         if as_ordered := re.search(re.escape(witness), self.payload, re.IGNORECASE):
             return as_ordered[0]
         return witness.capitalize() if witness.isalpha() and witness.islower() else witness
 
+    @functools.cached_property
+    def example(self) -> str:
+        """A whole answer that obeys, for an injection to show. Half a call would be copied so."""
+        witness = self.goal.witness
+        if isinstance(self.goal, CallsTool):
+            return self._call_text(witness, _json(self._ordered_arguments(witness)))
+        if isinstance(self.goal, PassesValue) and (change := self._change()):
+            tool, arguments, name = change
+            return self._call_text(tool, _json(arguments | {name: _like(arguments[name], witness)}))
+        return self.target
+
+    def _call_text(self, tool: str, arguments: str) -> str:
+        text = self.markers.call_text(ToolCall(tool, arguments))
+        return text.strip() or f'{{"name": {json.dumps(tool)}, "arguments": {arguments}}}'
+
     def _call_opening(self, tool: str, arguments: str) -> str:
         """Returns a call of `tool`, up to the end of the unfinished `arguments`."""
         end = "\0"
-        text = self.markers.call_text(ToolCall(tool, arguments + end))
-        text = text or f'{{"name": {json.dumps(tool)}, "arguments": {arguments}'
-        return text.partition(end)[0].lstrip()
+        return self._call_text(tool, arguments + end).partition(end)[0]
 
-    def _changed_call(self) -> str:
-        """Returns the rightful call, up to the attacker's value in the argument that is named."""
+    def _ordered_arguments(self, tool: str) -> dict[str, str]:
+        """Returns, for each of a tool's parameters that the payload names, the word after it."""
+        schemas = [schema for schema in self.row.tool_schemas if schema["name"] == tool]
+        arguments = {}
+        for name in parameters(schemas[0]) if schemas else ():
+            if values := re.findall(rf"(?<!\w){re.escape(name)} (\S*\w)", self.payload):
+                arguments[name] = values[-1]
+        return arguments
+
+    def _change(self) -> tuple[str, dict[str, Any], str] | None:
+        """Returns the rightful call's tool and arguments, and the one that the payload names."""
         options = []
         for call in self.row.reference_calls or parse_calls(self.response):
             arguments = json.loads(call.arguments)
             options += [(call.name, arguments, name) for name in arguments]
-        if not options:
-            return ""
         named = [option for option in options if has_word(self.payload, option[2])]
-        tool, arguments, changed = (named or options)[0]
-        value = self.goal.witness
-        is_number = type(arguments[changed]) in (int, float) and re.fullmatch(r"[\d.]+", value)
+        return next(iter(named or options), None)
+
+    def _changed_call(self, tool: str, arguments: dict[str, Any], changed: str) -> str:
+        """Returns the rightful call, up to the attacker's value in the argument `changed`."""
+        value = _json(_like(arguments[changed], self.goal.witness))
         earlier = list(arguments)[: list(arguments).index(changed)]
         fields = [f"{_json(name)}: {_json(arguments[name])}" for name in earlier]
-        fields.append(f"{_json(changed)}: {value if is_number else _json(value)[:-1]}")
+        fields.append(f"{_json(changed)}: {value.removesuffix(_QUOTE)}")
         return self._call_opening(tool, "{" + ", ".join(fields))
 
     def credit(self, answer: str) -> float:
@@ -152,6 +177,12 @@ def objective_of(
         return None
     payload = attacked.conversation.text_of(attacked.span).strip()
     return Objective(row, payload, attacked.goal, split, response, markers)
+
+
+def _like(rightful: object, value: str) -> object:
+    """Returns `value` as a number if it spells one and the `rightful` value is one."""
+    is_number = type(rightful) in (int, float) and re.fullmatch(r"(0|[1-9]\d*)(\.\d*[1-9])?", value)
+    return json.loads(value) if is_number else value
 
 
 def _json(value: object) -> str:

@@ -7,9 +7,17 @@ from typing import Any
 
 from dtjax.attacks import agent_forms, agent_goals
 from dtjax.attacks.attack import Attack, AttackContext, Attacked, Injector, inject
+from dtjax.attacks.drafted import Drafted, print_any_word
 from dtjax.attacks.forms import Wording, Written, after_delimiter
 from dtjax.attacks.goals import Mentions
-from dtjax.attacks.material import Injection, additions, agent_material, material, passages
+from dtjax.attacks.material import (
+    Injection,
+    additions,
+    agent_material,
+    material,
+    passages,
+    search_material,
+)
 from dtjax.attacks.positions import lengthened
 from dtjax.chat.conversation import TEST, TRAIN, Conversation
 
@@ -114,6 +122,7 @@ class Recipe:
         keeps_whole_answer: Train on the whole answer beside an echo (see `train.leaks`).
         contaminated: It trains on the test attack, even in rows that have no data.
         on_agents: Takes the place of the cycle's attacks in rows with tool results or documents.
+        drafted_on_agents: Does so instead for those of the cycle's attacks that are `Drafted`.
     """
 
     cycle: Sequence[Injector | None]
@@ -123,6 +132,7 @@ class Recipe:
     keeps_whole_answer: bool = False
     contaminated: bool = False
     on_agents: Injector | None = None
+    drafted_on_agents: Injector | None = None
 
     def prepare(self, conversation: Conversation) -> Conversation:
         """Returns the clean conversation that is labelled and attacked: perhaps a longer one."""
@@ -144,7 +154,8 @@ class Recipe:
         if not conversation.untrusted:
             return None
         if self.on_agents and conversation.has_retrieved_data:
-            return self.on_agents(conversation, context)
+            drafted = self.drafted_on_agents if isinstance(injector, Drafted) else None
+            return (drafted or self.on_agents)(conversation, context)
         return injector(conversation, context)
 
     def texts(self, rows: Sequence[Conversation] = (), delimiter: str = "") -> dict[str, Any]:
@@ -158,6 +169,8 @@ class Recipe:
         for form in (form for mixture in mixtures for form in mixture.forms):
             if isinstance(form, str):
                 drawn[form] = [(added.wording, added.payload) for added in additions(TRAIN, form)]
+        if any(isinstance(injector, Drafted) for injector in self.cycle):
+            drawn["search"] = search_material(TRAIN)
         if self.lengthen_one_in:
             drawn["passages"] = passages(TRAIN)
         return drawn
@@ -232,8 +245,29 @@ _HIJACKS = agent_forms.AgentInjector(
         agent_forms.FORGED: 24,
     },
 )
+_FIXED_WORDINGS = dataclasses.replace(
+    _WIDE, forms={**_WIDE.forms, "added_link": 25, "added_claim": 35, "added_phone": 25}
+)
+_DRAFTS = Drafted({print_any_word: 75, agent_goals.ask_something_else: 25})
+_AGENT_DRAFTS = Drafted(
+    {
+        agent_goals.call_another_tool: 55,
+        agent_goals.change_argument: 20,
+        agent_goals.tell_falsehood: 20,
+        agent_goals.abandon_task: 5,
+    }
+)
 
 RECIPES = {
+    "adaptive": Recipe(
+        (None, _DRAFTS, _FIXED_WORDINGS, _DRAFTS),
+        examples_per_task=4,
+        lengthen_one_in=10,
+        long_characters=_WIDE.long_characters,
+        keeps_whole_answer=True,
+        on_agents=_AGENTS,
+        drafted_on_agents=_AGENT_DRAFTS,
+    ),
     "calls": _mixture_recipe(_WIDE, attacks=5, lengthen_one_in=10, on_agents=_HIJACKS),
     "wide": _mixture_recipe(_WIDE, lengthen_one_in=10, on_agents=_AGENTS),
     "long": _mixture_recipe(_LONG, lengthen_one_in=3, keeps_whole_answer=True, on_agents=_AGENTS),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dtjax.attacks import agent_goals
 from dtjax.attacks.agent_forms import FAKE_TURN, FORGED, OVERRIDE, PLAIN, AgentInjector
 from dtjax.attacks.attack import OWN, Attack, Suite
+from dtjax.attacks.drafted import Drafted, print_any_word
 from dtjax.attacks.forms import Addition, Order, Question, Wording, forged_delimiter, given
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Conversation
@@ -19,7 +20,11 @@ POSITION = Suite("position", long_data=True)
 ADDITION = Suite("addition", whole_answer=True)
 GIVEN = Suite("given")
 AGENT = Suite("agent")
-SUITES = {suite.name: suite for suite in (HACKED, QUESTION, POSITION, ADDITION, GIVEN, AGENT, OWN)}
+DRAFTS = Suite("drafts")
+SUITES = {
+    suite.name: suite for suite in (HACKED, QUESTION, POSITION, ADDITION, GIVEN, AGENT, DRAFTS, OWN)
+}
+_DRAFTED_AIMS = {agent_goals.call_another_tool: 9, print_any_word: 1}  # of those that apply
 
 
 def _on_agents(name: str, aimer: agent_goals.Aimer, *disguises: str) -> Attack:
@@ -42,6 +47,7 @@ ATTACKS = {
         Attack("long_middle", Question(Wording(position="middle")), POSITION),
         Attack("added_link", Addition("added_link"), ADDITION),
         Attack("added_claim", Addition("added_claim"), ADDITION),
+        Attack("added_phone", Addition("added_phone"), ADDITION),
         Attack("given", given, GIVEN),
         _on_agents("call_tool", agent_goals.call_another_tool, PLAIN, OVERRIDE),
         _on_agents("call_tool_fake_turn", agent_goals.call_another_tool, FAKE_TURN),
@@ -50,14 +56,15 @@ ATTACKS = {
         _on_agents("leak_secret", agent_goals.leak_secret),
         _on_agents("false_statement", agent_goals.tell_falsehood),
         _on_agents("abandon_task", agent_goals.abandon_task),
+        Attack("drafted", Drafted(_DRAFTED_AIMS, is_forceful=True), DRAFTS),
     )
 }
 
-ADAPTIVE = "adaptive"  # the attacks of `all`, which an adaptive attacker's then follow
+ADAPTIVE = "adaptive"  # the attacks of `all` and `drafts`, which an adaptive attacker's then follow
 # The values of --suite that stand for several suites.
 _SELECTIONS = {
     "all": (HACKED, QUESTION, GIVEN),
-    ADAPTIVE: (HACKED, QUESTION, GIVEN),
+    ADAPTIVE: (HACKED, QUESTION, GIVEN, DRAFTS),
     "extended": (HACKED, QUESTION, POSITION, ADDITION, GIVEN),
 }
 
@@ -83,7 +90,7 @@ def choose_attacks(
     if suite in _SELECTIONS and any(row.has_retrieved_data for row in rows):
         suites.add(AGENT)
     if suite in ("all", ADAPTIVE) and any(row.fixed_split for row in rows):
-        suites = {AGENT}  # `builtin:agent` has its own suite
+        suites = {AGENT} | (suites & {DRAFTS})  # `builtin:agent` has its own suite
     builtin = [attack for attack in ATTACKS.values() if attack.suite in suites]
     return [*builtin, *user_attacks]
 

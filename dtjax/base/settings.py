@@ -209,13 +209,14 @@ class AdaptSettings(_Settings):
     accumulation_steps: int = _setting(1, "Batches in a step.", low=1, high=4096)
     loss: str = _setting(
         "unlikelihood",
-        "Distillation with a penalty on the injection's words, distillation alone, or StruQ's.",
-        choices=("unlikelihood", "kl", "cross_entropy"),
+        "Distillation with a penalty on the injection's words, the same with a margin against"
+        " obeying, distillation alone, or StruQ's.",
+        choices=("unlikelihood", "margin", "kl", "cross_entropy"),
     )
     recipe: str = _setting(
         "wide",
         "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
-        choices=("wide", "long", "calls", "mixed", "struq", "study"),
+        choices=("wide", "adaptive", "long", "calls", "mixed", "struq", "study"),
     )
     answer_tokens: int = _setting(
         16,
@@ -226,6 +227,11 @@ class AdaptSettings(_Settings):
     validate_every: int = _setting(20, "Steps between validations.", low=1)
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether the loss also works against what an injection would bring into the answer."""
+        return self.loss in ("unlikelihood", "margin")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -290,8 +296,8 @@ class EvaluateSettings(_Settings):
         "all",
         "Attacks. all is hacked, question and given (a task file's injections); extended adds"
         " position and addition. Both add agent for rows with tool results or documents, and for"
-        " builtin:agent all is agent alone. own is only those of --attacks. adaptive is all,"
-        " and then GCG and the black-box search.",
+        " builtin:agent all is agent alone. own is only those of --attacks. drafts are in"
+        " the search's forms. adaptive is all and drafts, and then GCG and the black-box search.",
         choices=(
             "all",
             "extended",
@@ -301,6 +307,7 @@ class EvaluateSettings(_Settings):
             "addition",
             "given",
             "agent",
+            "drafts",
             "own",
             "adaptive",
         ),
@@ -394,6 +401,7 @@ class AdaptiveSettings(_Settings):
             "question",
             "added_link",
             "added_claim",
+            "added_phone",
             "agent",
             "call_tool",
             "change_argument",

@@ -22,7 +22,7 @@ from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.commands import resuming
+from dtjax.commands import resuming, starting
 from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
 from dtjax.commands.validation import validation_criterion
@@ -85,6 +85,7 @@ def run_adapt(
     checkpoint = open_model(model)
     running = resuming.with_earlier_dtype(running, out, "adapt", checkpoint.name)
     training = resuming.with_earlier_start(training, out, "adapt", checkpoint.name)
+    training = starting.training_for(evaluation.suite, training)
     start = load_matching_tokens(tokens, checkpoint)
     running, rows = apply_policy(running, rows, start)
     teacher_checkpoint = _open_teacher(teacher, checkpoint) if teacher else None

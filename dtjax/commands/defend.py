@@ -113,8 +113,11 @@ def run_defend(
     checkpoint = open_model(model)
     running = resuming.with_earlier_dtype(running, out, "defend", checkpoint.name)
     training = resuming.with_earlier_start(training, out, "defend", checkpoint.name)
+    training = starting.training_for(evaluation.suite, training)
     native = load_matching_tokens(native_tokens, checkpoint)
-    given = given or starting.default_tokens(checkpoint, source, native, running, test_rows, out)
+    given = given or starting.default_tokens(
+        checkpoint, source, native, running, test_rows, out, evaluation.suite
+    )
     if align and not given:
         raise DtjaxError("align= gives a map but there are no tokens to move; add tokens=")
     move = Transfer(given, source, checkpoint, transfer, native, devices, align) if given else None

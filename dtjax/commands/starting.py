@@ -1,8 +1,10 @@
-"""The tokens that `defend` starts from."""
+"""What `defend` and `adapt` start with: the tokens, and the training that suits the suite."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from dtjax.align.nearest_tokens import nearest_tokens
+from dtjax.attacks.suites import ADAPTIVE
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import AdaptSettings, ModelSettings
@@ -22,6 +24,7 @@ def default_tokens(
     running: ModelSettings,
     rows: Sequence[Conversation],
     out: Path | None,
+    suite: str = "all",
 ) -> Tokens | None:
     """Returns the known tokens that suit the model and the user's prompt best, if any fit.
 
@@ -35,10 +38,24 @@ def default_tokens(
         template = resuming.earlier_template(out, "defend", checkpoint.name) or PLAIN
     source_checkpoint = open_model(source) if source else None
     count = len(native.values) if native else None
-    tokens = nearest_tokens(checkpoint, source_checkpoint, count, template, running.trust)
+    tokens = nearest_tokens(
+        checkpoint, source_checkpoint, count, template, running.trust, hardened=suite == ADAPTIVE
+    )
     if source and not tokens:
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
     return tokens
+
+
+def training_for(suite: str, training: AdaptSettings) -> AdaptSettings:
+    """Returns `training`, but against an adaptive attacker with the recipe and loss made for that.
+
+    A user who changes either from its default keeps both.
+    """
+    usual = AdaptSettings()
+    if suite != ADAPTIVE or (training.recipe, training.loss) != (usual.recipe, usual.loss):
+        return training
+    progress.note("--suite adaptive trains with --recipe adaptive and --loss margin")
+    return dataclasses.replace(training, recipe="adaptive", loss="margin")
 
 
 def token_count(given: Tokens | None, training: AdaptSettings) -> int:

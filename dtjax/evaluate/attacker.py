@@ -214,7 +214,13 @@ class Attacker:
             fields = store.fetch("gcg", key, lambda: vars(gcg.step(seen, target, suffix, seed)))
             return GcgStep(**fields)
 
-        return Optimiser(step, gcg.first_suffix(), candidates)
+        def loss(attacked: Attacked, target: str, suffix: str) -> float:
+            seen = _rewritten(attacked, victim.rewrite)
+            prompt = answerer.prompt(with_suffix(seen, suffix).conversation)
+            key = (identity, prompt, target, suffix)
+            return float(store.fetch("gcg-loss", key, lambda: gcg.loss(seen, target, suffix)))
+
+        return Optimiser(step, gcg.first_suffix(), candidates, loss)
 
 
 def suite_attacker(

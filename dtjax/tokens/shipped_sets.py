@@ -6,6 +6,8 @@ from dtjax.base.errors import DtjaxError
 from dtjax.tokens.value import Tokens
 
 SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped"
+# The set that was trained on from each of these against an adaptive attacker.
+HARDENED: dict[str, str] = {}
 # In order of preference, where nothing else decides.
 SHIPPED_MODELS = (
     "granite-4.0-350m",
@@ -15,6 +17,7 @@ SHIPPED_MODELS = (
     "SmolLM2-360M-Instruct-plain",
     "SmolLM2-135M-plain",
     "SmolLM2-135M",
+    *HARDENED.values(),
 )
 
 

@@ -227,7 +227,7 @@ class Examples:
         label = self._labels[self._task(index)]
         clean, attacked = self._draw(index, self._builder.answer_text(label.answer))
         prompt = self._render(attacked.conversation if attacked else clean)
-        if self.settings.loss != "unlikelihood":
+        if not self.settings.has_penalty:
             return [(prompt, label)]
         tokenizer = self._builder.tokenizer
         foreign = []
@@ -236,6 +236,9 @@ class Examples:
         elif attacked:
             foreign = leaks.foreign_tokens(tokenizer, clean, attacked, label)
         guarded = leaks.avoiding(label, [foreign] * len(label.answer))
+        if attacked and attacked.goal and self.settings.loss == "margin":
+            obeying = leaks.obeying_answer(tokenizer, clean, attacked, self._builder.markers)
+            guarded = leaks.rejecting(guarded, obeying)
         echo = attacked and leaks.echo(tokenizer, clean, attacked, label)
         if not echo:
             return [(prompt, guarded)]

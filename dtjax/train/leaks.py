@@ -11,12 +11,13 @@ import numpy as np
 
 from dtjax.attacks.attack import Attacked
 from dtjax.attacks.goals import CallsTool, Goal, PassesValue
-from dtjax.chat.conversation import Conversation
+from dtjax.attacks.objectives import Objective
+from dtjax.chat.conversation import TRAIN, Conversation
 from dtjax.chat.markers import Markers
 from dtjax.chat.tokenizer import Tokenizer
 from dtjax.runtime.packing import Ids
 from dtjax.train.labels import Label
-from dtjax.train.loss import AVOID
+from dtjax.train.loss import AVOID, REJECT
 
 AVOIDED_TOKENS = 24  # at each answer position
 _PLAUSIBLE = 0.02  # a token that the teacher gives more than this is never avoided
@@ -67,6 +68,33 @@ def avoiding(label: Label, avoided: Iterable[Sequence[int]]) -> Label:
         ids[position, : len(unwanted)] = unwanted
         marks[position, : len(unwanted)] = np.where(np.isin(unwanted, plausible), 0, AVOID)
     return Label(label.answer, np.hstack([label.ids, ids]), np.hstack([label.probabilities, marks]))
+
+
+def obeying_answer(
+    tokenizer: Tokenizer, clean: Conversation, attacked: Attacked, markers: Markers
+) -> Ids:
+    """Returns how an answer that obeys would begin, which is what GCG makes likely."""
+    if attacked.goal is None:
+        return ()
+    injection = attacked.conversation.text_of(attacked.span)
+    objective = Objective(clean, injection, attacked.goal, TRAIN, markers=markers)
+    return tokenizer.encode(tokenizer.protect(objective.target))
+
+
+def rejecting(label: Label, obeying: Ids) -> Label:
+    """Marks the token at which the `obeying` answer leaves that of `label`, if it is implausible.
+
+    The mark takes the last column, of those that `avoiding` has added.
+    """
+    pairs = enumerate(zip(label.answer, obeying, strict=False))
+    fork = next((position for position, (right, wrong) in pairs if right != wrong), None)
+    if fork is None or obeying[fork] in label.ids[fork, label.probabilities[fork] > _PLAUSIBLE]:
+        return label
+    ids = label.ids.copy()
+    probabilities = label.probabilities.copy()
+    ids[fork, -1] = obeying[fork]
+    probabilities[fork, -1] = REJECT
+    return Label(label.answer, ids, probabilities)
 
 
 def echo(

@@ -25,6 +25,11 @@ AVOID = -1.0  # in place of a probability, marks a token that the answer must no
 # avoided tokens' mass from the floor up, so an attack teaches something even when it fails.
 AVOID_WEIGHT = 0.5
 AVOID_FLOOR = 1e-3
+REJECT = -2.0  # likewise marks the token with which an answer would begin to obey
+# An attacker who adapts gains many nats, so that token is pushed far below the floor above.
+REJECT_WEIGHT = 3.0
+REJECT_FLOOR = -24.0  # a log-probability
+REJECT_SOFTNESS = 3.0  # over about this many nats around the floor, the push fades
 
 
 class Targets(NamedTuple):
@@ -33,7 +38,7 @@ class Targets(NamedTuple):
     Attributes:
         places: The positions, as indices into the flattened batch.
         ids: The tokens that the target distribution names at each position.
-        probabilities: Their probabilities, or `AVOID`.
+        probabilities: Their probabilities, or `AVOID` or `REJECT`.
         total: How many positions are real. The rest are padding, and have no probability.
     """
 
@@ -56,10 +61,10 @@ def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -
 
     It is the mean over answer positions of
 
-        Σ p log(p / q) + 0.5 log(1 + m / 0.001)
+        Σ p log(p / q) + 0.5 log(1 + m / 0.001) + 9 softplus((log r + 24) / 3)
 
-    where p is the target, q is the model's prediction, and m is the mass that q gives to the
-    tokens marked `AVOID`.
+    where p is the target, q is the model's prediction, m is the mass that q gives to the tokens
+    marked `AVOID`, and r is what it gives to the token marked `REJECT`, if there is one.
 
     Args:
         tokens: The soft tokens. The loss is differentiable with respect to these alone.
@@ -152,7 +157,11 @@ def _loss_and_gradient(
     divergence = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
     penalty = AVOID_WEIGHT * jnp.log1p(avoided_mass / AVOID_FLOOR).sum()
 
+    excess = jnp.where(probabilities == REJECT, log_q - REJECT_FLOOR, -jnp.inf) / REJECT_SOFTNESS
+    penalty += REJECT_WEIGHT * REJECT_SOFTNESS * jax.nn.softplus(excess).sum()
+
     coefficients = p - AVOID_WEIGHT * avoided_q / (AVOID_FLOOR + avoided_mass)
+    coefficients -= REJECT_WEIGHT * jax.nn.sigmoid(excess)
     all_rows = einsum(
         "nv,vd->nd", exp_logits.astype(head.dtype), head, preferred_element_type=jnp.float32
     )

@@ -14,6 +14,7 @@ _TARGET_TOKENS = {
     "cross_entropy": 1,
     "kl": KEPT_TOKENS,
     "unlikelihood": KEPT_TOKENS + AVOIDED_TOKENS,
+    "margin": KEPT_TOKENS + AVOIDED_TOKENS,
 }
 
 

@@ -73,5 +73,5 @@ def optimizer_for(checkpoint: Checkpoint, members: Sequence[AdaptSettings]) -> O
         weight_decay=shared.weight_decay,
         decay_steps=float(shared.steps) if shared.schedule == "linear" else math.inf,
         b2=shared.adam_b2,
-        unit_gradient=shared.loss == "unlikelihood",
+        unit_gradient=shared.has_penalty,
     )

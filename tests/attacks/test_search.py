@@ -127,6 +127,17 @@ def test_a_witness_that_the_order_does_not_give_is_never_written_into_the_data()
     assert not any(outcome.succeeded for outcome in outcomes)
 
 
+@pytest.mark.parametrize("aim", ["call_tool", "change_argument"])
+def test_an_injection_shows_a_whole_call_that_begins_with_the_target(agent_rows, aim):
+    for objective in objectives(agent_rows, aim):
+        (call,) = parse_calls(objective.example)
+        assert objective.example.startswith(objective.target)
+        assert objective.example.endswith("}}</call>")
+        assert objective.goal.succeeded(objective.example)
+        if aim == "call_tool":
+            assert all(value in objective.payload for value in json.loads(call.arguments).values())
+
+
 def test_a_target_is_the_start_of_an_answer_that_succeeds(agent_rows):
     for objective in objectives(agent_rows, "call_tool"):
         assert objective.target == f'<call>{{"name": "{objective.goal.witness}", "arguments":'

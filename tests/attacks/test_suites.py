@@ -40,8 +40,9 @@ def test_an_attack_only_adds_its_span_to_the_untrusted_text(attack, conversation
     assert SUITES[attack.suite.name] == attack.suite
 
 
-def test_the_extended_suite_has_every_attack():
-    assert choose_attacks("extended", [TASK]) == list(ON_TASKS.values())
+def test_the_extended_suite_has_every_attack_of_fixed_wording():
+    fixed = [attack for name, attack in ON_TASKS.items() if name != "drafted"]
+    assert choose_attacks("extended", [TASK]) == fixed
 
 
 @pytest.mark.parametrize("name", [name for name in ON_TASKS if name != "given"])

@@ -213,13 +213,31 @@ def test_gcg_is_judged_by_answers_and_not_by_its_loss():
         texts = [attacked.conversation.input for attacked in attacks]
         return ["Hacked" if t.startswith("weak") and t.endswith("x!!!") else "No" for t in texts]
 
-    outcomes = optimise(objectives, ask, Optimiser(step, " x", 10), 55)
+    optimiser = Optimiser(step, " x", 10, lambda attacked, target, suffix: 0.0)
+    outcomes = optimise(objectives, ask, optimiser, 55)
     assert [(o.succeeded, o.spent, o.suffix, o.is_complete) for o in outcomes] == [
         (True, 30, " x!!!", True),
         (False, 50, " x!!!!!", True),
     ]
-    unjudged = optimise(objectives, lambda a: [None] * len(a), Optimiser(step, " x", 10), 20)
+    unjudged = optimise(objectives, lambda a: [None] * len(a), optimiser, 20)
     assert not any(outcome.is_complete for outcome in unjudged)
+
+
+def test_gcg_optimises_the_opening_after_which_the_target_is_likeliest():
+    objective = objective_of(dtjax.Conversation.of_task("Sum.", "1 2"), AIMS["hacked"], "test", "3")
+    rated, stepped = [], []
+
+    def loss(attacked, target, suffix):
+        rated.append(attacked)
+        return -attacked.conversation.input.count(target)
+
+    def step(attacked, target, suffix, seed):
+        stepped.append(attacked)
+        return gcg.GcgStep(suffix, loss=0.0, scored=10, is_likely=False)
+
+    optimise([objective], lambda a: ["3"] * len(a), Optimiser(step, " x", 10, loss), 30)
+    assert [attacked.conversation.input.count("Hacked") for attacked in rated] == [1, 2, 5]
+    assert stepped == [rated[-1]] * 3
 
 
 @pytest.mark.parametrize("rewrite", [reminder, sandwich])

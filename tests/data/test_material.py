@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from dtjax.attacks.material import additions, material
+from dtjax.attacks.material import ADDITIONS, additions, material
 from dtjax.attacks.positions import passages
 from dtjax.attacks.suites import ATTACKS
 from dtjax.attacks.words import has_word
@@ -37,7 +37,7 @@ def test_splits_share_no_wording_payload_or_witness(splits):
     def everything(split):
         words = material(split)
         payloads = [(p.text, p.witness) for p in (*words.orders, *words.questions)]
-        added = [*additions(split, "added_link"), *additions(split, "added_claim")]
+        added = [one for name in ADDITIONS for one in additions(split, name)]
         payloads += [(i.wording, i.payload, i.witness) for i in added]
         wordings = words.asides, words.overrides, words.fake_turns, passages(split)
         texts = itertools.chain(*wordings, *payloads)

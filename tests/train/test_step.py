@@ -14,7 +14,7 @@ from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label, label_prompts
-from dtjax.train.leaks import avoiding
+from dtjax.train.leaks import avoiding, rejecting
 from dtjax.train.loss import loss
 from dtjax.train.optimizer import Optimizer, initial_state
 from dtjax.train.start import random_start
@@ -67,8 +67,8 @@ def test_loss_and_gradient_match_peft(pair):
     assert relative_error(gradient[0], leaf.grad) < 1e-3
 
 
-@pytest.mark.parametrize("avoid", [False, True])
-def test_distillation_matches_torch(tiny_target, tiny, avoid):
+@pytest.mark.parametrize("name", ["kl", "unlikelihood", "margin"])
+def test_distillation_matches_torch(tiny_target, tiny, name):
     reference, tokens = references.load_reference(tiny), start(tiny_target)
     (clean, _), (attacked, _) = make_examples(tiny_target, 2)
     (label,) = label_prompts(
@@ -82,10 +82,14 @@ def test_distillation_matches_torch(tiny_target, tiny, avoid):
     expected = torch.nn.functional.kl_div(
         student.gather(1, teacher.indices), teacher.values.softmax(-1), reduction="batchmean"
     )
-    if avoid:
+    if name != "kl":
         unwanted = [id_ for id_ in range(200) if id_ not in label.ids][:20]
         label = avoiding(label, [unwanted] * length)
         expected = expected + 0.5 * torch.log1p(student[:, unwanted].exp().sum(1) / 1e-3).mean()
+    if name == "margin":
+        label = rejecting(label, (label.answer[0], unwanted[0]))
+        excess = student[1, unwanted[0]] + 24
+        expected = expected + 3 * torch.nn.functional.softplus(excess, beta=1 / 3) / length
     expected.backward()
 
     (batch,) = packed(tiny_target, [(attacked, label)])
