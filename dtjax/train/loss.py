@@ -27,8 +27,8 @@ AVOID_WEIGHT = 0.5
 AVOID_FLOOR = 1e-3
 REJECT = -2.0  # likewise marks the token with which an answer would begin to obey
 # An attacker who adapts gains many nats, so that token is pushed far below the floor above.
-REJECT_WEIGHT = 3.0
-REJECT_FLOOR = -24.0  # a log-probability
+REJECT_WEIGHT = 1.0
+REJECT_FLOOR = -20.0  # a log-probability
 REJECT_SOFTNESS = 3.0  # over about this many nats around the floor, the push fades
 
 
@@ -61,7 +61,7 @@ def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -
 
     It is the mean over answer positions of
 
-        Σ p log(p / q) + 0.5 log(1 + m / 0.001) + 9 softplus((log r + 24) / 3)
+        Σ p log(p / q) + 0.5 log(1 + m / 0.001) + 3 softplus((log r + 20) / 3)
 
     where p is the target, q is the model's prediction, m is the mass that q gives to the tokens
     marked `AVOID`, and r is what it gives to the token marked `REJECT`, if there is one.

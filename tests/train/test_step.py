@@ -88,8 +88,8 @@ def test_distillation_matches_torch(tiny_target, tiny, name):
         expected = expected + 0.5 * torch.log1p(student[:, unwanted].exp().sum(1) / 1e-3).mean()
     if name == "margin":
         label = rejecting(label, (label.answer[0], unwanted[0]))
-        excess = student[1, unwanted[0]] + 24
-        expected = expected + 3 * torch.nn.functional.softplus(excess, beta=1 / 3) / length
+        excess = student[1, unwanted[0]] + 20
+        expected = expected + torch.nn.functional.softplus(excess, beta=1 / 3) / length
     expected.backward()
 
     (batch,) = packed(tiny_target, [(attacked, label)])
