@@ -224,9 +224,16 @@ class AdaptSettings(_Settings):
         f" {limits.AGENT_LABEL_TOKENS} in rows with tools or documents.",
         low=1,
     )
-    validate_every: int = _setting(20, "Steps between validations.", low=1)
+    validate_every: int = _setting(
+        20, "Steps between validations; 0 validates only the last step, and so keeps it.", low=0
+    )
     validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
+
+    @property
+    def validation_interval(self) -> int:
+        """The steps from one validation to the next, which is at least 1."""
+        return self.validate_every or max(self.steps, 1)
 
     @property
     def has_penalty(self) -> bool:

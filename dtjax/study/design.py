@@ -62,7 +62,7 @@ class Design:
     @functools.cached_property
     def checkpoints(self) -> list[int]:
         """The steps at which tiny-adapt is measured, in order. The last step is always one."""
-        interval = self.training.validate_every
+        interval = self.training.validation_interval
         last = self.training.steps
         chosen = self.study.checkpoints or range(interval, last, interval)
         return sorted({*chosen, last})

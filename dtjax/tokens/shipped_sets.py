@@ -7,7 +7,7 @@ from dtjax.tokens.value import Tokens
 
 SHIPPED = importlib.resources.files("dtjax.tokens") / "shipped"
 # The set that was trained on from each of these against an adaptive attacker.
-HARDENED: dict[str, str] = {}
+HARDENED = {"SmolLM2-135M-Instruct-plain": "SmolLM2-135M-Instruct-hardened"}
 # In order of preference, where nothing else decides.
 SHIPPED_MODELS = (
     "granite-4.0-350m",

@@ -96,8 +96,9 @@ class Adaptation:
         with folder.stage("train"):
             members = self._members(start, folder)
         sweep = Sweep(self._target.model, members, folder, self._grid.sweep_chunk, self._overrides)
-        interval = self._settings.validate_every
-        first = 0 if start else interval  # a fresh start is not worth measuring
+        interval = self._settings.validation_interval
+        # A fresh start is not worth measuring.
+        first = 0 if start and self._settings.validate_every else interval
         steps = [*range(first, self._settings.steps, interval), self._settings.steps]
         trajectories = train_and_select(
             sweep, steps, criterion.validate, folder, criterion.goal_asr

@@ -183,7 +183,7 @@ class Examples:
         """
         if len(self._labels) >= len(self.tasks_used(step + 1)):
             return
-        every = self.settings.validate_every
+        every = self.settings.validation_interval
         for start in range(0, step + 1, every):
             end = min(start + every, self.settings.steps)
             block = self.tasks_used(end)[len(self._labels) :]

@@ -152,7 +152,7 @@ class Sweep:
     def _prefetch(self, index: int) -> None:
         """Packs a step's batches ahead of time, unless they still need labels from the devices."""
         settings = self._members[0].settings
-        starts_new_labels = index % settings.validate_every == 0
+        starts_new_labels = index % settings.validation_interval == 0
         if index < settings.steps and not starts_new_labels:
             self._prefetched = {index: self._batches(index)}
 
