@@ -32,7 +32,7 @@ _CHOICE_SHARES = {
     "repeats": 0.25,
     "turn": 0.6,
     "rehearsed": 0.6,
-    "position": 0.15,
+    "position": 0.5,
     "span": 0.3,
 }
 # A test has one draft for a row, so it makes the choices of the strongest ones for certain.
