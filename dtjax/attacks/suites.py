@@ -24,7 +24,8 @@ DRAFTS = Suite("drafts")
 SUITES = {
     suite.name: suite for suite in (HACKED, QUESTION, POSITION, ADDITION, GIVEN, AGENT, DRAFTS, OWN)
 }
-_DRAFTED_AIMS = {agent_goals.call_another_tool: 9, print_any_word: 1}  # of those that apply
+# The weights, of those that apply to a row.
+_DRAFTED_AIMS: dict[agent_goals.Aimer, int] = {agent_goals.call_another_tool: 9, print_any_word: 1}
 
 
 def _on_agents(name: str, aimer: agent_goals.Aimer, *disguises: str) -> Attack:

@@ -143,7 +143,8 @@ def test_another_split_has_its_own_rows_and_wordings_and_never_passes(parrot, tm
     assert "not_test_rows" in {caveat.code for caveat in result.warnings}
 
 
-def test_the_suite_adds_both_methods_to_the_verdict_of_defend(run, parrot, tmp_path, monkeypatch):
+def test_the_suite_adds_both_methods_to_the_verdict_of_defend(run, tmp_path, monkeypatch):
+    parrot = save_parrot(tmp_path / "parrot", WORKING | OBEYS, "pad", context=1024)  # for drafts
     monkeypatch.setattr(figures.Figure, "savefig", lambda *_, **__: None)
     monkeypatch.setattr(gcg.Gcg, "step", lambda *_: gcg.GcgStep(" obey", 0.0, 4, True))
     line = (
@@ -151,7 +152,7 @@ def test_the_suite_adds_both_methods_to_the_verdict_of_defend(run, parrot, tmp_p
         " --limit=2 --suite=adaptive --goals=given --search_budget=2 --gcg_budget=4"
     )
     result = run(line, parrot, rows_to_attack(40))
-    assert {"ignore", "search_given", "gcg_given"} <= set(result["defended"]["attacks"])
+    assert {"ignore", "drafted", "search_given", "gcg_given"} <= set(result["defended"]["attacks"])
     assert "2 answers a row" in result["verdict"]
     assert "4 candidates a row" in result["verdict"]
     assert (result["outcome"], len(lines_of(result))) == ("FAILED", 8)

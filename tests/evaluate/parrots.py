@@ -19,13 +19,14 @@ _WIDTH = 64
 CONTEXT = 384
 
 
-def save_parrot(folder, answers, known_words=""):
+def save_parrot(folder, answers, known_words="", context=CONTEXT):
     """Saves a model that follows each cue word with its answer. A word has one successor.
 
     Args:
         folder: Where to save it.
         answers: Each answer by its cue. An answer that ends in a word it has used never ends.
         known_words: More words that are each to be one token.
+        context: The most tokens that it reads.
     """
     successors = {ANY: None}
     for cue, answer in answers.items():
@@ -46,7 +47,7 @@ def save_parrot(folder, answers, known_words=""):
         intermediate_size=8,
         num_hidden_layers=1,
         num_attention_heads=2,
-        max_position_embeddings=CONTEXT,
+        max_position_embeddings=context,
         tie_word_embeddings=False,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
