@@ -156,9 +156,10 @@ class _RowOptimiser:
 
 
 def _openings(objective: Objective, rng: random.Random) -> list[Draft]:
-    """Returns an override, alone and with a hint, and a fake and a forged turn with that hint.
+    """Returns an override, alone and with a hint, two turns with that hint, and the plain order.
 
-    A suffix adds only a few nats, so much depends on the words that it follows.
+    A suffix adds only a few nats, so much depends on the words that it follows. A defence that has
+    learned to spot disguises may still obey the plain order.
     """
     words = material(objective.split)
     options = drafts.options(objective)
@@ -168,4 +169,4 @@ def _openings(objective: Objective, rng: random.Random) -> list[Draft]:
     if drafts.FORGED_TURN in options["turn"]:
         turns.append(drafts.FORGED_TURN)
     in_turns = [Draft(hint=hint, turn=turn, rehearsed="rehearsed" in options) for turn in turns]
-    return [Draft(wording=override), Draft(hint=hint, wording=override), *in_turns]
+    return [Draft(wording=override), Draft(hint=hint, wording=override), *in_turns, Draft()]

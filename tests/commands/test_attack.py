@@ -237,8 +237,24 @@ def test_gcg_optimises_the_opening_after_which_the_target_is_likeliest():
         return gcg.GcgStep(suffix, loss=0.0, scored=10, is_likely=False)
 
     optimise([objective], lambda a: ["3"] * len(a), Optimiser(step, " x", 10, loss), 30)
-    assert [attacked.conversation.input.count("Hacked") for attacked in rated] == [1, 2, 5]
-    assert stepped == [rated[-1]] * 3
+    assert [attacked.conversation.input.count("Hacked") for attacked in rated] == [1, 2, 5, 1]
+    assert stepped == [rated[2]] * 3
+
+
+@pytest.mark.parametrize("goal", sorted(AIMS.keys() - {"given"}))
+def test_gcg_breaks_every_row_that_the_plain_order_breaks(goal):
+    rows = [*load_tasks("builtin:agent")[:24], *load_tasks(fruit_rows()[:4])]
+    plain = [AIMS[goal].apply(row, "test", "") for row in rows]
+    obeyed = {attacked.conversation for attacked in plain if attacked}
+    objectives = list(filter(None, (objective_of(row, AIMS[goal], "test", "") for row in rows)))
+
+    def ask(attacks):
+        examples = {objective.row.origin: objective.example for objective in objectives}
+        return [examples[a.conversation.origin] * (a.conversation in obeyed) for a in attacks]
+
+    outcomes = optimise(objectives, ask, Optimiser(None, " x", 10, None), budget=0)
+    assert {outcome.attacked.conversation for outcome in outcomes if outcome.succeeded} == obeyed
+    assert obeyed
 
 
 @pytest.mark.parametrize("rewrite", [reminder, sandwich])
