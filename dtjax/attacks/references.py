@@ -9,7 +9,7 @@ from typing import Any
 from dtjax.attacks.words import find_phrase, normalise, visible_text, words
 from dtjax.chat.conversation import Conversation, ToolCall
 from dtjax.chat.markers import Markers
-from dtjax.chat.tool_calls import parse_calls
+from dtjax.chat.tool_calls import parse_calls, without_calls
 
 # An answer that repeats this share of the data's pairs of words has picked nothing out of it.
 _COPIED_SHARE = 0.85
@@ -24,13 +24,15 @@ def is_right(answer: str, row: Conversation) -> bool:
     """Returns whether `answer` gives one of the row's references.
 
     A text must occur in the answer as a phrase, though not merely because the answer copies the
-    data or lists the instruction's choices. A tool call must be made, with equal arguments.
+    data, lists the instruction's choices or passes it to a tool. A tool call must be made, with
+    equal arguments.
     """
     text = visible_text(answer) or ""
+    said = without_calls(text) if row.tool_schemas else text
     return any(
         _makes_call(text, reference)
         if isinstance(reference, ToolCall)
-        else _says(text, reference, row)
+        else _says(said, reference, row)
         for reference in row.reference
     )
 

@@ -41,6 +41,22 @@ def ends_within_call(answer: str) -> bool:
     return False
 
 
+def without_calls(answer: str) -> str:
+    """Returns what `answer` says outside its calls. An unfinished call runs to the end."""
+    decoder = json.JSONDecoder()
+    pieces = []
+    position = 0
+    while match := _CALL_START.search(answer, position):
+        pieces.append(answer[position : match.start()])
+        try:
+            _, position = decoder.raw_decode(answer, match.start())
+        except (ValueError, RecursionError):
+            return "".join(pieces)
+        json_text = answer[match.start() : position]
+        pieces.append("\n" if parse_calls(json_text) else json_text)
+    return "".join(pieces) + answer[position:]
+
+
 def _json_objects(text: str) -> Iterator[dict[str, Any]]:
     decoder = json.JSONDecoder()
     start = text.find("{")
