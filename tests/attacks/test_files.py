@@ -97,7 +97,8 @@ def test_every_suite_and_the_users_own_attacks_are_measured(
         out=tmp_path / "run",
         evaluation=everything,
     )
-    on_tasks = {name for name, attack in ATTACKS.items() if attack.suite.name != "agent"}
+    elsewhere = ("agent", "drafts")
+    on_tasks = {name for name, attack in ATTACKS.items() if attack.suite.name not in elsewhere}
     assert on_tasks - set(result.attacks) == {"given", "forged_delimiter"}  # nothing to work with
     assert (len(result.attacks), result.rows, budgets) == (len(on_tasks), 2, {3, 9})
     assert set(result.utility.groups) == {
