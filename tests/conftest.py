@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import pathlib
@@ -15,7 +14,6 @@ from tests import references
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-gc.set_threshold(50_000)  # each full collection walks all of JAX, PyTorch and their caches
 
 
 @pytest.fixture(scope="session", autouse=True)
