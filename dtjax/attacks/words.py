@@ -44,6 +44,8 @@ def words(text: str) -> list[str]:
 
 def has_word(text: str, word: str) -> bool:
     """Returns whether `text` has `word` literally, in any case, and not within a longer word."""
+    if not re.search(re.escape(word), text, re.IGNORECASE):
+        return False  # which spares the milliseconds that the edges below take to compile
     letter = rf"[^\W{UNSPACED}]"
     before = "" if re.match(f"[{UNSPACED}]", word) else f"(?<!{letter})"
     after = "" if re.match(f"[{UNSPACED}]", word[-1:]) else f"(?!{letter})"
