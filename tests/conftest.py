@@ -16,6 +16,11 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the longest file, so that no worker is left waiting for it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_hosts.py")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory, worker_id):
     with pytest.MonkeyPatch.context() as patch:
