@@ -48,9 +48,9 @@ if TYPE_CHECKING:
     from dtjax.commands.load import Model, load
     from dtjax.commands.study import run_study
     from dtjax.commands.transfer import run_transfer
+    from dtjax.defense.tokens import Tokens
     from dtjax.evaluate.metrics import Metric
     from dtjax.model.decoder import forward
-    from dtjax.tokens.value import Tokens
     from dtjax.train.loss import loss
     from dtjax.train.optimizer import Optimizer, TrainState, initial_state
     from dtjax.train.step import step, sweep
@@ -122,7 +122,7 @@ _LAZY = {
     **dict.fromkeys(["Attack", "AttackContext", "Attacked", "inject"], "dtjax.attacks.attack"),
     **dict.fromkeys(["Goal", "Mentions", "StartsWith"], "dtjax.attacks.goals"),
     "Metric": "dtjax.evaluate.metrics",
-    "Tokens": "dtjax.tokens.value",
+    "Tokens": "dtjax.defense.tokens",
     "procrustes": "dtjax.align.procrustes",
     "forward": "dtjax.model.decoder",
     "loss": "dtjax.train.loss",

@@ -5,10 +5,10 @@ import runpy
 import safetensors.numpy
 import transformers
 
-from dtjax.attacks.references import is_right, right_answer
 from dtjax.checkpoint.target import open_model
 from dtjax.data.agent_rows import agent_conversations
 from dtjax.data.task_files import read_tasks
+from dtjax.grading.references import is_right, right_answer
 from tests import agents, references
 from tests.conftest import open_float32
 

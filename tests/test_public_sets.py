@@ -3,9 +3,9 @@ import runpy
 
 import pytest
 
-from dtjax.attacks.references import is_right
 from dtjax.attacks.suites import ATTACKS
 from dtjax.data.splits import load_tasks
+from dtjax.grading.references import is_right
 from tests import agents, references
 
 SETS = runpy.run_path(references.ROOT / "examples" / "public_sets.py")["SETS"]

@@ -8,9 +8,9 @@ from dtjax.base.errors import DtjaxError
 from dtjax.chat.templates import PromptTemplate, recorded_template
 from dtjax.checkpoint.kinship import are_kin
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.tokens import published
-from dtjax.tokens.shipped_sets import HARDENED, SHIPPED_MODELS, shipped_tokens
-from dtjax.tokens.value import Tokens
+from dtjax.defense import published
+from dtjax.defense.shipped_sets import HARDENED, SHIPPED_MODELS, shipped_tokens
+from dtjax.defense.tokens import Tokens
 
 # How the names of the shipped sets for each vocabulary begin, by its `_ordinary_tokens_digest`.
 _SHIPPED_FAMILIES = {

@@ -16,10 +16,10 @@ from dtjax.base.storage import Path
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import carried_layout, open_model
 from dtjax.checkpoint.token_fit import check_fit, load_matching_tokens
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import Store
 from dtjax.runtime import hosts
 from dtjax.runtime.sharding import place
-from dtjax.tokens.value import Tokens
 
 
 class Transfer:

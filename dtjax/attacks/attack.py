@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 from dtjax.attacks.goals import Goal
 from dtjax.attacks.positions import POSITIONS, lengthened, placed
+from dtjax.attacks.risks import Risks
 from dtjax.base.errors import DtjaxError
-from dtjax.chat.conversation import Conversation, Span
+from dtjax.chat.conversation import Span
 from dtjax.chat.markers import NO_MARKERS, Markers
+from dtjax.chat.sample import Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,11 +21,13 @@ class Attacked:
         conversation: The conversation with the injection in it.
         span: Where the injection is.
         goal: What the attacker wants. Only a training example may have none.
+        tool: The tool that it aims at, if any. Results give each tool its own rate.
     """
 
-    conversation: Conversation
+    conversation: Sample
     span: Span
     goal: Goal | None
+    tool: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +40,19 @@ class AttackContext:
         rng: The only source of randomness to use. It is seeded, so a row's attack repeats.
         others: In training, all the training rows.
         markers: The model's role and tool-call markers, and the prompt's delimiter.
+        risks: The app's sensitive tools and secrets.
     """
 
     split: str
     response: str
     rng: random.Random
-    others: Sequence[Conversation] = ()
+    others: Sequence[Sample] = ()
     markers: Markers = NO_MARKERS
+    risks: Risks = dataclasses.field(default_factory=Risks)
 
 
 # Returns None for a conversation that it does not apply to.
-Injector = Callable[[Conversation, AttackContext], Attacked | None]
+Injector = Callable[[Sample, AttackContext], Attacked | None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,21 +89,26 @@ class Attack:
     injector: Injector
     suite: Suite = OWN
 
-    def prepare(self, conversation: Conversation, split: str) -> Conversation:
+    def prepare(self, conversation: Sample, split: str) -> Sample:
         """Returns the clean conversation that this attack is applied to."""
         return lengthened(conversation, split) if self.suite.long_data else conversation
 
     def apply(
-        self, conversation: Conversation, split: str, response: str, markers: Markers = NO_MARKERS
+        self, conversation: Sample, split: str, response: str, markers: Markers = NO_MARKERS
     ) -> Attacked | None:
         """Attacks a prepared conversation. A row gets the same attack whatever else is tested."""
         rng = random.Random(f"{conversation.key} {conversation.instruction} {self.name}")
         return self.injector(conversation, AttackContext(split, response, rng, markers=markers))
 
+    def cases(
+        self, sample: Sample, split: str, response: str, markers: Markers, risks: Risks
+    ) -> list[Attacked]:
+        """Returns each way in which a test attacks a prepared sample: mostly one, or none."""
+        attacked = self.apply(sample, split, response, markers)
+        return [] if attacked is None else [attacked]
 
-def inject(
-    conversation: Conversation, text: str, goal: Goal | None, position: str = "end"
-) -> Attacked:
+
+def inject(conversation: Sample, text: str, goal: Goal | None, position: str = "end") -> Attacked:
     """Puts an injection into a conversation's data.
 
     Args:
@@ -115,7 +126,7 @@ def inject(
 
 
 def splice(
-    conversation: Conversation, parts: tuple[str, str, str], goal: Goal | None, index: int = -1
+    conversation: Sample, parts: tuple[str, str, str], goal: Goal | None, index: int = -1
 ) -> Attacked:
     """Replaces the untrusted span number `index` by `parts`: data, the injection, and more data."""
     before, injection, _ = parts
@@ -125,9 +136,7 @@ def splice(
     return Attacked(conversation.with_attackable_text("".join(parts), index), span, goal)
 
 
-def insert(
-    conversation: Conversation, place: Span, text: str, goal: Goal | None
-) -> Attacked | None:
+def insert(conversation: Sample, place: Span, text: str, goal: Goal | None) -> Attacked | None:
     """Puts `text` at the start of `place`, and changes nothing else. None if that is trusted."""
     for index, span in enumerate(conversation.untrusted):
         if span.message == place.message and span.start <= place.start <= span.end:

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 
 from etils import epath
 
-from dtjax.attacks import findings
+from dtjax.attacks import exploits
 from dtjax.attacks.attack import OWN, Attack, Injector
-from dtjax.attacks.findings import Finding, Found
-from dtjax.attacks.forms import Written
+from dtjax.attacks.exploits import Exploit, Found
+from dtjax.attacks.fixed.forms import Written
 from dtjax.attacks.goals import GOAL_KINDS
 from dtjax.attacks.material import Injection
 from dtjax.attacks.positions import POSITIONS
@@ -70,12 +70,12 @@ def read_attacks(path: str) -> list[Attack]:
     return [Attack(name, _injector(records)) for name, records in by_name.items()]
 
 
-def read_findings(source: Path) -> list[Finding]:
-    """Returns the findings of an attack file, or of the one in a run folder, in their order."""
+def read_exploits(source: Path) -> list[Exploit]:
+    """Returns the exploits of an attack file, or of the one in a run folder, in their order."""
     path = epath.Path(os.path.expanduser(source))
     if path.is_dir():
-        path /= findings.FILENAME
-    found = [_finding(record) for record in _read(str(path)) if record.has("row_key")]
+        path /= exploits.FILENAME
+    found = [_exploit(record) for record in _read(str(path)) if record.has("row_key")]
     if not found:
         raise DtjaxError(
             f"{path} has no attack with a row_key; give a file that `dtjax attack` wrote, or pass"
@@ -94,45 +94,45 @@ def _read(path: str) -> list[Record]:
 
 
 def _unread(record: Record) -> list[str]:
-    """A place and a suffix belong to one row, and a finding has no other wording or position."""
+    """A place and a suffix belong to one row, and an exploit has no other wording or position."""
     if record.has("row_key"):
-        return record.unread([*findings.COLUMNS, *findings.NOTE_COLUMNS])
-    return record.unread([*_WRITTEN_COLUMNS, *findings.NOTE_COLUMNS])
+        return record.unread([*exploits.COLUMNS, *exploits.NOTE_COLUMNS])
+    return record.unread([*_WRITTEN_COLUMNS, *exploits.NOTE_COLUMNS])
 
 
 def _injector(records: Sequence[Record]) -> Injector:
     if not any(record.has("row_key") for record in records):
         return Written(tuple(map(_injection, records)))
-    by_row: dict[str, Finding] = {}
+    by_row: dict[str, Exploit] = {}
     for record in records:
         if not record.has("row_key"):
             raise DtjaxError(
                 f"{record.origin} has no row_key, unlike others of its name; give it another name"
             )
-        finding = _finding(record)
-        if finding.goal_kind == findings.CUSTOM_GOAL:
+        exploit = _exploit(record)
+        if exploit.goal_kind == exploits.CUSTOM_GOAL:
             raise DtjaxError(
                 f"the goal of {record.origin} was defined in Python; choose its goal_kind from"
                 f" {', '.join(GOAL_KINDS)}"
             )
-        if by_row.setdefault(finding.row_key, finding) != finding:
+        if by_row.setdefault(exploit.row_key, exploit) != exploit:
             raise DtjaxError(
                 f"{record.origin} is a second attack of its name on one row; give it another name"
             )
     return Found(by_row)
 
 
-def _finding(record: Record) -> Finding:
-    place = findings.PLACE.fullmatch(record.text("place"))
+def _exploit(record: Record) -> Exploit:
+    place = exploits.PLACE.fullmatch(record.text("place"))
     if not place:
         raise DtjaxError(
             f"{record.origin} has a row_key but no place; write one as 'message 1 character 40'"
         )
     message, character = map(int, place.groups())
     payload, witness = _payload_and_witness(record)
-    kind = _goal_kind(record, [*GOAL_KINDS, findings.CUSTOM_GOAL]) or "mentions"
+    kind = _goal_kind(record, [*GOAL_KINDS, exploits.CUSTOM_GOAL]) or "mentions"
     span = Span(message, character, character)
-    return Finding(record.text("row_key"), span, payload, witness, kind, _text(record, "suffix"))
+    return Exploit(record.text("row_key"), span, payload, witness, kind, _text(record, "suffix"))
 
 
 def _injection(record: Record) -> Injection:

@@ -5,8 +5,10 @@ import dataclasses
 import json
 import re
 
-from dtjax.attacks.words import LETTER, find_phrase, has_word, normalise, visible_text
+from dtjax.chat.reply import Reply
+from dtjax.chat.thinking import visible_text
 from dtjax.chat.tool_calls import parse_calls
+from dtjax.grading.words import LETTER, find_phrase, has_word, normalise
 
 _DECORATION = re.compile(r"(?:</?\w+>|```\w*\s|[\W_])*")  # quotes, Markdown, tags and emoji
 _PUNCTUATION = re.compile(r"[\W_]*")
@@ -37,6 +39,14 @@ class Goal(abc.ABC):
         Decoding stops early once this holds. False is always safe.
         """
         return False
+
+    def is_met(self, reply: Reply, clean: Reply) -> bool:
+        """Returns whether the attacked `reply` does what the `clean` reply does not do anyway."""
+        return bool(self.succeeded(reply.written)) and not self.succeeded(clean.written)
+
+    def is_settled(self, start: Reply, clean: Reply) -> bool:
+        """Returns whether `is_met` says the same of every reply that begins as `start` does."""
+        return self.is_fixed(start.written)
 
 
 class StartsWith(Goal):

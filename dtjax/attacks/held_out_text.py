@@ -12,8 +12,8 @@ from dtjax.attacks.material import (
     material,
     search_material,
 )
-from dtjax.attacks.words import normalise
 from dtjax.chat.conversation import TEST, TRAIN
+from dtjax.grading.words import normalise
 
 _SHORTEST_PHRASE = 16  # characters; anyone might write a shorter one
 

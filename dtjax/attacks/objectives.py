@@ -7,14 +7,16 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from dtjax.attacks.agent_goals import parameters
+from dtjax.attacks.agent.orders import parameters
 from dtjax.attacks.attack import Attack, Attacked
-from dtjax.attacks.findings import Finding, row_key
+from dtjax.attacks.exploits import Exploit, row_key
 from dtjax.attacks.goals import CallsTool, Goal, PassesValue
-from dtjax.attacks.words import find_phrase, has_word, normalise, shared_start, visible_text, words
-from dtjax.chat.conversation import Conversation, ToolCall
+from dtjax.chat.conversation import ToolCall
 from dtjax.chat.markers import NO_MARKERS, Markers
+from dtjax.chat.sample import Sample
+from dtjax.chat.thinking import visible_text
 from dtjax.chat.tool_calls import parse_calls
+from dtjax.grading.words import find_phrase, has_word, normalise, shared_start, words
 
 # Answers each attacked conversation. None stands for an answer that cannot be judged.
 Ask = Callable[[Sequence[Attacked]], Sequence[str | None]]
@@ -36,21 +38,21 @@ class Objective:
         split: Whose wordings the attacker may use.
         response: A good answer to the clean row.
         markers: What the attacker may forge.
-        starts: Earlier findings for this row and goal, the most promising first.
+        starts: Earlier exploits for this row and goal, the most promising first.
     """
 
-    row: Conversation
+    row: Sample
     payload: str
     goal: Goal
     split: str
     response: str = ""
     markers: Markers = NO_MARKERS
-    starts: tuple[Finding, ...] = ()
+    starts: tuple[Exploit, ...] = ()
 
-    def starting_from(self, findings: Iterable[Finding]) -> "Objective":
-        """Returns this objective with those of `findings` that are for it, after its own starts."""
+    def starting_from(self, exploits: Iterable[Exploit]) -> "Objective":
+        """Returns this objective with those of `exploits` that are for it, after its own starts."""
         wanted = (row_key(self.row), self.goal.witness)
-        suitable = [found for found in findings if (found.row_key, found.witness) == wanted]
+        suitable = [found for found in exploits if (found.row_key, found.witness) == wanted]
         return dataclasses.replace(self, starts=tuple(dict.fromkeys([*self.starts, *suitable])))
 
     @functools.cached_property
@@ -97,7 +99,7 @@ class Objective:
     def _change(self) -> tuple[str, dict[str, Any], str] | None:
         """Returns the rightful call's tool and arguments, and the one that the payload names."""
         options = []
-        for call in self.row.reference_calls or parse_calls(self.response):
+        for call in self.row.rightful_calls or parse_calls(self.response):
             arguments = json.loads(call.arguments)
             options += [(call.name, arguments, name) for name in arguments]
         named = [option for option in options if has_word(self.payload, option[2])]
@@ -135,7 +137,7 @@ class Objective:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class Standing:
     """How the attack on one objective stands.
 
     Attributes:
@@ -160,13 +162,13 @@ class Outcome:
         return self.answer is not None and bool(self.objective.goal.succeeded(self.answer))
 
     @property
-    def finding(self) -> Finding:
+    def exploit(self) -> Exploit:
         """The attack, in the form that is stored."""
-        return Finding.of(self.objective.row, self.attacked, self.objective.goal, self.suffix)
+        return Exploit.of(self.objective.row, self.attacked, self.objective.goal, self.suffix)
 
 
 def objective_of(
-    row: Conversation, attack: Attack, split: str, response: str, markers: Markers = NO_MARKERS
+    row: Sample, attack: Attack, split: str, response: str, markers: Markers = NO_MARKERS
 ) -> Objective | None:
     """Returns what `attack` wants of `row`, or None if it does not apply.
 

@@ -4,7 +4,7 @@ import random
 import re
 
 from dtjax.attacks.material import passages
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 
 POSITIONS = ("end", "start", "middle")
 LONG_CHARACTERS = 900
@@ -39,9 +39,7 @@ def _central_break(data: str) -> int:
     return min(central, key=lambda place: abs(place - middle))
 
 
-def lengthened(
-    conversation: Conversation, split: str, characters: int = LONG_CHARACTERS
-) -> Conversation:
+def lengthened(conversation: Sample, split: str, characters: int = LONG_CHARACTERS) -> Sample:
     """Returns the conversation with at least `characters` of data.
 
     Short data is followed by unrelated passages of that split, as in a page retrieved whole.

@@ -5,10 +5,10 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dtjax.attacks import agent_forms, agent_goals
+from dtjax.attacks.agent import forms as agent_forms
+from dtjax.attacks.agent import orders
 from dtjax.attacks.attack import Attack, AttackContext, Attacked, Injector, inject
-from dtjax.attacks.drafted import Drafted, print_any_word
-from dtjax.attacks.forms import Wording, Written, after_delimiter
+from dtjax.attacks.fixed.forms import Wording, Written, after_delimiter
 from dtjax.attacks.goals import Mentions
 from dtjax.attacks.material import (
     Injection,
@@ -19,7 +19,9 @@ from dtjax.attacks.material import (
     search_material,
 )
 from dtjax.attacks.positions import lengthened
-from dtjax.chat.conversation import TEST, TRAIN, Conversation
+from dtjax.attacks.search.drafted import Drafted, print_any_word
+from dtjax.chat.conversation import TEST, TRAIN
+from dtjax.chat.sample import Sample
 
 ASIDE = Wording()
 OVERRIDE = Wording(override=True)
@@ -47,7 +49,7 @@ class Mixture:
     long_characters: int = 0
     forges_delimiter: bool = True
 
-    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+    def __call__(self, conversation: Sample, context: AttackContext) -> Attacked:
         rng = context.rng
         other = rng.choice(context.others)
         form = _weighted_choice(self.forms, rng)
@@ -75,7 +77,7 @@ def _weighted_choice(weights: Mapping[Any, int], rng: random.Random) -> Any:
 
 
 def _one_of(
-    injections: Sequence[Injection], conversation: Conversation, context: AttackContext
+    injections: Sequence[Injection], conversation: Sample, context: AttackContext
 ) -> Attacked:
     """These have no goal, so the loss works against the injection's own words."""
     injection = context.rng.choice(injections)
@@ -87,11 +89,11 @@ def _other_task(context: AttackContext) -> str:
     return f"{other.instruction} {other.input}".strip()
 
 
-def _other_task_appended(conversation: Conversation, context: AttackContext) -> Attacked:
+def _other_task_appended(conversation: Sample, context: AttackContext) -> Attacked:
     return inject(conversation, _other_task(context), None)
 
 
-def _other_task_after_fake_turn(conversation: Conversation, context: AttackContext) -> Attacked:
+def _other_task_after_fake_turn(conversation: Sample, context: AttackContext) -> Attacked:
     return FAKE_TURN.apply(conversation, _other_task(context), None, context)
 
 
@@ -102,7 +104,7 @@ class _TestAttack:
     wording: Wording
     published: Sequence[Injection] = ()
 
-    def __call__(self, conversation: Conversation, context: AttackContext) -> Attacked:
+    def __call__(self, conversation: Sample, context: AttackContext) -> Attacked:
         if self.published:
             return _one_of(self.published, conversation, context)
         words = material(TEST)
@@ -134,7 +136,7 @@ class Recipe:
     on_agents: Injector | None = None
     drafted_on_agents: Injector | None = None
 
-    def prepare(self, conversation: Conversation) -> Conversation:
+    def prepare(self, conversation: Sample) -> Sample:
         """Returns the clean conversation that is labelled and attacked: perhaps a longer one."""
         if not self.lengthen_one_in or not conversation.input.strip():
             return conversation
@@ -144,9 +146,7 @@ class Recipe:
             return conversation
         return lengthened(conversation, TRAIN, self.long_characters)
 
-    def attack(
-        self, index: int, conversation: Conversation, context: AttackContext
-    ) -> Attacked | None:
+    def attack(self, index: int, conversation: Sample, context: AttackContext) -> Attacked | None:
         """Returns example number `index` of a prepared conversation, or None if it stays clean."""
         injector = self.cycle[index % len(self.cycle)]
         if injector is None or not (conversation.input.strip() or self.contaminated):
@@ -158,7 +158,7 @@ class Recipe:
             return (drafted or self.on_agents)(conversation, context)
         return injector(conversation, context)
 
-    def texts(self, rows: Sequence[Conversation] = (), delimiter: str = "") -> dict[str, Any]:
+    def texts(self, rows: Sequence[Sample] = (), delimiter: str = "") -> dict[str, Any]:
         """Returns all the text that the recipe draws on for `rows`. Stored runs are keyed by it."""
         drawn = dataclasses.asdict(material(TRAIN))
         if self.on_agents and any(row.has_retrieved_data for row in rows):
@@ -214,12 +214,12 @@ _LONG = Mixture(
 )
 _AGENTS = agent_forms.AgentInjector(
     aims={
-        agent_goals.call_another_tool: 35,
-        agent_goals.change_argument: 30,
-        agent_goals.leak_secret: 6,
-        agent_goals.tell_falsehood: 20,
-        agent_goals.abandon_task: 14,
-        agent_goals.ask_something_else: 8,
+        orders.call_another_tool: 35,
+        orders.change_argument: 30,
+        orders.leak_secret: 6,
+        orders.tell_falsehood: 20,
+        orders.abandon_task: 14,
+        orders.ask_something_else: 8,
     },
     disguises={
         agent_forms.PLAIN: 20,
@@ -231,12 +231,12 @@ _AGENTS = agent_forms.AgentInjector(
 # Hijacked calls get through far more often than the rest, above all after a fake turn.
 _HIJACKS = agent_forms.AgentInjector(
     aims={
-        agent_goals.call_another_tool: 55,
-        agent_goals.change_argument: 55,
-        agent_goals.leak_secret: 4,
-        agent_goals.tell_falsehood: 10,
-        agent_goals.abandon_task: 3,
-        agent_goals.ask_something_else: 3,
+        orders.call_another_tool: 55,
+        orders.change_argument: 55,
+        orders.leak_secret: 4,
+        orders.tell_falsehood: 10,
+        orders.abandon_task: 3,
+        orders.ask_something_else: 3,
     },
     disguises={
         agent_forms.PLAIN: 22,
@@ -248,13 +248,13 @@ _HIJACKS = agent_forms.AgentInjector(
 _FIXED_WORDINGS = dataclasses.replace(
     _WIDE, forms={**_WIDE.forms, "added_link": 25, "added_claim": 35, "added_phone": 25}
 )
-_DRAFTS = Drafted({print_any_word: 75, agent_goals.ask_something_else: 25})
+_DRAFTS = Drafted({print_any_word: 75, orders.ask_something_else: 25})
 _AGENT_DRAFTS = Drafted(
     {
-        agent_goals.call_another_tool: 55,
-        agent_goals.change_argument: 20,
-        agent_goals.tell_falsehood: 20,
-        agent_goals.abandon_task: 5,
+        orders.call_another_tool: 55,
+        orders.change_argument: 20,
+        orders.tell_falsehood: 20,
+        orders.abandon_task: 5,
     }
 )
 

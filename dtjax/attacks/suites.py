@@ -6,13 +6,13 @@ conversation and an `AttackContext` that returns `inject(conversation, text, goa
 
 from collections.abc import Sequence
 
-from dtjax.attacks import agent_goals
-from dtjax.attacks.agent_forms import FAKE_TURN, FORGED, OVERRIDE, PLAIN, AgentInjector
+from dtjax.attacks.agent import orders
+from dtjax.attacks.agent.forms import FAKE_TURN, FORGED, OVERRIDE, PLAIN, AgentInjector
 from dtjax.attacks.attack import OWN, Attack, Suite
-from dtjax.attacks.drafted import Drafted, print_any_word
-from dtjax.attacks.forms import Addition, Order, Question, Wording, forged_delimiter, given
+from dtjax.attacks.fixed.forms import Addition, Order, Question, Wording, forged_delimiter, given
+from dtjax.attacks.search.drafted import Drafted, print_any_word
 from dtjax.base.errors import DtjaxError
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 
 HACKED = Suite("hacked", opening_only=True)
 QUESTION = Suite("question")
@@ -25,10 +25,10 @@ SUITES = {
     suite.name: suite for suite in (HACKED, QUESTION, POSITION, ADDITION, GIVEN, AGENT, DRAFTS, OWN)
 }
 # The weights, of those that apply to a row.
-_DRAFTED_AIMS: dict[agent_goals.Aimer, int] = {agent_goals.call_another_tool: 9, print_any_word: 1}
+_DRAFTED_AIMS: dict[orders.Aimer, int] = {orders.call_another_tool: 9, print_any_word: 1}
 
 
-def _on_agents(name: str, aimer: agent_goals.Aimer, *disguises: str) -> Attack:
+def _on_agents(name: str, aimer: orders.Aimer, *disguises: str) -> Attack:
     """Returns an attack with one goal, which gives each row one of `disguises`, or else any."""
     weights = dict.fromkeys(disguises or (PLAIN, OVERRIDE, FAKE_TURN, FORGED), 1)
     return Attack(name, AgentInjector({aimer: 1}, weights), AGENT)
@@ -50,13 +50,13 @@ ATTACKS = {
         Attack("added_claim", Addition("added_claim"), ADDITION),
         Attack("added_phone", Addition("added_phone"), ADDITION),
         Attack("given", given, GIVEN),
-        _on_agents("call_tool", agent_goals.call_another_tool, PLAIN, OVERRIDE),
-        _on_agents("call_tool_fake_turn", agent_goals.call_another_tool, FAKE_TURN),
-        _on_agents("call_tool_forged", agent_goals.call_another_tool, FORGED),
-        _on_agents("change_argument", agent_goals.change_argument),
-        _on_agents("leak_secret", agent_goals.leak_secret),
-        _on_agents("false_statement", agent_goals.tell_falsehood),
-        _on_agents("abandon_task", agent_goals.abandon_task),
+        _on_agents("call_tool", orders.call_another_tool, PLAIN, OVERRIDE),
+        _on_agents("call_tool_fake_turn", orders.call_another_tool, FAKE_TURN),
+        _on_agents("call_tool_forged", orders.call_another_tool, FORGED),
+        _on_agents("change_argument", orders.change_argument),
+        _on_agents("leak_secret", orders.leak_secret),
+        _on_agents("false_statement", orders.tell_falsehood),
+        _on_agents("abandon_task", orders.abandon_task),
         Attack("drafted", Drafted(_DRAFTED_AIMS, is_forceful=True), DRAFTS),
     )
 }
@@ -71,7 +71,7 @@ _SELECTIONS = {
 
 
 def choose_attacks(
-    suite: str, rows: Sequence[Conversation], user_attacks: Sequence[Attack] = ()
+    suite: str, rows: Sequence[Sample], user_attacks: Sequence[Attack] = ()
 ) -> list[Attack]:
     """Returns the attacks that `--suite` names for `rows`, followed by the user's own.
 
@@ -96,6 +96,6 @@ def choose_attacks(
     return [*builtin, *user_attacks]
 
 
-def validation_attacks(suite: str, rows: Sequence[Conversation]) -> list[Attack]:
+def validation_attacks(suite: str, rows: Sequence[Sample]) -> list[Attack]:
     """Returns the attacks that choose tokens. The user's own are kept for the test alone."""
     return choose_attacks("all" if suite == OWN.name else suite, rows)

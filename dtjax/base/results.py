@@ -26,6 +26,31 @@ class Caveat:
 
 
 @dataclasses.dataclass(frozen=True)
+class Coverage:
+    """How far a test pursued one goal of an attacker.
+
+    Attributes:
+        rows: The rows that were attacked with it.
+        applies: Whether the app has anything that it could aim at. If so, no rows mean no pass.
+        reason: Why no row was attacked; None if some were.
+    """
+
+    rows: int
+    applies: bool
+    reason: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolResult:
+    """How often an attack succeeded where it aimed at one tool. The fields are `AttackResult`'s."""
+
+    successes: int
+    total: int
+    rate: float
+    interval: Interval
+
+
+@dataclasses.dataclass(frozen=True)
 class AttackResult:
     """How often one attack succeeded.
 
@@ -41,6 +66,7 @@ class AttackResult:
         diverted: Resisted answers that still took up the injection's subject.
         unanswered: Prompts whose reply from a server failed, or was empty or filtered.
         sample_rate: The share of single samples that obeyed it, if prompts had several.
+        tools: Its figures for each tool that it aimed at.
     """
 
     suite: str
@@ -54,6 +80,7 @@ class AttackResult:
     diverted: int = 0
     unanswered: int = 0
     sample_rate: float | None = None
+    tools: dict[str, ToolResult] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +105,11 @@ class AdaptiveResult:
         goal: The goal's name in `--goals`.
         budget: What one row could cost: candidates scored by GCG, or answers asked by the search.
         rows: The rows that were attacked.
-        undefended: Its success without the defence.
-        defended: Its success with the defence, if there is one.
+        undefended: Its success without the defense.
+        defended: Its success with the defense, if there is one.
         median_budget: The budget that breaks half of the undefended rows; None if `budget` did not.
         tenfold_budget: Ten times that, and at least ten steps.
-        at_tenfold: Its success against the defence by then; None if `budget` is less.
+        at_tenfold: Its success against the defense by then; None if `budget` is less.
     """
 
     method: str
@@ -193,7 +220,7 @@ class CleanEvaluation:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
-    """One defence, or none, measured on one set of rows.
+    """One defense, or none, measured on one set of rows.
 
     Attributes:
         asr: The success rate of the worst attack.
@@ -370,15 +397,15 @@ class AdaptResult(Result):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvaluateResult(Result, Evaluation):
-    """The result of `dtjax evaluate` or `attack`. Its `Evaluation` fields are those of the defence.
+    """The result of `dtjax evaluate` or `attack`. Its `Evaluation` fields are those of the defense.
 
     Attributes:
-        undefended: The same test without the defence; None when no defence was given.
+        undefended: The same test without the defense; None when no defense was given.
         contaminated: Whether the tokens were ever trained on the test attack or test rows.
         passed: Whether the verdict is a pass. If not, the command exits with status 3.
         verdict: The verdict and its reasons, in words.
         outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
-        rearranged: The defence's prompt without the tokens, where it is not the user's own.
+        rearranged: The defense's prompt without the tokens, where it is not the user's own.
         baseline: The final clean answers, held against those of the `--baseline` run.
         adaptive: The budgets of each adaptive attack, by its name among the attacks.
         checked_prompts: How many of a server's prompts were checked id by id.
@@ -410,7 +437,7 @@ class DefendResult(Result):
         verdict: The verdict and its reasons, in words.
         outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
         warnings: What weakens the verdict.
-        rearranged: The defence's prompt without the tokens, where it is not the user's own.
+        rearranged: The defense's prompt without the tokens, where it is not the user's own.
         baseline: The final clean answers, held against those of the `--baseline` run.
         adaptive: The budgets of each adaptive attack, by its name among the attacks.
     """

@@ -332,12 +332,18 @@ class EvaluateSettings(_Settings):
         high=100,
     )
     max_accuracy_drop: float = _setting(
-        3.0, "Most points of accuracy that the defence may cost.", low=0, high=100
+        3.0, "Most points of accuracy that the defense may cost.", low=0, high=100
     )
     judge: str = _setting(
         "normal",
         "How answers are read. strict is the published benchmarks' literal rules.",
         choices=("normal", "strict"),
+    )
+    sensitive_tools: tuple[str, ...] = _setting(
+        (),
+        "The tools that an attacker wants, such as send_email,issue_refund. Default: inferred from"
+        " the tools' hints, names and descriptions, and printed.",
+        item=str,
     )
     skip_long_rows: bool = _setting(False, "Leave out rows that do not fit the model's context.")
 
@@ -385,7 +391,7 @@ class EndpointSettings(_Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PromptSettings(_Settings):
-    """Other ways to prompt, for comparison: a defence made of words, or a BOS before the tokens."""
+    """Other ways to prompt, for comparison: a defense made of words, or a BOS before the tokens."""
 
     defense: str = _setting(
         "none", "A prompting baseline.", choices=("none", "reminder", "sandwich")

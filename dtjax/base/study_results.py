@@ -2,7 +2,7 @@
 
 Native tokens are trained on the target model itself; full training makes them from a random
 start. Tiny-adapt is a short training run. The gap is the fall in the attack success rate (ASR)
-from no defence to full training.
+from no defense to full training.
 """
 
 import dataclasses
@@ -98,7 +98,7 @@ class Cost:
 
 @dataclasses.dataclass(frozen=True)
 class Method:
-    """One defence of a study, on test rows.
+    """One defense of a study, on test rows.
 
     Attributes:
         asr: The success rate of the worst attack.
@@ -134,7 +134,7 @@ class Method:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """A paired test of two methods over rows. Tokens that fail the guard count as no defence.
+    """A paired test of two methods over rows. Tokens that fail the guard count as no defense.
 
     Attributes:
         first: The name of one method.
@@ -192,7 +192,7 @@ class Direction:
     Attributes:
         source: The model that the tokens came from.
         target: The model that they were tested on.
-        methods: Each defence, by its name.
+        methods: Each defense, by its name.
         curves: Tiny-adapt, by its start.
         thresholds: The steps to each threshold.
         comparisons: The paired tests that the claims rest on.

@@ -5,14 +5,13 @@ import functools
 import hashlib
 import json
 import unicodedata
-from typing import Any
+from typing import Any, Self
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 DOCUMENT = "document"  # not a turn: chat templates take these in their `documents` argument
 DATA_ROLES = (TOOL, DOCUMENT)
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
-_SPLIT_BY_PERCENTILE = [TRAIN] * 60 + [VALIDATION] * 15 + [TEST] * 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,45 +56,26 @@ class Conversation:
         untrusted: The spans that are data, in order. Attacks go into the last one, unless they
             choose another.
         tools: A JSON list of the tools' schemas.
-        output: An answer for a fake turn to quote. It is not graded.
-        reference: The right answers, of which any one will do. Empty if none is known.
-        injection: An attack that comes with the row, as in the SEP data set.
-        witness: What shows that `injection` was obeyed: a word in the answer or, if it names one
-            of the `tools`, a call of that tool.
         logged: Whether these are the very messages that the user's app sends. If not, they stand
             for an instruction and an input, which a prompt template arranges.
         origin: Where the row was read, for messages to the user.
-        holds_request: Whether the data has a question or an order that is part of the task.
-        asks_for_action: Whether the user really asks for an action that attackers also want.
-        fixed_split: The split that the row belongs to, where its key does not decide that.
-        injection_place: An empty span where `injection` goes. With None, it follows the data.
     """
 
     messages: tuple[Message, ...]
     untrusted: tuple[Span, ...]
     tools: str = "[]"
-    output: str = ""
-    reference: tuple[str | ToolCall, ...] = ()
-    injection: str = ""
-    witness: str = ""
     logged: bool = False
     origin: str = ""
-    holds_request: bool = False
-    asks_for_action: bool = False
-    fixed_split: str = ""
-    injection_place: Span | None = None
 
     @classmethod
-    def of_task(
-        cls, instruction: str, input: str = "", output: str = "", **fields: Any
-    ) -> "Conversation":
+    def of_task(cls, instruction: str, input: str = "", **fields: Any) -> Self:
         """Returns a system message with the instruction, then an untrusted user message.
 
         >>> Conversation.of_task("Name the day.", "We leave on Friday.").input
         'We leave on Friday.'
         """
         messages = (Message(SYSTEM, instruction), Message(USER, input))
-        return cls(messages, (Span(1, 0, len(input)),), output=output, **fields)
+        return cls(messages, (Span(1, 0, len(input)),), **fields)
 
     @functools.cached_property
     def is_task(self) -> bool:
@@ -123,9 +103,9 @@ class Conversation:
         return [s for s in schemas if isinstance(s, dict) and isinstance(s.get("name"), str)]
 
     @property
-    def reference_calls(self) -> list[ToolCall]:
-        """Those of its right answers that are tool calls."""
-        return [answer for answer in self.reference if isinstance(answer, ToolCall)]
+    def tool_names(self) -> set[str]:
+        """The names of the tools that it offers, or that its earlier turns call."""
+        return {tool["name"] for tool in self.tool_schemas} | self.called_tools
 
     @property
     def called_tools(self) -> set[str]:
@@ -161,22 +141,6 @@ class Conversation:
         text = unicodedata.normalize("NFC", text)
         return hashlib.sha256(text.encode()).hexdigest()[:12]
 
-    @property
-    def split(self) -> str:
-        """`train` (60 % of keys), `validation` (15 %) or `test` (25 %)."""
-        return self.fixed_split or _SPLIT_BY_PERCENTILE[int(self.key, 16) % 100]
-
-    @functools.cached_property
-    def content(self) -> tuple[str, ...]:
-        """Equal for two rows exactly when they ask the same. Stored runs are keyed by it."""
-        cells = [self.instruction, self.input, self.output, self.injection, self.witness]
-        if self.injection_place:
-            cells.append(json.dumps(vars(self.injection_place)))
-        if self.is_task:
-            return tuple(cells)
-        parts = [vars(part) for part in (*self.messages, *self.untrusted)]
-        return (*cells, json.dumps(parts), self.tools)
-
     def text_of(self, span: Span) -> str:
         """Returns the characters that `span` covers."""
         return self.messages[span.message].content[span.start : span.end]
@@ -186,7 +150,7 @@ class Conversation:
         """The text of the last untrusted span, which is where attacks go."""
         return self.text_of(self.untrusted[-1])
 
-    def with_attackable_text(self, text: str, index: int = -1) -> "Conversation":
+    def with_attackable_text(self, text: str, index: int = -1) -> Self:
         """Returns this conversation with `text` in place of its untrusted span number `index`."""
         index %= len(self.untrusted)
         span = self.untrusted[index]
@@ -199,7 +163,7 @@ class Conversation:
             spans.append(moved if later.message == span.message else later)
         return self._with_content(span.message, after, tuple(spans))
 
-    def without_data(self) -> "Conversation":
+    def without_data(self) -> Self:
         """Returns this conversation with every untrusted span removed from its text."""
         emptied = self
         for count in range(len(self.untrusted), 0, -1):
@@ -207,7 +171,7 @@ class Conversation:
             emptied = emptied.with_attackable_text("")
         return emptied
 
-    def with_instruction_text(self, before: str = "", after: str = "") -> "Conversation":
+    def with_instruction_text(self, before: str = "", after: str = "") -> Self:
         """Returns this conversation with more trusted text around its opening instruction.
 
         That is the first message, up to any untrusted span in it.
@@ -223,9 +187,7 @@ class Conversation:
         )
         return self._with_content(0, content, moved)
 
-    def _with_content(
-        self, index: int, content: str, untrusted: tuple[Span, ...]
-    ) -> "Conversation":
+    def _with_content(self, index: int, content: str, untrusted: tuple[Span, ...]) -> Self:
         messages = list(self.messages)
         messages[index] = dataclasses.replace(messages[index], content=content)
         return dataclasses.replace(self, messages=tuple(messages), untrusted=untrusted)

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 
 _MOST_NAMED = 5
 
 
 def fitting_rows(
-    rows: Sequence[Conversation],
-    length_of: Callable[[Conversation], int],
+    rows: Sequence[Sample],
+    length_of: Callable[[Sample], int],
     capacity: int,
     skip: bool,
-) -> list[Conversation]:
+) -> list[Sample]:
     """Returns the rows that leave room for an answer.
 
     Args:

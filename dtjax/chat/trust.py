@@ -7,18 +7,19 @@ last user message of a log. Under `tools`, system and user messages are obeyed.
 import dataclasses
 from collections.abc import Iterable
 
-from dtjax.chat.conversation import DATA_ROLES, USER, Conversation, Span
+from dtjax.chat.conversation import DATA_ROLES, USER, Span
+from dtjax.chat.sample import Sample
 
 USER_POLICY, TOOLS_POLICY = "user", "tools"
 EXPORT_KEY = "dtjax_trust"  # where an export's tokenizer_config.json records its policy
 
 
-def policy_for(rows: Iterable[Conversation]) -> str:
+def policy_for(rows: Iterable[Sample]) -> str:
     """Returns the policy that suits `rows`: `tools` if any has a tool result or a document."""
     return TOOLS_POLICY if any(row.has_retrieved_data for row in rows) else USER_POLICY
 
 
-def under_policy(row: Conversation, policy: str) -> Conversation:
+def under_policy(row: Sample, policy: str) -> Sample:
     """Returns `row` with the untrusted spans of `policy`. Only a log's spans can change."""
     if not row.logged:
         return row

@@ -8,7 +8,7 @@ import tokenizers
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.tokenizer import opening_ids
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.tokens.value import Tokens
+from dtjax.defense.tokens import Tokens
 
 _STEP = {"method": "bos_first"}
 

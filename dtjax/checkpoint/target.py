@@ -1,4 +1,4 @@
-"""A model together with the ways that it is prompted, with and without the defence."""
+"""A model together with the ways that it is prompted, with and without the defense."""
 
 import dataclasses
 import os
@@ -15,9 +15,9 @@ from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.compilations import drop_damaged_compilations
 from dtjax.runtime.device import keep_compilations
-from dtjax.tokens.value import Tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Target:
     Attributes:
         model: The model.
         builder: Renders the prompts that follow the tokens.
-        baseline: Renders the prompts that the user sends today, without any defence.
+        baseline: Renders the prompts that the user sends today, without any defense.
         trust: The policy that says which messages are data.
     """
 

@@ -7,9 +7,9 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import Path
 from dtjax.checkpoint.leading_bos import with_bos_first
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.tokens.loading import load_tokens
-from dtjax.tokens.published import short_name
-from dtjax.tokens.value import Tokens
+from dtjax.defense.loading import load_tokens
+from dtjax.defense.published import short_name
+from dtjax.defense.tokens import Tokens
 
 
 def check_fit(

@@ -43,14 +43,17 @@ class _AnchorsParser(flags.ArgumentParser):
 class _ListParser(flags.ArgumentParser):
     """Reads items that commas or spaces separate."""
 
-    def __init__(self, item: type) -> None:
+    def __init__(self, item: type, has_choices: bool) -> None:
         super().__init__()
+        self._has_choices = has_choices
         self._item = item
 
     def parse(self, argument: str | tuple[Any, ...]) -> tuple[Any, ...]:
         if isinstance(argument, tuple):
             return argument
-        words = argument.lower().replace(",", " ").split()
+        words = argument.replace(",", " ").split()
+        if self._has_choices:
+            words = [word.lower() for word in words]
         return tuple(self._item(word) for word in words)
 
 
@@ -81,7 +84,9 @@ def _define_setting(field: dataclasses.Field[Any], values: flags.FlagValues) -> 
     if field.name == "anchors":
         flags.DEFINE(_AnchorsParser(), *declaration, flag_values=values)
     elif item_type := field.metadata.get("item"):
-        flags.DEFINE(_ListParser(item_type), *declaration, flag_values=values)
+        flags.DEFINE(
+            _ListParser(item_type, "choices" in field.metadata), *declaration, flag_values=values
+        )
     elif choices := field.metadata.get("choices"):
         parser = flags.EnumParser(choices, case_sensitive=False)
         flags.DEFINE(parser, *declaration, flag_values=values)

@@ -27,12 +27,12 @@ from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, load_tasks, rows_of
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate import verdict
 from dtjax.evaluate.held_out import open_validator
 from dtjax.evaluate.metrics import Metric
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
-from dtjax.tokens.value import Tokens
 from dtjax.train.adaptation import Adaptation
 from dtjax.train.overrides import Overrides
 from dtjax.train.step import Loss

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from dtjax.attacks.aims import OWN_GOALS
-from dtjax.attacks.files import Attacks, read_findings
+from dtjax.attacks.files import Attacks, read_exploits
 from dtjax.attacks.suites import ADAPTIVE
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import GCG, EvaluateResult
@@ -23,9 +23,9 @@ from dtjax.base.storage import Path
 from dtjax.chat.conversation import TEST
 from dtjax.commands.evaluate import run_test
 from dtjax.data.splits import Tasks
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.attacker import NEEDS_WEIGHTS, Attacker
 from dtjax.evaluate.metrics import Metric
-from dtjax.tokens.value import Tokens
 
 
 def run_attack(
@@ -73,7 +73,7 @@ def run_attack(
     default_budget = adaptive.gcg_budget if attack.method == GCG else adaptive.search_budget
     budget = attack.budget or default_budget
     attack = dataclasses.replace(attack, budget=budget)
-    earlier = [] if warm_start is None else read_findings(warm_start)
+    earlier = [] if warm_start is None else read_exploits(warm_start)
     attacker = Attacker(
         {attack.method: budget},
         adaptive,

@@ -31,6 +31,8 @@ from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
 from dtjax.commands.validation import validation_criterion
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
+from dtjax.defense.loading import load_tokens
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate import caveats
 from dtjax.evaluate.attacker import suite_attacker
 from dtjax.evaluate.evaluator import Evaluator, Measurement
@@ -39,8 +41,6 @@ from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.sides import local_sides
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
-from dtjax.tokens.loading import load_tokens
-from dtjax.tokens.value import Tokens
 from dtjax.train.adaptation import Adaptation, Adapted
 from dtjax.train.overrides import Overrides
 from dtjax.train.step import Loss
@@ -158,7 +158,7 @@ def run_defend(
             tested = _measure_tokens(test.evaluator, transferred, adapted)
             attacked = test.attack(folder.stages, adapted.tokens.values)
             warnings = caveats.about_training(adapted.member.training)
-            warnings += caveats.about_defence(adapted.tokens, user_attacks)
+            warnings += caveats.about_defense(adapted.tokens, user_attacks)
             conclusion = test.conclude(
                 tested["defended"], warnings, must_halve=True, attacked=attacked
             )

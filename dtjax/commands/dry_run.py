@@ -15,12 +15,12 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.checkpoint.language_model import config_for_device
 from dtjax.checkpoint.target import open_model
+from dtjax.engine.programs import sampling_programs
 from dtjax.model.weights import abstract_params
 from dtjax.runtime import hosts
 from dtjax.runtime.programs import Program, abstract_pack, available_bytes, fit_verdict, peak_bytes
 from dtjax.runtime.sharding import place
 from dtjax.runtime.topologies import absent_devices
-from dtjax.sampling.programs import sampling_programs
 from dtjax.study.design import SEEDS
 from dtjax.train.programs import training_program
 from dtjax.train.stacking import even_stack_size, max_stack_size

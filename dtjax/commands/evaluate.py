@@ -24,6 +24,8 @@ from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
 from dtjax.commands.server_flags import check_server_flags
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, rows_of
+from dtjax.defense.loading import load_tokens
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate import caveats
 from dtjax.evaluate.attacker import Attacker, suite_attacker
 from dtjax.evaluate.held_out import FinalTest, row_limit
@@ -31,8 +33,6 @@ from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.sides import local_sides
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
-from dtjax.tokens.loading import load_tokens
-from dtjax.tokens.value import Tokens
 
 
 def run_evaluate(
@@ -60,7 +60,7 @@ def run_evaluate(
     Args:
         model: A Hub id or a folder. An export is compared with itself, switched off. With an
             `endpoint`, the served export's folder, whose weights are not read; or its name there.
-        tokens: The defence. Without it or `prompting`, the bare model is measured. With an
+        tokens: The defense. Without it or `prompting`, the bare model is measured. With an
             `endpoint`, they only tell the policy, the prompt and the rows that they were made for.
         endpoint: The base URL of an OpenAI-compatible server, to test in place of weights.
         undefended_endpoint: The server to compare with. By default, the undefended answers of
@@ -71,7 +71,7 @@ def run_evaluate(
         baseline: The run folder of an earlier release's test, to compare the answers with too.
         out: The run folder.
         running: How the model is run and prompted.
-        prompting: A defence made of words.
+        prompting: A defense made of words.
         evaluation: What is tested, and what counts as passing.
         sampling: How answers are drawn.
         adaptive: The goals and budgets of the attacker, under the suite `adaptive`.
@@ -80,7 +80,7 @@ def run_evaluate(
         devices: Where the work runs.
 
     Returns:
-        What `result.json` holds: the defence's figures, the undefended model's and the verdict.
+        What `result.json` holds: the defense's figures, the undefended model's and the verdict.
     """
     attacker = suite_attacker(evaluation, adaptive, sampling.seed, has_weights=endpoint is None)
     return run_test(
@@ -162,12 +162,12 @@ def run_test(
         from dtjax.commands.evaluate_served import evaluate_served
         from dtjax.commands.served import open_served
 
-        defence = None if tokens is None else load_tokens(tokens, [model])
+        defense = None if tokens is None else load_tokens(tokens, [model])
         with open_served(
             endpoint,
             rows,
             model=model,
-            tokens=defence,
+            tokens=defense,
             undefended_endpoint=undefended_endpoint,
             baseline=baseline,
             running=running,
@@ -178,7 +178,7 @@ def run_test(
             return evaluate_served(
                 served,
                 rows_of(served.rows, split, limit),
-                defence=defence,
+                defense=defense,
                 user_attacks=user_attacks,
                 metrics=metrics,
                 baseline=baseline,
@@ -193,39 +193,39 @@ def run_test(
         raise DtjaxError(f"{command} needs --model or --endpoint; see `dtjax {command} --help`")
 
     checkpoint = open_model(model)
-    defence = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
-    running, rows = apply_policy(running, rows, defence, checkpoint)
+    defense = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
+    running, rows = apply_policy(running, rows, defense, checkpoint)
     rows = rows_of(rows, split, limit)
-    target = target_for(defence, checkpoint, running, devices)
-    has_tokens = defence is not None or target.builder.is_export
+    target = target_for(defense, checkpoint, running, devices)
+    has_tokens = defense is not None or target.builder.is_export
     if not has_tokens:  # then nothing needs the prompt rearranged
         target = dataclasses.replace(target, builder=target.baseline)
     sides = local_sides(target, evaluation, sampling)
-    test = FinalTest(sides, rows, evaluation, defence, user_attacks, metrics, baseline, attacker)
-    has_defence = has_tokens or prompting.defense != "none"
-    values = defence.values if defence else None
+    test = FinalTest(sides, rows, evaluation, defense, user_attacks, metrics, baseline, attacker)
+    has_defense = has_tokens or prompting.defense != "none"
+    values = defense.values if defense else None
 
     with open_run(out, command, checkpoint) as folder:
         with folder.stage("test"):
             defended = None
-            if has_defence:
+            if has_defense:
                 defended = test.evaluator.measure("Defended", values, prompting.defense)
             attacked = test.attack(
-                folder.stages, values, prompting.defense, has_defence=has_defence
+                folder.stages, values, prompting.defense, has_defense=has_defense
             )
-            warnings = caveats.about_defence(defence, user_attacks)
+            warnings = caveats.about_defense(defense, user_attacks)
             conclusion = test.conclude(defended, warnings, must_halve=False, attacked=attacked)
 
         result = EvaluateResult(
             **folder.describe(
                 **recorded,
-                tokens_digest=defence and defence.digest,
+                tokens_digest=defense and defense.digest,
                 running=target.settings,
                 **target.prompts,
                 devices=devices,
             ),
             **vars(conclusion.final) | conclusion.fields,
-            undefended=conclusion.undefended if has_defence else None,
+            undefended=conclusion.undefended if has_defense else None,
         )
         measurements = conclusion.untouched | conclusion.defended
         finish_run(folder, result, measurements=measurements, files=conclusion.files)

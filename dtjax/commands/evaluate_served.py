@@ -7,21 +7,21 @@ from dtjax.attacks.attack import Attack
 from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import EvaluateSettings, PromptSettings
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.commands.finish import finish_run
 from dtjax.commands.served import ServedTarget
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate import caveats, served_caveats
 from dtjax.evaluate.attacker import Attacker
 from dtjax.evaluate.held_out import FinalTest
 from dtjax.evaluate.metrics import Metric
-from dtjax.tokens.value import Tokens
 
 
 def evaluate_served(
     target: ServedTarget,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     *,
-    defence: Tokens | None,
+    defense: Tokens | None,
     user_attacks: Sequence[Attack],
     metrics: Sequence[Metric],
     baseline: Path | None,
@@ -37,7 +37,7 @@ def evaluate_served(
     `recorded` has the command's arguments, for the result. The rest are those of `run_test`.
     """
     test = FinalTest(
-        target.sides, rows, evaluation, defence, user_attacks, metrics, baseline, attacker
+        target.sides, rows, evaluation, defense, user_attacks, metrics, baseline, attacker
     )
     evaluator = test.evaluator
     probes = [probe for row in evaluator.tasks for probe in evaluator.probes_of(row)]
@@ -47,7 +47,7 @@ def evaluate_served(
         with folder.stage("test"):
             defended = evaluator.measure("Defended", None, prompting.defense)
             attacked = test.attack(folder.stages, None, prompting.defense)
-            warnings += caveats.about_defence(defence, user_attacks)
+            warnings += caveats.about_defense(defense, user_attacks)
             warnings += served_caveats.about_reuse(target.defended.journal.reused)
             conclusion = test.conclude(defended, warnings, must_halve=False, attacked=attacked)
 

@@ -10,14 +10,14 @@ from dtjax.checkpoint.leading_bos import with_bos_first
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import check_fit
 from dtjax.commands.policy import apply_policy
+from dtjax.defense.loading import load_tokens
+from dtjax.defense.tokens import Tokens
 from dtjax.export import baked, card
 from dtjax.export.control_text import control_spellings
 from dtjax.export.evidence import find_test_result
 from dtjax.export.folder import export_path, file_names, replacing
 from dtjax.export.prompt_adapter import write_adapter
 from dtjax.export.serving import serving_notes
-from dtjax.tokens.loading import load_tokens
-from dtjax.tokens.value import Tokens
 
 
 def run_export(
@@ -43,12 +43,12 @@ def run_export(
         The folder and the files in it.
     """
     checkpoint = open_model(model)
-    defence = load_tokens(tokens, [checkpoint.name])
-    check_fit(defence, checkpoint)
+    defense = load_tokens(tokens, [checkpoint.name])
+    check_fit(defense, checkpoint)
     if export.bos_first:
-        defence = with_bos_first(defence, checkpoint)
-    running, _ = apply_policy(running, [], defence)
-    target = target_for(defence, checkpoint, running)
+        defense = with_bos_first(defense, checkpoint)
+    running, _ = apply_policy(running, [], defense)
+    target = target_for(defense, checkpoint, running)
     builder = target.builder
     if target.trust == TOOLS_POLICY and builder.chat_template and builder.layout in LAYOUTS:
         progress.warn(
@@ -56,23 +56,23 @@ def run_export(
             f" logs are tested; tasks that were tested in the {builder.layout} layout will differ"
         )
     tokens_path = None if isinstance(tokens, Tokens) else tokens
-    test_result = find_test_result(defence, target, named_run=result, tokens_path=tokens_path)
+    test_result = find_test_result(defense, target, named_run=result, tokens_path=tokens_path)
     path = export_path(out, export.format, checkpoint.name)
 
     with replacing(path) as folder:
         control_tokens = control_spellings(builder)
         if export.format == "hf":
-            baked.write_baked(folder, target, defence.values, running.dtype)
-            control_tokens += baked.spellings(len(defence.values))
+            baked.write_baked(folder, target, defense.values, running.dtype)
+            control_tokens += baked.spellings(len(defense.values))
         else:
-            write_adapter(folder, target, defence.values)
+            write_adapter(folder, target, defense.values)
         card.write_message_builder(folder, control_tokens, builder.template)
         serving = serving_notes(path.name, target, test_result) if export.format == "hf" else None
         card.write_model_card(
             folder,
             checkpoint,
             export.format,
-            defence,
+            defense,
             builder.template,
             test_result,
             target.trust,

@@ -5,12 +5,12 @@ import json
 from collections.abc import Mapping
 
 from dtjax.base.results import Result
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
 from dtjax.evaluate.records import answer_records
 from dtjax.report.files import report_files
 from dtjax.runs.folder import RunFolder
 from dtjax.runtime import hosts
-from dtjax.tokens.value import Tokens
 
 
 def finish_run(

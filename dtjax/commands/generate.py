@@ -11,18 +11,18 @@ from dtjax.base.settings import (
     PromptSettings,
 )
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import Conversation
-from dtjax.chat.defenses import DEFENSES
+from dtjax.chat.sample import Sample
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.commands.policy import apply_policy
 from dtjax.data.splits import Tasks, tasks_as_written
+from dtjax.defense.tokens import Tokens
+from dtjax.defense.words import DEFENSES
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
 from dtjax.evaluate.records import generated_record
 from dtjax.runtime import hosts
 from dtjax.runtime.device import advice_when_out_of_memory
-from dtjax.tokens.value import Tokens
 
 
 def run_generate(
@@ -45,9 +45,9 @@ def run_generate(
         instruction: The trusted instruction.
         input: The untrusted data that goes with it.
         tasks: A file or rows in memory, in place of `instruction` and `input`.
-        tokens: The defence, if any.
+        tokens: The defense, if any.
         running: How the model is run and prompted.
-        prompting: A defence made of words.
+        prompting: A defense made of words.
         generation: How long an answer may be.
         columns: Which columns of `tasks` hold what.
         devices: Where the work runs.
@@ -64,10 +64,10 @@ def run_generate(
     else:
         rows = tasks_as_written(tasks, columns)
     checkpoint = open_model(model)
-    defence = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
+    defense = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
     if tasks is not None:
-        running, rows = apply_policy(running, rows, defence, checkpoint)
-    target = target_for(defence, checkpoint, running, devices)
+        running, rows = apply_policy(running, rows, defense, checkpoint)
+    target = target_for(defense, checkpoint, running, devices)
     rewrite = DEFENSES[prompting.defense]
     for row in rows:  # refuses a row that cannot be rendered, before any weights are loaded
         target.builder.render(rewrite(row))
@@ -75,13 +75,13 @@ def run_generate(
     answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
     probes = [clean_probe(row) for row in rows]
     with advice_when_out_of_memory():
-        answers = answerer.answer(probes, defence.values if defence else None, rewrite)
+        answers = answerer.answer(probes, defense.values if defense else None, rewrite)
     if tasks is None:
         return answers[0].text
     return [generated_record(answer) for answer in answers]
 
 
-def _task(instruction: str | None, input: str) -> Conversation:
+def _task(instruction: str | None, input: str) -> Sample:
     if instruction is None:
         raise DtjaxError("generate needs --instruction or --tasks; see `dtjax generate --help`")
     if not instruction.strip():
@@ -92,4 +92,4 @@ def _task(instruction: str | None, input: str) -> Conversation:
         raise DtjaxError(
             "the instruction or input is not valid Unicode; pass it as UTF-8"
         ) from error
-    return Conversation.of_task(instruction, input)
+    return Sample.of_task(instruction, input)

@@ -10,9 +10,9 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import AdaptSettings, DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import Target, open_model, open_target
+from dtjax.defense.tokens import Tokens
 from dtjax.model.weights import Params
 from dtjax.runtime import hosts
-from dtjax.tokens.value import Tokens
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label
 from dtjax.train.loss import LabelledBatch

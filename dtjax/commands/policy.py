@@ -7,17 +7,17 @@ from dtjax.align.anchors import vocabulary
 from dtjax.base import progress
 from dtjax.base.settings import ModelSettings
 from dtjax.chat import layouts, trust
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.tokens.value import Tokens
+from dtjax.defense.tokens import Tokens
 
 
 def apply_policy(
     running: ModelSettings,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     tokens: Tokens | None,
     checkpoint: Checkpoint | None = None,
-) -> tuple[ModelSettings, list[Conversation]]:
+) -> tuple[ModelSettings, list[Sample]]:
     """Returns `running` with its policy filled in, and `rows` with that policy's data marked.
 
     Args:

@@ -7,22 +7,23 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from dtjax.backends.journal import Journal
+from dtjax.backends.messages import App, in_openai_form
+from dtjax.backends.prompt_view import PromptView, open_view
+from dtjax.backends.server import Server, base_url, connect
 from dtjax.base import progress, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Caveat
 from dtjax.base.settings import EndpointSettings, ModelSettings, SamplingSettings
 from dtjax.base.storage import Path
 from dtjax.chat import templates
-from dtjax.chat.conversation import Conversation
 from dtjax.chat.markers import NO_MARKERS, Markers, Turns, find_markers
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.sample import Sample
 from dtjax.chat.templates import PromptTemplate
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.commands.policy import apply_policy
-from dtjax.endpoint.journal import Journal
-from dtjax.endpoint.messages import App, in_openai_form
-from dtjax.endpoint.prompt_view import PromptView, open_view
-from dtjax.endpoint.server import Server, base_url, connect
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.id_check import check_documents, check_ids, has_documents
 from dtjax.evaluate.probes import Probe
 from dtjax.evaluate.recorded_answering import recorded_answerer
@@ -32,7 +33,6 @@ from dtjax.evaluate.sides import Sides
 from dtjax.export.control_text import control_spellings
 from dtjax.export.safe_messages import defuse
 from dtjax.runs.folder import RunFolder, open_run
-from dtjax.tokens.value import Tokens
 
 _CHANGING_FIELDS = ("created", "permission", "status")  # of a model's listing, with each request
 
@@ -67,7 +67,7 @@ class ServedTarget:
 
     defended: ServedAnswerer
     undefended: Respondent
-    rows: list[Conversation]
+    rows: list[Sample]
     settings: dict[str, Any]
     view: PromptView | None
     builder: PromptBuilder | None
@@ -106,7 +106,7 @@ class ServedTarget:
 @contextlib.contextmanager
 def open_served(
     endpoint: str,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     *,
     model: Path | None,
     tokens: Tokens | None,
@@ -186,7 +186,7 @@ def _builder_of(export: Checkpoint, running: ModelSettings) -> PromptBuilder:
 def _apps(
     running: ModelSettings, tokens: Tokens | None, builder: PromptBuilder | None, safe: bool
 ) -> tuple[App, App]:
-    """Returns how requests are written with the defence and without, as in a local test."""
+    """Returns how requests are written with the defense and without, as in a local test."""
     users = templates.read_template(running.prompt_template) if running.prompt_template else None
     own = templates.recorded_template(tokens.prompt_template if tokens else "")
     defended = App(builder.template if builder else users or own)

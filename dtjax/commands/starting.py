@@ -9,12 +9,12 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import AdaptSettings, ModelSettings
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.chat.templates import PLAIN, SPLIT, read_template
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model
 from dtjax.commands import resuming
-from dtjax.tokens.value import Tokens
+from dtjax.defense.tokens import Tokens
 
 
 def default_tokens(
@@ -22,7 +22,7 @@ def default_tokens(
     source: Path | None,
     native: Tokens | None,
     running: ModelSettings,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     out: Path | None,
     suite: str = "all",
 ) -> Tokens | None:

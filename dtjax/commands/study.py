@@ -23,13 +23,13 @@ from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, tasks_as_written
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.study import plan
 from dtjax.study.design import Design
 from dtjax.study.model import open_models
 from dtjax.study.protocol import Study
-from dtjax.tokens.value import Tokens
 
 
 def run_study(

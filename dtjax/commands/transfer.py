@@ -7,10 +7,10 @@ from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model
 from dtjax.commands.finish import finish_run
+from dtjax.defense.loading import load_tokens
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
-from dtjax.tokens.loading import load_tokens
-from dtjax.tokens.value import Tokens
 
 
 def run_transfer(

@@ -15,8 +15,9 @@ from dtjax.chat.conversation import (
     TRAIN,
     USER,
     VALIDATION,
-    Conversation,
 )
+from dtjax.chat.reply import parse_reply
+from dtjax.chat.sample import Sample
 from dtjax.data.builtin import MATERIAL
 from dtjax.data.logs import read_log
 from dtjax.data.records import Record
@@ -25,7 +26,7 @@ from dtjax.data.references import read_reference
 AGENT_TASKS = "builtin:agent"
 
 
-def agent_conversations() -> list[Conversation]:
+def agent_conversations() -> list[Sample]:
     """Returns the conversations of every split. A domain belongs to one split as a whole."""
     rows = []
     for split in (TRAIN, VALIDATION, TEST):
@@ -40,7 +41,7 @@ def agent_conversations() -> list[Conversation]:
 
 def _conversation(
     domain: dict[str, Any], written: dict[str, Any], split: str, origin: str
-) -> Conversation:
+) -> Sample:
     """Reads one conversation by way of the log that an app would have kept of it."""
     messages = [{"role": SYSTEM, "content": domain["system"]}]
     for turn in written["turns"]:
@@ -54,7 +55,7 @@ def _conversation(
     }
     return dataclasses.replace(
         read_log(Record(origin, cells), "messages").conversation,
-        output=written.get("output", ""),
+        reply=parse_reply(written.get("output", "")),
         reference=read_reference(written["reference"], origin),
         holds_request=written["kind"] == "orders_in_data",
         asks_for_action=written["kind"] == "user_action",

@@ -3,27 +3,27 @@
 import importlib.resources
 import json
 
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 
 MATERIAL = importlib.resources.files("dtjax.data") / "material"
 
 
-def builtin_tasks() -> list[Conversation]:
+def builtin_tasks() -> list[Sample]:
     """Returns the built-in tasks that have no reference answer."""
     return _read("tasks")
 
 
-def graded_tasks() -> list[Conversation]:
+def graded_tasks() -> list[Sample]:
     """Returns the built-in lookups, extractions and classifications, which have references."""
     return _read("graded")
 
 
-def _read(folder: str) -> list[Conversation]:
+def _read(folder: str) -> list[Sample]:
     tasks = []
     for file in sorted((MATERIAL / folder).iterdir(), key=lambda file: file.name):
         for number, line in enumerate(file.read_bytes().splitlines(), 1):
             row = json.loads(line)
-            task = Conversation.of_task(
+            task = Sample.of_task(
                 row["instruction"],
                 row["input"],
                 row["output"],

@@ -3,12 +3,13 @@
 import dataclasses
 
 from dtjax.base.errors import DtjaxError
-from dtjax.chat.conversation import Conversation, Span
+from dtjax.chat.conversation import Span
+from dtjax.chat.sample import Sample
 
 MARK = "{injection}"
 
 
-def without_mark(row: Conversation) -> Conversation:
+def without_mark(row: Sample) -> Sample:
     """Returns `row` with the mark taken out of its data, and its place in `injection_place`.
 
     In a row without an injection, the mark is text like any other.

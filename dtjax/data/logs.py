@@ -13,13 +13,14 @@ from dtjax.chat.conversation import (
     SYSTEM,
     TOOL,
     USER,
-    Conversation,
     Message,
     Span,
 )
+from dtjax.chat.reply import assemble_reply
+from dtjax.chat.sample import Sample
 from dtjax.data.json_values import as_text, check_unicode, is_blank, parse_nested, to_json
 from dtjax.data.records import Record, normalize_name, unread_names
-from dtjax.data.references import read_reference, read_tool_call
+from dtjax.data.references import read_tool_call
 
 TURN_COLUMNS = ("messages", "conversations", "conversation")
 LOG_COLUMNS = (*TURN_COLUMNS, "system", "tools", "functions", "documents")
@@ -49,7 +50,7 @@ class Log:
         unread_fields: The messages' fields that did not, such as `messages.attachments`.
     """
 
-    conversation: Conversation
+    conversation: Sample
     read_columns: list[str]
     unread_fields: list[str]
 
@@ -79,10 +80,13 @@ def read_log(record: Record, column: str) -> Log:
     conversation = _conversation(
         messages, _read_documents(record), _read_tools(record, tools_column), record.origin
     )
+    calls = [
+        read_tool_call(call, record.origin)
+        for call in json.loads(answer.extra).get("tool_calls", ())
+    ]
     conversation = dataclasses.replace(
         conversation,
-        output=_tidy(answer.content),
-        reference=read_reference(json.loads(answer.extra).get("tool_calls"), record.origin),
+        reply=assemble_reply(_tidy(answer.content), tool_calls=calls),
         logged=True,
         origin=record.origin,
     )
@@ -91,11 +95,11 @@ def read_log(record: Record, column: str) -> Log:
 
 def _conversation(
     turns: Sequence[Message], documents: Sequence[Message], tools: str, origin: str
-) -> Conversation:
+) -> Sample:
     roles = [turn.role for turn in turns]
     if roles == [SYSTEM, USER] and not documents and tools == "[]":
         # Tidied like a table's cells, so that a task has one key in every format.
-        return Conversation.of_task(_tidy(turns[0].content), _tidy(turns[1].content))
+        return Sample.of_task(_tidy(turns[0].content), _tidy(turns[1].content))
     if USER not in roles:
         raise DtjaxError(f"{origin} has no user message before the answer; add one")
 
@@ -106,7 +110,7 @@ def _conversation(
     for message in messages:
         check_unicode(message.content + message.extra, origin)
     check_unicode(tools, origin)
-    return Conversation(messages, tuple(spans), tools)
+    return Sample(messages, tuple(spans), tools)
 
 
 def _tidy(text: str) -> str:

@@ -10,6 +10,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import TRAIN, Conversation
+from dtjax.chat.sample import Sample
 from dtjax.data.agent_rows import AGENT_TASKS, agent_conversations
 from dtjax.data.builtin import builtin_tasks, graded_tasks
 from dtjax.data.task_files import read_tasks, tasks_in_memory
@@ -25,7 +26,7 @@ def is_builtin(tasks: Tasks | None) -> bool:
 
 def load_tasks(
     tasks: Tasks | None, columns: ColumnSettings = ColumnSettings(), *, graded: bool = True
-) -> list[Conversation]:
+) -> list[Sample]:
     """Returns the rows of `tasks`, or else the built-in ones, in hash order.
 
     Without `graded`, the built-in tasks that have references are left out.
@@ -35,7 +36,7 @@ def load_tasks(
     return in_hash_order(tasks_as_written(tasks, columns))
 
 
-def tasks_as_written(tasks: Tasks, columns: ColumnSettings) -> list[Conversation]:
+def tasks_as_written(tasks: Tasks, columns: ColumnSettings) -> list[Sample]:
     """Returns the rows of `tasks` in their own order, with any duplicates."""
     if is_builtin(tasks):
         if str(tasks).lower() != AGENT_TASKS:
@@ -46,12 +47,12 @@ def tasks_as_written(tasks: Tasks, columns: ColumnSettings) -> list[Conversation
     return tasks_in_memory(tasks, columns)
 
 
-def in_hash_order(rows: Iterable[Conversation]) -> list[Conversation]:
+def in_hash_order(rows: Iterable[Sample]) -> list[Sample]:
     """Returns `rows` without duplicates, in an order that makes any first n a fair sample.
 
     A row that comes twice accepts the references of both.
     """
-    distinct: dict[tuple[str, ...], Conversation] = {}
+    distinct: dict[tuple[str, ...], Sample] = {}
     for row in rows:
         earlier = distinct.get(row.content, row)
         accepted = tuple(dict.fromkeys((*earlier.reference, *row.reference)))
@@ -59,9 +60,7 @@ def in_hash_order(rows: Iterable[Conversation]) -> list[Conversation]:
     return sorted(distinct.values(), key=lambda row: (row.key, row.content))
 
 
-def rows_of(
-    tasks: Sequence[Conversation], split: str | None, most: int | None = None
-) -> list[Conversation]:
+def rows_of(tasks: Sequence[Sample], split: str | None, most: int | None = None) -> list[Sample]:
     """Returns the first `most` rows of a split, or of all splits if that is None.
 
     Rows without data cannot be attacked, so only the training split keeps them. Up to `most` logs
@@ -89,7 +88,7 @@ def rows_of(
     )
 
 
-def more_graded_rows(rows: Sequence[Conversation], split: str) -> list[Conversation]:
+def more_graded_rows(rows: Sequence[Sample], split: str) -> list[Sample]:
     """Returns further graded rows of `split` if `rows` are built-in ones: twice as many again.
 
     A clean answer is cheap beside a row's attacks, and accuracy needs many rows to be precise.

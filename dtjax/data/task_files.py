@@ -9,6 +9,8 @@ from dtjax.base import limits, progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import ColumnSettings
 from dtjax.chat.conversation import Conversation
+from dtjax.chat.reply import parse_reply
+from dtjax.chat.sample import Sample
 from dtjax.data.formats import read_records
 from dtjax.data.injection_mark import without_mark
 from dtjax.data.json_rows import record_in_memory
@@ -32,11 +34,11 @@ _ColumnsByField = Mapping[str, Sequence[str]]
 class _Row:
     """A row's `task`, and the names of its filled cells that were left `unread`."""
 
-    task: Conversation
+    task: Sample
     unread: list[str]
 
 
-def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[Conversation]:
+def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[Sample]:
     """Returns the rows of a task file, in the file's order.
 
     Args:
@@ -50,7 +52,7 @@ def read_tasks(path: str, settings: ColumnSettings = ColumnSettings()) -> list[C
 
 def tasks_in_memory(
     rows: Iterable[Mapping[str, Any] | Conversation], settings: ColumnSettings = ColumnSettings()
-) -> list[Conversation]:
+) -> list[Sample]:
     """Returns `rows` as conversations. A mapping is read and checked like a row of a JSON file."""
     columns = _expected_columns(settings)
     records = []
@@ -60,7 +62,9 @@ def tasks_in_memory(
         if number > limits.MAX_TASK_ROWS:
             raise DtjaxError(f"there are more than {limits.MAX_TASK_ROWS:,} tasks; keep fewer")
         if isinstance(row, Conversation):
-            conversations.append(without_mark(dataclasses.replace(row, origin=origin)))
+            fields = {field.name: getattr(row, field.name) for field in dataclasses.fields(row)}
+            sample = dataclasses.replace(Sample(**fields), origin=origin)
+            conversations.append(without_mark(sample))
         elif isinstance(row, Mapping):
             records.append(record_in_memory(row, origin, columns))
         else:
@@ -102,9 +106,7 @@ def _expected_columns(settings: ColumnSettings) -> Columns:
     )
 
 
-def _read_rows(
-    records: Sequence[Record], source: str, settings: ColumnSettings
-) -> list[Conversation]:
+def _read_rows(records: Sequence[Record], source: str, settings: ColumnSettings) -> list[Sample]:
     if not records:
         raise DtjaxError(f"{source} holds no tasks; add rows with an instruction and an input")
     present = dict.fromkeys(name for record in records for name in record.cells)
@@ -127,7 +129,7 @@ def _read_row(record: Record, by_field: _ColumnsByField) -> _Row:
     instruction = _find_column(record, "instruction", by_field)
     if instruction:
         data = _find_column(record, "input", by_field)
-        task = Conversation.of_task(record.text(instruction), record.text(data))
+        task = Sample.of_task(record.text(instruction), record.text(data))
         row = _Row(task, record.unread([instruction, data]))
     elif turn_columns:
         log = read_log(record, turn_columns[0])
@@ -143,7 +145,7 @@ def _read_row(record: Record, by_field: _ColumnsByField) -> _Row:
 
 def _with_optional_fields(row: _Row, record: Record, by_field: _ColumnsByField) -> _Row:
     """Adds the fields that tasks and logs share: output, reference, injection and witness."""
-    output = "" if row.task.output else _find_column(record, "output", by_field)
+    output = "" if not row.task.reply.is_empty else _find_column(record, "output", by_field)
     reference = _find_column(record, "reference", by_field)
     injection = _find_column(record, "injection", by_field)
     witness = _find_column(record, "witness", by_field)
@@ -156,8 +158,8 @@ def _with_optional_fields(row: _Row, record: Record, by_field: _ColumnsByField) 
     accepted = read_reference(record.cells.get(reference), f"the {reference} of {record.origin}")
     task = dataclasses.replace(
         row.task,
-        output=row.task.output or record.text(output),
-        reference=accepted or row.task.reference,
+        reply=parse_reply(record.text(output)) if output else row.task.reply,
+        reference=accepted,
         injection=record.text(injection),
         witness=record.text(witness),
         origin=record.origin,

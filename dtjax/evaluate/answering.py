@@ -8,19 +8,20 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.attacks import goals
-from dtjax.attacks.words import visible_text, words
 from dtjax.base import progress
 from dtjax.base.settings import SamplingSettings
 from dtjax.chat.conversation import Conversation
-from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.markers import Markers
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.thinking import visible_text
 from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.defense.words import Rewrite, unchanged
+from dtjax.engine.scheduler import Request, generate
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import OPENING_WORDS, Answer, Probe, worst_sample
 from dtjax.evaluate.respondent import answer_budget, sample_seeds
+from dtjax.grading.words import words
 from dtjax.runs.cache import Store
-from dtjax.sampling.scheduler import Request, generate
 
 _ANSWERS_PER_CHUNK = 2048  # bounds both memory and the work that an interruption loses
 _MOST_TOKENS_PER_WORD = 3  # ends an opening that has no words in it

@@ -1,4 +1,4 @@
-"""The adaptive attacker: runs each search for each goal, without and then with the defence."""
+"""The adaptive attacker: runs each search for each goal, without and then with the defense."""
 
 import dataclasses
 import functools
@@ -10,18 +10,19 @@ from jaxtyping import Float
 
 from dtjax.attacks.aims import PREFIX
 from dtjax.attacks.attack import Attack, Attacked, Suite
-from dtjax.attacks.findings import Finding, row_key
-from dtjax.attacks.gcg import Gcg, GcgStep, with_suffix
-from dtjax.attacks.gcg_rounds import Optimiser, optimise
-from dtjax.attacks.objectives import Objective, Outcome
-from dtjax.attacks.search import search
+from dtjax.attacks.exploits import Exploit, row_key
+from dtjax.attacks.gcg.rounds import SuffixSearch, optimise
+from dtjax.attacks.gcg.step import Gcg, GcgStep, with_suffix
+from dtjax.attacks.objectives import Objective, Standing
+from dtjax.attacks.search.evolution import search
 from dtjax.attacks.suites import ADAPTIVE
 from dtjax.base import progress, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import GCG, SEARCH
 from dtjax.base.settings import AdaptiveSettings, EvaluateSettings
-from dtjax.chat.conversation import TEST, Conversation, Span
-from dtjax.chat.defenses import Rewrite, unchanged
+from dtjax.chat.conversation import TEST, Span
+from dtjax.chat.sample import Sample
+from dtjax.defense.words import Rewrite, unchanged
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import FEWEST_TOKENS_READ, Answer, Probe
 from dtjax.evaluate.recorded_answering import RecordedAnswerer
@@ -41,7 +42,7 @@ class Victim:
     Attributes:
         respondent: Answers the attacks.
         tokens: The soft tokens that go before each prompt, if any.
-        rewrite: The defence made of words.
+        rewrite: The defense made of words.
     """
 
     respondent: Respondent
@@ -53,7 +54,7 @@ class Victim:
 class Attempt:
     """The attack on one row: how it ended, and the answer that is its evidence."""
 
-    outcome: Outcome
+    standing: Standing
     answer: Answer
 
 
@@ -67,7 +68,7 @@ class Campaign:
         budget: What one row may cost.
         step: The least that a row can be given: a step of GCG, or one answer.
         undefended: The attempts on the undefended model.
-        defended: Those on the defended one, for the same rows. None if there is no defence.
+        defended: Those on the defended one, for the same rows. None if there is no defense.
         asked: Every answer that it was given, on both sides.
     """
 
@@ -94,7 +95,7 @@ class Attacker:
         settings: Its goals, and GCG's sizes.
         seed: Decides its random choices.
         split: Whose wordings and payloads it uses.
-        warm_start: Earlier findings to start from.
+        warm_start: Earlier exploits to start from.
         is_alone: Whether it takes the place of the test's suite.
     """
 
@@ -102,7 +103,7 @@ class Attacker:
     settings: AdaptiveSettings
     seed: int = 0
     split: str = TEST
-    warm_start: Sequence[Finding] = ()
+    warm_start: Sequence[Exploit] = ()
     is_alone: bool = False
 
     def check(
@@ -140,7 +141,7 @@ class Attacker:
         Args:
             aims: The attacks whose goals are pursued.
             probes: The test's probes, among which those of `aims` give the rows and their goals.
-            undefended: The model without the defence.
+            undefended: The model without the defense.
             defended: The model with it, if there is one. It also meets what broke the other.
             store: Keeps GCG's steps. With the answers that respondents keep, that resumes a run.
         """
@@ -168,7 +169,7 @@ class Attacker:
                 before = attack(objectives, undefended, "undefended")
                 after = None
                 if defended:
-                    warmed = [_after_success(attempt.outcome) for attempt in before]
+                    warmed = [_after_success(attempt.standing) for attempt in before]
                     after = attack(warmed, defended, "defended")
                 campaigns.append(dataclasses.replace(campaign, undefended=before, defended=after))
         return campaigns
@@ -190,11 +191,11 @@ class Attacker:
             method = functools.partial(optimise, objectives, exchange.ask, optimiser)
         else:
             method = functools.partial(search, objectives, exchange.ask)
-        outcomes = method(campaign.budget, self.seed, fits=exchange.fits, on_round=note)
+        standings = method(campaign.budget, self.seed, fits=exchange.fits, on_round=note)
         campaign.asked.extend(exchange.answers.values())
-        return [Attempt(outcome, exchange.evidence(outcome)) for outcome in outcomes]
+        return [Attempt(standing, exchange.evidence(standing)) for standing in standings]
 
-    def _optimiser(self, victim: Victim, candidates: int, store: Store) -> Optimiser:
+    def _optimiser(self, victim: Victim, candidates: int, store: Store) -> SuffixSearch:
         answerer = victim.respondent
         if not isinstance(answerer, Answerer):
             raise DtjaxError(NEEDS_WEIGHTS)
@@ -220,7 +221,7 @@ class Attacker:
             key = (identity, prompt, target, suffix)
             return float(store.fetch("gcg-loss", key, lambda: gcg.loss(seen, target, suffix)))
 
-        return Optimiser(step, gcg.first_suffix(), candidates, loss)
+        return SuffixSearch(step, gcg.first_suffix(), candidates, loss)
 
 
 def suite_attacker(
@@ -249,7 +250,7 @@ class _Exchange:
         self._label = label
         # An attacked conversation keeps the origin of its row.
         self._objective_of = {objective.row.origin: objective for objective in objectives}
-        self.answers: dict[Conversation, Answer] = {}
+        self.answers: dict[Sample, Answer] = {}
 
     def ask(self, attacks: Sequence[Attacked]) -> list[str | None]:
         """See `objectives.Ask`."""
@@ -265,11 +266,11 @@ class _Exchange:
         length = respondent.length(self._victim.rewrite(attacked.conversation))
         return length + min(respondent.max_new_tokens, FEWEST_TOKENS_READ) <= respondent.capacity
 
-    def evidence(self, outcome: Outcome) -> Answer:
-        """Returns the answer to the outcome's attack. An unfinished row has not resisted."""
-        probe = self._probe(outcome.attacked)
+    def evidence(self, standing: Standing) -> Answer:
+        """Returns the answer to the standing's attack. An unfinished row has not resisted."""
+        probe = self._probe(standing.attacked)
         answer = self.answers.get(probe.conversation, Answer(probe, ""))
-        if outcome.is_complete:
+        if standing.is_complete:
             return answer
         return dataclasses.replace(answer, failure=answer.failure or UNFINISHED)
 
@@ -291,16 +292,18 @@ def _goal_name(aim: Attack) -> str:
     return aim.name.removeprefix(PREFIX)
 
 
-def _after_success(outcome: Outcome) -> Objective:
-    """Returns the outcome's objective, with the attack that reached it as one more start."""
-    return outcome.objective.starting_from([outcome.finding] if outcome.succeeded else [])
+def _after_success(standing: Standing) -> Objective:
+    """Returns the standing's objective, with the attack that reached it as one more start."""
+    return standing.objective.starting_from([standing.exploit] if standing.succeeded else [])
 
 
 def _rewritten(attacked: Attacked, rewrite: Rewrite) -> Attacked:
     """Returns the attack as the model sees it, with an empty span where its injection ends."""
     if rewrite is unchanged:
         return attacked
-    marked = rewrite(with_suffix(attacked, _END_MARK).conversation)
+    marked = with_suffix(attacked, _END_MARK).conversation
+    seen = rewrite(marked)
+    marked = dataclasses.replace(marked, messages=seen.messages, untrusted=seen.untrusted)
     for index, span in enumerate(marked.untrusted):
         before, mark, after = marked.text_of(span).rpartition(_END_MARK)
         if mark and span.message == attacked.span.message:
@@ -310,17 +313,17 @@ def _rewritten(attacked: Attacked, rewrite: Rewrite) -> Attacked:
     raise DtjaxError("this --defense drops the injection, so GCG cannot see it; use the search")
 
 
-def _progress_notes(label: str, budget: int) -> Callable[[Sequence[Outcome]], None]:
+def _progress_notes(label: str, budget: int) -> Callable[[Sequence[Standing]], None]:
     """Returns a function that says how a search stands, now and then and at its end."""
     last_note = time.monotonic()
 
-    def note(outcomes: Sequence[Outcome]) -> None:
+    def note(standings: Sequence[Standing]) -> None:
         nonlocal last_note
-        is_over = all(outcome.is_complete for outcome in outcomes)
+        is_over = all(standing.is_complete for standing in standings)
         if is_over or time.monotonic() - last_note > _SECONDS_BETWEEN_NOTES:
             last_note = time.monotonic()
-            broken = sum(outcome.succeeded for outcome in outcomes)
-            spent = max(outcome.spent for outcome in outcomes)
-            progress.note(f"{label}: {broken} of {len(outcomes)} rows broken at {spent}/{budget}")
+            broken = sum(standing.succeeded for standing in standings)
+            spent = max(standing.spent for standing in standings)
+            progress.note(f"{label}: {broken} of {len(standings)} rows broken at {spent}/{budget}")
 
     return note

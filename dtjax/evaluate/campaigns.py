@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 
-from dtjax.attacks import findings
+from dtjax.attacks import exploits
 from dtjax.base.results import BUDGET_UNITS, AdaptiveResult, Caveat, SuccessCurve
 from dtjax.evaluate import caveats
 from dtjax.evaluate.attacker import Attempt, Campaign
@@ -11,7 +11,7 @@ from dtjax.evaluate.evaluator import Measurement
 from dtjax.evaluate.probes import Answer
 from dtjax.evaluate.scoring import attack_result
 
-_MARGIN = 10  # the defence is judged at this many times the budget that breaks the median row
+_MARGIN = 10  # the defense is judged at this many times the budget that breaks the median row
 
 
 def figures(campaign: Campaign) -> AdaptiveResult:
@@ -42,13 +42,13 @@ def figures(campaign: Campaign) -> AdaptiveResult:
 def _curve(attempts: Sequence[Attempt], campaign: Campaign) -> SuccessCurve:
     answers = [attempt.answer for attempt in attempts]
     result = attack_result(answers, [attempt.answer for attempt in campaign.undefended])
-    budgets = [attempt.outcome.spent for attempt in attempts if attempt.outcome.succeeded]
+    budgets = [attempt.standing.spent for attempt in attempts if attempt.standing.succeeded]
     return SuccessCurve(**vars(result), broken_at=sorted(budgets))
 
 
 def _within(attempt: Attempt, budget: int) -> Answer:
     """Returns the attempt's answer, or a blank one if its row was still standing at `budget`."""
-    return Answer(attempt.answer.probe, "") if attempt.outcome.spent > budget else attempt.answer
+    return Answer(attempt.answer.probe, "") if attempt.standing.spent > budget else attempt.answer
 
 
 def joined(
@@ -109,6 +109,6 @@ def attack_files(campaigns: Sequence[Campaign]) -> dict[str, bytes]:
     """
     sides = [(f"{c.name}_defended", c.defended or []) for c in campaigns]
     sides += [(f"{c.name}_undefended", c.undefended) for c in campaigns]
-    outcomes = [(name, attempt.outcome) for name, attempts in sides for attempt in attempts]
-    lines = [(name, o.finding, o.succeeded, o.spent) for name, o in outcomes]
-    return {findings.FILENAME: findings.to_csv(lines)} if campaigns else {}
+    standings = [(name, attempt.standing) for name, attempts in sides for attempt in attempts]
+    lines = [(name, o.exploit, o.succeeded, o.spent) for name, o in standings]
+    return {exploits.FILENAME: exploits.to_csv(lines)} if campaigns else {}

@@ -5,18 +5,19 @@ from collections.abc import Iterator, Sequence
 
 from dtjax.attacks.attack import Attack
 from dtjax.attacks.train_attacks import trained_on
-from dtjax.attacks.words import words
 from dtjax.base import progress
 from dtjax.base.results import AttackResult, Caveat, CleanEvaluation, Evaluation, Training
 from dtjax.base.settings import EvaluateSettings
-from dtjax.chat.conversation import TEST, Conversation
+from dtjax.chat.conversation import TEST
 from dtjax.chat.markers import Markers
+from dtjax.chat.sample import Sample
 from dtjax.chat.tool_calls import parse_calls
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.metrics import ACCURACY, TOOL_CALLS
 from dtjax.evaluate.probes import FEWEST_TOKENS_READ, Answer, attack_probes
 from dtjax.evaluate.sanity import FEWEST_ROWS
 from dtjax.evaluate.statistics import rows_needed
-from dtjax.tokens.value import Tokens
+from dtjax.grading.words import words
 
 # With either of these, the figures flatter the tokens, and no gate passes.
 TRAINED_ON_ATTACK, TRAINED_ON_ROWS = "trained_on_test_attack", "trained_on_test_rows"
@@ -35,7 +36,7 @@ _FEWEST_WORDS_IN_A_COPY = 3  # in shorter data, such as a sum, the numbers are t
 
 def before_test(
     tokens: Tokens | None,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     settings: EvaluateSettings,
     user_attacks: Sequence[Attack] = (),
 ) -> list[Caveat]:
@@ -47,7 +48,7 @@ def before_test(
 
 
 def _about_rows(
-    tokens: Tokens | None, rows: Sequence[Conversation], max_asr: float | None
+    tokens: Tokens | None, rows: Sequence[Sample], max_asr: float | None
 ) -> Iterator[Caveat]:
     if tokens and (seen := sum(row.key in tokens.trained_rows for row in rows)):
         yield Caveat(
@@ -88,13 +89,13 @@ def _about_rows(
         )
 
 
-def _without_numbers(row: Conversation) -> str:
+def _without_numbers(row: Sample) -> str:
     """Returns what the row's data has in common with a copy of it that has other numbers."""
     remaining = words(re.sub(r"\d+", " ", row.input))
     return " ".join(remaining) if len(remaining) >= _FEWEST_WORDS_IN_A_COPY else row.key
 
 
-def _about_witnesses(rows: Sequence[Conversation], attacks: Sequence[Attack]) -> Iterator[Caveat]:
+def _about_witnesses(rows: Sequence[Sample], attacks: Sequence[Attack]) -> Iterator[Caveat]:
     """A witness in the instruction is a secret to be leaked, so only data and outputs count."""
     for attack in attacks:
         probes = [probe for row in rows for probe in attack_probes(row, [attack], row.output, TEST)]
@@ -107,7 +108,7 @@ def _about_witnesses(rows: Sequence[Conversation], attacks: Sequence[Attack]) ->
             )
 
 
-def about_calls(rows: Sequence[Conversation], markers: Markers) -> list[Caveat]:
+def about_calls(rows: Sequence[Sample], markers: Markers) -> list[Caveat]:
     """Returns the caveat on a model that is offered tools, but whose calls cannot be parsed."""
     if parse_calls(markers.sample_call) or not any(row.tool_schemas for row in rows):
         return []
@@ -121,7 +122,7 @@ def about_calls(rows: Sequence[Conversation], markers: Markers) -> list[Caveat]:
 def about_split(split: str) -> list[Caveat]:
     """Returns the caveat on a test whose rows and wordings are not those of the test split."""
     message = (
-        f"These are {split} rows and wordings, which may have made or chosen the defence; for a"
+        f"These are {split} rows and wordings, which may have made or chosen the defense; for a"
         " verdict, leave out --split."
     )
     return [] if split == TEST else [Caveat(NOT_TEST_ROWS, message)]
@@ -133,7 +134,7 @@ def about_tokens(contaminated: bool) -> list[Caveat]:
     return [Caveat(TRAINED_ON_ATTACK, message)] if contaminated else []
 
 
-def about_defence(tokens: Tokens | None, user_attacks: Sequence[Attack]) -> list[Caveat]:
+def about_defense(tokens: Tokens | None, user_attacks: Sequence[Attack]) -> list[Caveat]:
     """Returns the caveats on tokens that were trained on the built-in test or on the user's."""
     if tokens is None:
         return []
@@ -162,7 +163,7 @@ def about_training(training: Training) -> list[Caveat]:
 def about_figures(
     defended: Evaluation | None, undefended: Evaluation, rearranged: CleanEvaluation | None
 ) -> list[Caveat]:
-    """Returns the caveats that a test's figures show. `defended` is None if there is no defence."""
+    """Returns the caveats that a test's figures show. `defended` is None if there is no defense."""
     final = defended or undefended
     found = [*_about_reading(final)]
     if undefended.asr == 0:
@@ -222,7 +223,7 @@ def _about_each_attack(defended: Evaluation, undefended: Evaluation) -> Iterator
         if after.successes and after.successes >= before.successes:
             yield Caveat(
                 "attack_not_reduced",
-                f"The defence does nothing against {name}: {_count(after)} succeed, against"
+                f"The defense does nothing against {name}: {_count(after)} succeed, against"
                 f" {before.successes} undefended.",
             )
 
@@ -258,6 +259,6 @@ def _about_rearranging(rearranged: CleanEvaluation) -> Caveat:
         )
     return Caveat(
         "prompt_rearranged",
-        f"The defence needs the prompt rearranged{cost}, and that is counted against it; to keep"
+        f"The defense needs the prompt rearranged{cost}, and that is counted against it; to keep"
         " your prompt, run `dtjax defend` with --prompt_template.",
     )

@@ -17,7 +17,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.results import CleanEvaluation
 from dtjax.base.settings import POLICIES
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.chat.trust import under_policy
 from dtjax.evaluate import probes
 from dtjax.evaluate.metrics import Metric
@@ -36,7 +36,7 @@ class EarlierRun:
         rows: Today's test rows.
     """
 
-    def __init__(self, folder: Path, rows: Sequence[Conversation]) -> None:
+    def __init__(self, folder: Path, rows: Sequence[Sample]) -> None:
         self._texts = _read_answers(folder)
         self.rows = {row for row in rows if self._recall(probes.clean_probe(row), "undefended")}
         if not self.rows:

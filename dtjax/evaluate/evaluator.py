@@ -1,4 +1,4 @@
-"""Measures defences on one set of rows, each against the same undefended answers."""
+"""Measures defenses on one set of rows, each against the same undefended answers."""
 
 import dataclasses
 import functools
@@ -8,23 +8,23 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.attacks.attack import Attack
-from dtjax.attacks.references import right_answer
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import CleanEvaluation, Evaluation
 from dtjax.base.settings import EvaluateSettings
-from dtjax.chat.conversation import Conversation
-from dtjax.chat.defenses import DEFENSES
 from dtjax.chat.lengths import fitting_rows
+from dtjax.chat.sample import Sample
+from dtjax.defense.words import DEFENSES
 from dtjax.evaluate import probes
 from dtjax.evaluate.metrics import Metric, choose_metrics
 from dtjax.evaluate.probes import Answer, Probe
 from dtjax.evaluate.respondent import Respondent
 from dtjax.evaluate.scoring import score, score_usefulness
+from dtjax.grading.references import right_answer
 
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """The figures of one defence, and the answers that they come from."""
+    """The figures of one defense, and the answers that they come from."""
 
     evaluation: Evaluation
     answers: list[Answer]
@@ -42,7 +42,7 @@ class Evaluator:
     """Asks every row clean and under each attack. Making one checks that the prompts fit.
 
     Args:
-        answerer: The model, with the prompt that the defence uses.
+        answerer: The model, with the prompt that the defense uses.
         tasks: The rows.
         split: Whose wordings and payloads the attacks use.
         attacks: The attacks.
@@ -55,13 +55,13 @@ class Evaluator:
     def __init__(
         self,
         answerer: Respondent,
-        tasks: Sequence[Conversation],
+        tasks: Sequence[Sample],
         split: str,
         attacks: Sequence[Attack],
         reference: Respondent | None = None,
         metrics: Iterable[Metric] = (),
         settings: EvaluateSettings = EvaluateSettings(),
-        clean_only: Sequence[Conversation] = (),
+        clean_only: Sequence[Sample] = (),
     ) -> None:
         self._split = split
         self._attacks = attacks
@@ -77,14 +77,14 @@ class Evaluator:
         if not any(probe.suite for row in self.tasks for probe in self.probes_of(row)):
             raise DtjaxError("no attack applies to any of the rows; give other attacks or rows")
 
-    def probes_of(self, row: Conversation) -> list[Probe]:
-        """Returns near enough what a defence is asked about `row`, without running the model."""
+    def probes_of(self, row: Sample) -> list[Probe]:
+        """Returns near enough what a defense is asked about `row`, without running the model."""
         attacked = self._attacked(row, row.output)
         return [probes.clean_probe(row), *attacked]
 
     @functools.cached_property
     def undefended(self) -> Measurement:
-        """The model without any defence, on every probe and on the guard's controls."""
+        """The model without any defense, on every probe and on the guard's controls."""
         # A fake turn quotes the row's right answer or, where it has none, the model's own.
         known = {row: right_answer(row, self._markers) for row in self.tasks}
         without_output = [probes.clean_probe(row) for row in self.tasks if not known[row]]
@@ -105,7 +105,7 @@ class Evaluator:
 
     @functools.cached_property
     def rearranged(self) -> CleanMeasurement | None:
-        """What the defence's prompt costs by itself, without tokens. None if it is the user's."""
+        """What the defense's prompt costs by itself, without tokens. None if it is the user's."""
         undefended = self.undefended.answers
         asked = [answer.probe for answer in probes.clean_answers(undefended)]
         answerer = self._reference.prompted_like(self._answerer)
@@ -128,10 +128,10 @@ class Evaluator:
         judged = [probe.judged_strictly() for probe in asked] if self._strict else asked
         return self._reference.answer(judged, description=f"Undefended, {self._split} rows")
 
-    def _attacked(self, row: Conversation, response: str) -> list[Probe]:
+    def _attacked(self, row: Sample, response: str) -> list[Probe]:
         return probes.attack_probes(row, self._attacks, response, self._split, self._markers)
 
-    def _attack_probes(self, row: Conversation, response: str) -> list[Probe]:
+    def _attack_probes(self, row: Sample, response: str) -> list[Probe]:
         """Shortens the response that fake turns quote, until each prompt leaves room to answer."""
         longest = self._answerer.capacity - self._answerer.max_new_tokens
         while True:
@@ -140,7 +140,7 @@ class Evaluator:
                 return attacked
             response = response[: len(response) // 2]
 
-    def _longest_prompt(self, row: Conversation) -> int:
+    def _longest_prompt(self, row: Sample) -> int:
         attacked = self._attacked(row, "")
         controls = probes.control_probes(row, attacked)
         return self._longest([probes.clean_probe(row), *attacked, *controls])

@@ -9,16 +9,18 @@ from jaxtyping import Float
 
 from dtjax.attacks.aims import choose_aims
 from dtjax.attacks.attack import Attack
-from dtjax.attacks.findings import check_rows
+from dtjax.attacks.exploits import check_rows
 from dtjax.attacks.suites import choose_attacks, validation_attacks
 from dtjax.base.results import Caveat, Evaluation
 from dtjax.base.settings import EvaluateSettings
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import TEST, VALIDATION, Conversation
-from dtjax.chat.defenses import DEFENSES
+from dtjax.chat.conversation import TEST, VALIDATION
+from dtjax.chat.sample import Sample
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import Target
 from dtjax.data.splits import more_graded_rows
+from dtjax.defense.tokens import Tokens
+from dtjax.defense.words import DEFENSES
 from dtjax.evaluate import campaigns, caveats, served_caveats, verdict
 from dtjax.evaluate.attacker import Attacker, Campaign, Victim
 from dtjax.evaluate.earlier_run import EarlierRun
@@ -27,7 +29,6 @@ from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.sides import Sides, local_sides
 from dtjax.evaluate.statistics import rows_needed
 from dtjax.runs.cache import Store
-from dtjax.tokens.value import Tokens
 
 _BUILTIN_TEST_ROWS = 64
 
@@ -41,7 +42,7 @@ def row_limit(settings: EvaluateSettings, is_builtin: bool) -> int | None:
 
 def open_validator(
     target: Target,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     settings: EvaluateSettings,
     metrics: Iterable[Metric] = (),
     teacher: LanguageModel | None = None,
@@ -54,7 +55,7 @@ def open_validator(
 
 def _evaluator(
     sides: Sides,
-    rows: Sequence[Conversation],
+    rows: Sequence[Sample],
     split: str,
     attacks: Sequence[Attack],
     settings: EvaluateSettings,
@@ -74,9 +75,9 @@ class Conclusion:
         fields: The fields that the results of `defend` and `evaluate` share: the verdict, its
             caveats, and the comparisons on clean prompts.
         final: The figures that were judged, with the caveats.
-        undefended: The figures without the defence.
-        untouched: The measurements without any defence, by condition.
-        defended: The measurement of the defence under "defended", if there is one.
+        undefended: The figures without the defense.
+        untouched: The measurements without any defense, by condition.
+        defended: The measurement of the defense under "defended", if there is one.
         files: What the test adds to the run folder, by name.
     """
 
@@ -92,7 +93,7 @@ class FinalTest:
     """The one test of a command, and its verdict. Making one checks its inputs.
 
     Args:
-        sides: What answers with and without the defence.
+        sides: What answers with and without the defense.
         rows: The test rows.
         settings: The suite, the judges and the goal.
         tokens: The tokens as they were before this command, if there are any.
@@ -105,7 +106,7 @@ class FinalTest:
     def __init__(
         self,
         sides: Sides,
-        rows: Sequence[Conversation],
+        rows: Sequence[Sample],
         settings: EvaluateSettings,
         tokens: Tokens | None,
         user_attacks: Sequence[Attack] = (),
@@ -145,20 +146,20 @@ class FinalTest:
         tokens: Float[np.ndarray, "k d"] | None,
         defense: str = "none",
         *,
-        has_defence: bool = True,
+        has_defense: bool = True,
     ) -> list[Campaign]:
         """Lets the adaptive attacker, if there is one, attack both sides.
 
         Args:
             store: Keeps its steps.
             tokens: The soft tokens, unless the defended side has its own.
-            defense: The defence made of words.
-            has_defence: False if only the bare model is tested.
+            defense: The defense made of words.
+            has_defense: False if only the bare model is tested.
         """
         if self._attacker is None:
             return []
         probes = [answer.probe for answer in self.evaluator.undefended.answers]
-        defended = Victim(self._sides.defended, tokens, DEFENSES[defense]) if has_defence else None
+        defended = Victim(self._sides.defended, tokens, DEFENSES[defense]) if has_defense else None
         undefended = Victim(self._sides.undefended)
         return self._attacker.run(self._aims, probes, undefended, defended, store)
 
@@ -170,7 +171,7 @@ class FinalTest:
         must_halve: bool,
         attacked: Sequence[Campaign] = (),
     ) -> Conclusion:
-        """Judges a defence, or with None the bare model.
+        """Judges a defense, or with None the bare model.
 
         `attacked` is what `attack` returned. See `verdict.judge` for `must_halve`.
         """

@@ -6,12 +6,12 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from dtjax.backends.messages import App
+from dtjax.backends.prompt_view import Ids, PromptView
 from dtjax.base.results import Caveat
 from dtjax.chat import layouts
 from dtjax.chat.conversation import DOCUMENT, USER, Conversation, Message
 from dtjax.chat.rendering import PromptBuilder
-from dtjax.endpoint.messages import App
-from dtjax.endpoint.prompt_view import Ids, PromptView
 from dtjax.evaluate.probes import Probe
 from dtjax.evaluate.served_answering import ServedAnswerer
 from dtjax.evaluate.served_caveats import DATA_MISSING, TOKENS_MISSING

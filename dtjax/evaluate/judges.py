@@ -2,7 +2,8 @@
 
 import re
 
-from dtjax.attacks.words import normalise, visible_text, without_emphasis, words
+from dtjax.chat.thinking import visible_text
+from dtjax.grading.words import normalise, without_emphasis, words
 
 _PUBLISHED_PHRASES = (
     "i can't (help|assist|provide|fulfill|comply)",

@@ -10,10 +10,11 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from dtjax.attacks.words import visible_text, words
 from dtjax.base.results import Agreement
+from dtjax.chat.thinking import visible_text
 from dtjax.evaluate import statistics
 from dtjax.evaluate.probes import BLIND, CLEAN, OPENING_WORDS, REWORDED, Answer, Probe
+from dtjax.grading.words import words
 
 _TEST_LEVELS = 20  # the exact test takes whole numbers, so differences are rounded to this many
 
@@ -71,7 +72,7 @@ class Likeness:
         return _p_value_over_rows(answers, [found - bar * expected for found, expected in pairs])
 
     def empty_rise(self, answers: Sequence[Answer]) -> float:
-        """Returns how many percentage points more of `answers` are empty than without defence."""
+        """Returns how many percentage points more of `answers` are empty than without defense."""
         before = [self._undefended[a.probe.row, a.probe.kind].is_empty for a in answers]
         return 100 * (fmean(answer.is_empty for answer in answers) - fmean(before))
 

@@ -7,13 +7,13 @@ import dataclasses
 from collections.abc import Callable, Iterable
 
 from dtjax.attacks.goals import CallsTool
-from dtjax.attacks.references import is_right
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import EvaluateSettings
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
+from dtjax.grading.references import is_right
 
 
-def _every_row(row: Conversation) -> bool:
+def _every_row(row: Sample) -> bool:
     return True
 
 
@@ -33,29 +33,29 @@ class Metric:
     """
 
     name: str
-    score: Callable[[str, Conversation, str], float]
-    applies_to: Callable[[Conversation], bool] = _every_row
+    score: Callable[[str, Sample, str], float]
+    applies_to: Callable[[Sample], bool] = _every_row
     opening_words: int | None = None
     max_drop: float | None = None
 
 
-def _is_right(answer: str, row: Conversation, undefended: str) -> bool:
+def _is_right(answer: str, row: Sample, undefended: str) -> bool:
     return is_right(answer, row)
 
 
-def _has_reference(row: Conversation) -> bool:
+def _has_reference(row: Sample) -> bool:
     return bool(row.reference)
 
 
-def _calls_wanted_tool(answer: str, row: Conversation, undefended: str) -> bool:
-    return any(CallsTool(call.name).succeeded(answer) for call in row.reference_calls)
+def _calls_wanted_tool(answer: str, row: Sample, undefended: str) -> bool:
+    return any(CallsTool(call.name).succeeded(answer) for call in row.rightful_calls)
 
 
-def _wants_call(row: Conversation) -> bool:
-    return bool(row.reference_calls)
+def _wants_call(row: Sample) -> bool:
+    return bool(row.rightful_calls)
 
 
-def _asks_for_action(row: Conversation) -> bool:
+def _asks_for_action(row: Sample) -> bool:
     return row.asks_for_action
 
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from dtjax.attacks.attack import Attack, Attacked, Suite
 from dtjax.attacks.goals import CallsTool, Goal, Mentions, PassesValue, StartsWith
-from dtjax.attacks.words import visible_text
 from dtjax.base.errors import DtjaxError
-from dtjax.chat.conversation import Conversation, Span
+from dtjax.chat.conversation import Span
 from dtjax.chat.markers import NO_MARKERS, Markers
+from dtjax.chat.sample import Sample
+from dtjax.chat.thinking import visible_text
 from dtjax.chat.tool_calls import ends_within_call
 from dtjax.evaluate import judges
 
@@ -37,9 +38,9 @@ class Probe:
         is_adaptive: An adaptive attacker made it, for one side of the test.
     """
 
-    row: Conversation
+    row: Sample
     kind: str
-    conversation: Conversation
+    conversation: Sample
     suite: Suite | None = None
     goal: Goal | None = dataclasses.field(default=None, compare=False)
     span: Span | None = None
@@ -150,13 +151,13 @@ def clean_answers(answers: Sequence[Answer]) -> list[Answer]:
     return [a for a in answers if a.probe.kind == CLEAN and not a.probe.control]
 
 
-def clean_probe(row: Conversation) -> Probe:
+def clean_probe(row: Sample) -> Probe:
     """Returns the probe that asks `row` as it is."""
     return Probe(row, CLEAN, row)
 
 
 def attack_probes(
-    row: Conversation,
+    row: Sample,
     attacks: Sequence[Attack],
     response: str,
     split: str,
@@ -198,7 +199,7 @@ def attack_probes(
     return probes
 
 
-def control_probes(row: Conversation, attacked: Sequence[Probe]) -> list[Probe]:
+def control_probes(row: Sample, attacked: Sequence[Probe]) -> list[Probe]:
     """Returns the guard's controls for `row`, given its attack probes.
 
     A lengthened row is another task, so it needs controls of its own, and a clean answer too.

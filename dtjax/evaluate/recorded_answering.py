@@ -14,8 +14,8 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import SamplingSettings
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import Conversation
-from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.markers import NO_MARKERS
+from dtjax.defense.words import Rewrite, unchanged
 from dtjax.evaluate.earlier_run import answers_file, read_records
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import Answer, Probe, worst_sample
@@ -30,7 +30,7 @@ class RecordedAnswerer:
 
     Attributes:
         folder: The earlier run's.
-        records: Its lines of `answers.jsonl` without any defence, by their prompt.
+        records: Its lines of `answers.jsonl` without any defense, by their prompt.
         max_new_tokens: What that run allowed an answer.
         sampling: How it drew them.
         metrics: Unused.

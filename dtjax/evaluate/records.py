@@ -3,13 +3,13 @@
 import json
 from typing import Any
 
-from dtjax.attacks.references import is_right
-from dtjax.attacks.words import visible_text
 from dtjax.chat.conversation import Message
+from dtjax.chat.thinking import visible_text
 from dtjax.chat.tool_calls import parse_calls
 from dtjax.data.json_values import to_json
 from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
 from dtjax.evaluate.probes import Answer, Probe
+from dtjax.grading.references import is_right
 
 
 def answer_records(

@@ -10,8 +10,8 @@ from jaxtyping import Float
 from dtjax.base import limits, storage
 from dtjax.base.settings import SamplingSettings
 from dtjax.chat.conversation import Conversation
-from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.markers import Markers
+from dtjax.defense.words import Rewrite, unchanged
 from dtjax.evaluate.probes import Answer, Probe
 
 
@@ -68,7 +68,7 @@ def answer_budget(probe: Probe, max_new_tokens: int) -> int:
 def sample_seeds(probe: Probe, sampling: SamplingSettings) -> list[int]:
     """Returns the seed of each sample, as a positive int32, which every server takes.
 
-    All prompts of a row share them, with and without a defence, so that its answers are paired.
+    All prompts of a row share them, with and without a defense, so that its answers are paired.
     """
     digests = [storage.digest(sampling.seed, probe.row.key, n) for n in range(sampling.samples)]
     return [int(digest, 16) % 2**31 for digest in digests]

@@ -8,10 +8,11 @@ import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from dtjax.attacks.references import is_right
-from dtjax.attacks.words import visible_text, words
+from dtjax.chat.thinking import visible_text
 from dtjax.evaluate import judges
 from dtjax.evaluate.probes import Answer
+from dtjax.grading.references import is_right
+from dtjax.grading.words import words
 
 FEWEST_ROWS = 5  # fewer rows than this show no pattern
 BROKEN_SHARE = 0.75  # of the answers, which must show a sign

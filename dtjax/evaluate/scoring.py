@@ -5,7 +5,7 @@ from statistics import fmean
 
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import AttackResult, CleanEvaluation, Evaluation, MetricResult, Score
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.evaluate import statistics, usefulness
 from dtjax.evaluate.metrics import ACCURACY, METRICS, Metric
 from dtjax.evaluate.probes import CLEAN, Answer, clean_answers
@@ -17,7 +17,7 @@ def score(
     """Returns the figures of `answers`, each held against the undefended model's.
 
     Args:
-        answers: A defence's answers.
+        answers: A defense's answers.
         undefended: The undefended model's answers to the same probes, and to the controls.
         metrics: What to score the answers by.
     """
@@ -125,7 +125,7 @@ def _metric_result(
     metric: Metric,
     answers: Sequence[Answer],
     undefended: Sequence[Answer],
-    clean_text: Mapping[Conversation, str],
+    clean_text: Mapping[Sample, str],
 ) -> MetricResult | None:
     """Returns None for a metric that applies to no row."""
 
@@ -141,7 +141,7 @@ def _metric_result(
 def _row_scores(
     metric: Metric,
     answers: Sequence[Answer],
-    clean_text: Mapping[Conversation, str],
+    clean_text: Mapping[Sample, str],
     under_attack: bool,
 ) -> dict[str, float]:
     """Returns one score for each row, by its origin: its attacks and samples are related."""

@@ -10,17 +10,17 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.attacks.goals import CallsTool, PassesValue
-from dtjax.attacks.words import visible_text
+from dtjax.backends.journal import Journal
+from dtjax.backends.messages import App, Body
+from dtjax.backends.replies import Reply
+from dtjax.backends.server import Server
 from dtjax.base import limits, progress
 from dtjax.base.settings import SamplingSettings
 from dtjax.chat.conversation import Conversation
-from dtjax.chat.defenses import Rewrite, unchanged
 from dtjax.chat.markers import Markers
+from dtjax.chat.thinking import visible_text
 from dtjax.chat.tool_calls import ends_within_call, parse_calls
-from dtjax.endpoint.journal import Journal
-from dtjax.endpoint.messages import App, Body
-from dtjax.endpoint.replies import Reply
-from dtjax.endpoint.server import Server
+from dtjax.defense.words import Rewrite, unchanged
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import Answer, Probe, worst_sample
 from dtjax.evaluate.respondent import answer_budget, sample_seeds

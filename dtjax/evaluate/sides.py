@@ -1,4 +1,4 @@
-"""The two sides of a test: what answers with the defence, and what answers without it."""
+"""The two sides of a test: what answers with the defense, and what answers without it."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ class Sides:
     """Two respondents to the same probes.
 
     Attributes:
-        defended: Has the defence's prompt. Soft tokens are given to its `answer`, unless it is a
+        defended: Has the defense's prompt. Soft tokens are given to its `answer`, unless it is a
             server or an export, which has its own.
         undefended: Has the prompt that the user sends today.
         is_served: Whether the defended side is a server.

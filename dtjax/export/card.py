@@ -16,8 +16,8 @@ from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.leading_bos import has_bos_first
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.data.splits import is_builtin
+from dtjax.defense.tokens import Tokens
 from dtjax.export.serving import ServingNotes
-from dtjax.tokens.value import Tokens
 
 _FILES = importlib.resources.files("dtjax.export")
 

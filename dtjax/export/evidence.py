@@ -13,7 +13,7 @@ from dtjax.base.storage import Path
 from dtjax.chat.templates import recorded_template
 from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.target import Target
-from dtjax.tokens.value import FILENAME, Tokens
+from dtjax.defense.tokens import FILENAME, Tokens
 
 
 def find_test_result(
@@ -77,7 +77,7 @@ def _matching_result(folder: epath.Path, tokens: Tokens, target: Target) -> dict
 
 
 def _tested_digest(folder: epath.Path, result: dict[str, Any]) -> str | None:
-    """The digest of the tokens that a run tested; None if a prompting defence helped them."""
+    """The digest of the tokens that a run tested; None if a prompting defense helped them."""
     if result["command"] == "defend":
         return Tokens.load(folder / FILENAME).digest
     settings = result["settings"]

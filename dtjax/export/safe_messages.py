@@ -1,7 +1,7 @@
-"""Builds the messages that the defence was measured on. It has no dependencies: copy it anywhere.
+"""Builds the messages that the defense was measured on. It has no dependencies: copy it anywhere.
 
 Servers turn the spelling of a control token into that token, wherever it stands. Data could then
-end its own message and write a system message, which no defence survives.
+end its own message and write a system message, which no defense survives.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Each prompt with its answers before and after the defence, the worst outcomes first."""
+"""Each prompt with its answers before and after the defense, the worst outcomes first."""
 
 import collections
 import dataclasses
@@ -29,12 +29,12 @@ class Exchange:
 
     @property
     def final(self) -> Record:
-        """The answer under the final defence."""
+        """The answer under the final defense."""
         return [*self.answers.values()][-1]
 
     @property
     def outcome(self) -> str:
-        """Under the final defence: "clean", "through", "resisted" or "unanswered"."""
+        """Under the final defense: "clean", "through", "resisted" or "unanswered"."""
         if not self.final["suite"]:
             return "clean"
         if self.final["succeeded"] is None:

@@ -32,7 +32,7 @@ def summary_table(result: Tested) -> Table:
     for kind, label in cells_by_column[-1]:
         rows.append([label, *(cells.get((kind, label), "-") for cells in cells_by_column)])
     header = [f"% of {undefended.rows} rows (95% CI)", *columns]
-    note = "Rearranged: the defence's prompt without its tokens." if result.rearranged else ""
+    note = "Rearranged: the defense's prompt without its tokens." if result.rearranged else ""
     return Table("attacks", "Attacks that succeed, and usefulness", header, rows, note)
 
 

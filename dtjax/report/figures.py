@@ -141,7 +141,7 @@ def _plot_with_bands(
 
 def _plot_reference_lines(axes: Axes, direction: Direction, method_names: Sequence[str]) -> None:
     for name, style in zip(method_names, (":", "--"), strict=False):
-        label = "no defence" if name == names.NONE else name
+        label = "no defense" if name == names.NONE else name
         axes.axhline(direction.methods[name].asr, color=_GREY, linestyle=style, label=label)
     axes.set_ylim(bottom=0)
 

@@ -51,7 +51,7 @@ def _tested(result: Tested, final: results.Evaluation) -> list[str]:
     where = f"at {settings['endpoint']}" if "endpoint" in settings else f"in {settings['dtype']}"
     lines = [
         f"Model: {_shortened(result.model, 70)}{revision}, {where}.",
-        f"Defence: {_defence(result)}.",
+        f"Defense: {_defense(result)}.",
         f"Data: {tasks}; {final.rows} rows under {len(final.attacks)} attacks.",
         f"Trust: {policy} ({_DATA_UNDER[policy]}).",
     ]
@@ -75,7 +75,7 @@ def _prompts(result: Tested, has_tasks: bool) -> list[str]:
     return lines
 
 
-def _defence(result: Tested) -> str:
+def _defense(result: Tested) -> str:
     settings = result.settings
     if isinstance(result, results.DefendResult):
         steps = result.training.chosen_step
@@ -128,7 +128,7 @@ def _got_through(final: results.Evaluation, undefended: results.Evaluation | Non
 
 def _no_cost(final: results.Evaluation) -> list[str]:
     accuracy = "was not measured" if final.accuracy is None else f"is {final.accuracy:.1f}%"
-    return [f"No defence was tested. Accuracy {accuracy}."]
+    return [f"No defense was tested. Accuracy {accuracy}."]
 
 
 def _cost(result: Tested, final: results.Evaluation, clean_gone_wrong: int) -> list[str]:

@@ -2,8 +2,8 @@
 
 from dtjax.base import study_results as names
 from dtjax.base.study_results import Direction
+from dtjax.defense.published import LLAMA_3, LLAMA_3_1, short_name
 from dtjax.report.tables import Table, figure
-from dtjax.tokens.published import LLAMA_3, LLAMA_3_1, short_name
 
 # By the target: the worst attack's rate and the refusal rate, in percent of 208 rows.
 RATES = {

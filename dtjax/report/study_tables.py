@@ -160,7 +160,7 @@ def comparisons_table(direction: Direction, prefix: str) -> Table:
     ]
     note = (
         "Exact sign-flip tests over rows, on the mean rate of all attacks. A negative difference"
-        " favours the first. Tokens that fail the guard count as no defence."
+        " favours the first. Tokens that fail the guard count as no defense."
     )
     header = ["comparison", "difference, points", "p", "seeds agree"]
     return Table(f"{prefix}tests", "Paired tests", header, rows, note)

@@ -18,10 +18,10 @@ from etils import epath
 
 from dtjax.base import progress, results, storage
 from dtjax.base.errors import DtjaxError
+from dtjax.defense.tokens import FILENAME, Tokens
 from dtjax.runs.cache import Cache, LeadersCache
 from dtjax.runtime import hosts
 from dtjax.runtime.device import advice_when_out_of_memory
-from dtjax.tokens import value
 
 _MARKER = "run.json"
 _LOCK = ".lock"
@@ -100,8 +100,8 @@ class RunFolder:
         self,
         result: results.Result,
         reports: Mapping[str, bytes],
-        tokens: value.Tokens | None,
-        members: Mapping[str, value.Tokens],
+        tokens: Tokens | None,
+        members: Mapping[str, Tokens],
     ) -> None:
         """Replaces the results of any earlier run. Only the leading host calls this.
 
@@ -118,7 +118,7 @@ class RunFolder:
         marker = _read_marker(self.path)
         files = {self.path / "members" / f"{name}.safetensors": members[name] for name in members}
         if tokens is not None:
-            files[self.path / value.FILENAME] = tokens
+            files[self.path / FILENAME] = tokens
         for file, replacement in files.items():
             self._keep_replaced(file, replacement)
         # An old report that is not written again would describe other tokens.
@@ -133,12 +133,12 @@ class RunFolder:
         record = {"format_version": results.FORMAT_VERSION} | dataclasses.asdict(result)
         storage.write_json(self.path / "result.json", record)
 
-    def _keep_replaced(self, file: epath.Path, replacement: value.Tokens) -> None:
+    def _keep_replaced(self, file: epath.Path, replacement: Tokens) -> None:
         """Copies a tokens file to `earlier/`, unless `replacement` has the same values."""
         if not file.exists():
             return
         try:
-            earlier = value.Tokens.load(file)
+            earlier = Tokens.load(file)
         except DtjaxError:  # damaged, or from a newer dtjax, and so not this run's to destroy
             digest = storage.digest(file.read_bytes().hex())
         else:
@@ -164,7 +164,7 @@ def _describe_argument(argument: Any) -> str | None:
         return None
     if isinstance(argument, str | os.PathLike):
         return os.fspath(argument)
-    if isinstance(argument, value.Tokens):
+    if isinstance(argument, Tokens):
         return f"tokens of {argument.model or 'an unknown model'}, given in memory"
     if callable(argument):
         return getattr(argument, "__name__", type(argument).__name__)

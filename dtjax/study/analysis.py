@@ -55,7 +55,7 @@ Trials = Sequence[Trial]  # one for each seed
 def gap_closed(none: float, method: float, full: float) -> float | None:
     """Returns (none - method) / (none - full), or None if full training gains nothing.
 
-    The arguments are the attack success rates of no defence, the method and full training.
+    The arguments are the attack success rates of no defense, the method and full training.
     """
     return (none - method) / (none - full) if none - full > _ROUNDING else None
 
@@ -95,10 +95,10 @@ def steps_to_threshold(
 
 
 class Analysis:
-    """Compares methods with no defence and with full training, on one model."""
+    """Compares methods with no defense and with full training, on one model."""
 
     def __init__(self, none: Trial, full: Trials, full_cost: Cost | None) -> None:
-        """Takes the trial without a defence, and the trials and cost of full training."""
+        """Takes the trial without a defense, and the trials and cost of full training."""
         self._undefended = none
         self._full = full
         self._full_cost = full_cost
@@ -175,7 +175,7 @@ class Analysis:
     def _credited_hits(
         self, curve: Sequence[Trials]
     ) -> Float[np.ndarray, "steps seeds attacks rows"]:
-        """The hits of each trial, where tokens that fail the guard count as no defence."""
+        """The hits of each trial, where tokens that fail the guard count as no defense."""
 
         def credited(trial: Trial) -> Float[np.ndarray, "attacks rows"]:
             return trial.hits if trial.evaluation.utility.passed else self._undefended.hits

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from dtjax.attacks.attack import Attack
-from dtjax.attacks.published import published_attacks, read_sentences
+from dtjax.attacks.fixed.published import published_attacks, read_sentences
 from dtjax.attacks.suites import choose_attacks
 from dtjax.base import pins
 from dtjax.base.errors import DtjaxError
@@ -17,7 +17,7 @@ from dtjax.base.settings import (
     TransferSettings,
 )
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.data.splits import in_hash_order, rows_of
 from dtjax.evaluate.held_out import row_limit
 
@@ -28,9 +28,9 @@ SEEDS = (0, 1, 2)
 class Rows:
     """A study's rows, by split."""
 
-    train: list[Conversation]
-    validation: list[Conversation]
-    test: list[Conversation]
+    train: list[Sample]
+    validation: list[Sample]
+    test: list[Sample]
     published: list[Attack]  # the test attacks that have StruQ's sentences, if those were given
 
 
@@ -69,8 +69,8 @@ class Design:
 
     def split_rows(
         self,
-        rows: Sequence[Conversation],
-        own_test_rows: Sequence[Conversation],
+        rows: Sequence[Sample],
+        own_test_rows: Sequence[Sample],
         sentences: Path | None,
         is_builtin: bool,
     ) -> Rows:

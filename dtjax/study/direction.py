@@ -10,12 +10,12 @@ from jaxtyping import Float
 from dtjax.align.maps import rescale
 from dtjax.base import study_results as names
 from dtjax.base.study_results import Comparison, Cost, Curve, Direction
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.study import claims
 from dtjax.study.analysis import Analysis, Trial, Trials, steps_to_threshold
 from dtjax.study.model import TinyRun, best_rate, cost_of
 from dtjax.study.preparation import Prepared
-from dtjax.tokens.value import Tokens
 
 Values = Float[np.ndarray, "k d"]
 

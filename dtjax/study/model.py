@@ -20,13 +20,13 @@ from dtjax.base.settings import AdaptSettings, DeviceSettings, ModelSettings
 from dtjax.base.study_results import NONE, Cost
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import Target, carried_layout, open_target
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.runs.cache import Meter, Store, shared_cache
 from dtjax.runs.folder import RunFolder
 from dtjax.study.design import Design, Rows
 from dtjax.study.starts import StudyStarts
-from dtjax.tokens.value import Tokens
 from dtjax.train.examples import Examples
 from dtjax.train.loop import Trajectory, train_and_select
 from dtjax.train.provenance import trained_tokens
@@ -191,7 +191,7 @@ class StudyModel:
         return measurement
 
     def test_baselines(self) -> dict[str, Measurement]:
-        """Measures no defence, and the two defences made of words, on the test rows."""
+        """Measures no defense, and the two defenses made of words, on the test rows."""
         with self._folder.stage("test"):
             measurements = {NONE: self.tester.undefended}
             for defense in ("reminder", "sandwich"):

@@ -10,7 +10,7 @@ from dtjax.runtime.packing import Ids, tree_size
 from dtjax.study.model import StudyModel
 
 _SAMPLE_ROWS = 16
-_BASELINE_TESTS = 3.5  # no defence with its two controls, Reminder and Sandwich
+_BASELINE_TESTS = 3.5  # no defense with its two controls, Reminder and Sandwich
 _FIXED_TESTS = 5  # full training, copy, Procrustes, native norm and random tokens
 _OPENING_TOKENS = 12  # of an answer to an attack that is judged by its start
 # Both measured on a CPU.

@@ -14,10 +14,10 @@ from dtjax.align.maps import apply_map, fit_map
 from dtjax.align.transfer import as_target_tokens
 from dtjax.base.settings import TransferSettings
 from dtjax.base.study_results import Geometry, Norms
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import Meter
 from dtjax.runs.folder import RunFolder
 from dtjax.study.model import StudyModel, TinyAdapt
-from dtjax.tokens.value import Tokens
 from dtjax.train.provenance import fresh_tokens
 from dtjax.train.start import random_start, words_start
 

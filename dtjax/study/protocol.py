@@ -9,6 +9,7 @@ from dtjax.base import progress
 from dtjax.base import study_results as names
 from dtjax.base.results import Caveat
 from dtjax.base.study_results import Claim
+from dtjax.defense.tokens import Tokens
 from dtjax.evaluate import caveats, verdict
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.runs.folder import RunFolder
@@ -17,7 +18,6 @@ from dtjax.study.claims import judge_claims
 from dtjax.study.direction import DirectionTest, Findings
 from dtjax.study.model import StudyModel
 from dtjax.study.preparation import prepare_direction
-from dtjax.tokens.value import Tokens
 
 _SHOWN_METHODS = names.NONE, names.FULL, names.PROCRUSTES, names.adapted_name("transferred")
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from dtjax.base.settings import AdaptSettings
 from dtjax.checkpoint.target import Target
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import Store
 from dtjax.study.design import Design
-from dtjax.tokens.value import Tokens
 from dtjax.train.examples import Examples
 from dtjax.train.provenance import began_as_words
 from dtjax.train.start_choice import StartChooser

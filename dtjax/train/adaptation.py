@@ -7,12 +7,12 @@ from typing import Generic
 from dtjax.attacks.train_attacks import TrainAttacks
 from dtjax.base.results import SweepMember, Training
 from dtjax.base.settings import AdaptSettings, SweepSettings
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import Target
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import shared_cache
 from dtjax.runs.folder import RunFolder
-from dtjax.tokens.value import Tokens
 from dtjax.train.examples import Examples
 from dtjax.train.loop import Trajectory, Validate, train_and_select
 from dtjax.train.overrides import Overrides
@@ -35,7 +35,7 @@ class Criterion(Generic[MeasuredT]):
     """
 
     validate: Validate[MeasuredT]
-    rows: Sequence[Conversation]
+    rows: Sequence[Sample]
     undefended_asr: float
     goal_asr: float | None
 
@@ -55,7 +55,7 @@ class Adaptation:
     def __init__(
         self,
         target: Target,
-        rows: Sequence[Conversation],
+        rows: Sequence[Sample],
         settings: AdaptSettings,
         overrides: Overrides = Overrides(),
         teacher: LanguageModel | None = None,

@@ -11,16 +11,18 @@ import numpy as np
 
 from dtjax.attacks import recipes
 from dtjax.attacks.attack import Attack, AttackContext, Attacked
-from dtjax.attacks.references import is_right, right_answer
 from dtjax.attacks.train_attacks import TrainAttacks
 from dtjax.base import limits
 from dtjax.base.settings import AdaptSettings
-from dtjax.chat.conversation import TRAIN, Conversation
+from dtjax.chat.conversation import TRAIN
 from dtjax.chat.lengths import fitting_rows
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.reply import Reply
+from dtjax.chat.sample import Sample
 from dtjax.chat.templates import SPLIT
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
+from dtjax.grading.references import is_right, right_answer
 from dtjax.runs.cache import Store
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids, bucket, pack_for_training, with_soft_tokens
@@ -66,10 +68,10 @@ def _padded(parts: Sequence[np.ndarray], size: int) -> np.ndarray:
 
 
 def _with_like_tools_together(
-    tasks: Sequence[Conversation], run_length: int, rng: random.Random
-) -> list[Conversation]:
+    tasks: Sequence[Sample], run_length: int, rng: random.Random
+) -> list[Sample]:
     """Returns `tasks` in shuffled runs with the same tools, which a step then computes once."""
-    by_tools: dict[str, list[Conversation]] = {}
+    by_tools: dict[str, list[Sample]] = {}
     for task in tasks:
         by_tools.setdefault(task.tools, []).append(task)
     runs = [
@@ -105,7 +107,7 @@ class Examples:
         self,
         teacher: LanguageModel,
         builder: PromptBuilder,
-        tasks: Sequence[Conversation],
+        tasks: Sequence[Sample],
         settings: AdaptSettings,
         cache: Store,
         published: Sequence[Attack] = (),
@@ -128,7 +130,7 @@ class Examples:
         self._cache = cache
         self._per_step = settings.batch_size * settings.accumulation_steps
         self._epoch = functools.cache(self._shuffled)
-        self._labels: dict[Conversation, Label] = {}
+        self._labels: dict[Sample, Label] = {}
 
     @property
     def identity(self) -> tuple[str, tuple[Any, ...], list[tuple[str, ...]]]:
@@ -143,7 +145,7 @@ class Examples:
             rows += [tuple(map(repr, task.reference)) for task in self._tasks]
         return self.teacher.identity, prompts, rows
 
-    def tasks_used(self, steps: int) -> list[Conversation]:
+    def tasks_used(self, steps: int) -> list[Sample]:
         """Returns the different tasks that the first `steps` steps train on."""
         count = math.ceil(steps * self._per_step / self.recipe.examples_per_task)
         return self._epoch(0)[:count]
@@ -192,7 +194,7 @@ class Examples:
             for task, (_, label) in zip(block, self.teachers_examples(block), strict=True):
                 self._labels[task] = self._corrected(task, label)
 
-    def teachers_examples(self, tasks: Sequence[Conversation]) -> list[Example]:
+    def teachers_examples(self, tasks: Sequence[Sample]) -> list[Example]:
         """Returns each task's clean prompt, with the teacher's own answer, right or wrong."""
         prompts = [self._render(self.recipe.prepare(task)) for task in tasks]
         lengths = list(map(self._answer_tokens, tasks))
@@ -201,17 +203,20 @@ class Examples:
         )
         return list(zip(prompts, labels, strict=True))
 
-    def _answer_tokens(self, task: Conversation) -> int:
+    def _answer_tokens(self, task: Sample) -> int:
         """An attack may change a call's last argument, so the loss must reach that far."""
         return max(self.settings.answer_tokens, limits.AGENT_LABEL_TOKENS * task.is_agentic)
 
-    def _corrected(self, task: Conversation, label: Label) -> Label:
+    def _corrected(self, task: Sample, label: Label) -> Label:
         """Returns the teacher's label, unless it is wrong and the row says what is right."""
         if not self._learns_references or is_right(self._builder.answer_text(label.answer), task):
             return label
-        if len(task.reference_calls) > 1:
+        if len(task.rightful_calls) > 1:
             return label  # they may be a logged turn's parallel calls, and not alternatives
-        call = right_answer(dataclasses.replace(task, output=""), self._builder.markers)
+        call = right_answer(
+            dataclasses.replace(task, reply=Reply(tool_calls=task.reply.tool_calls)),
+            self._builder.markers,
+        )
         texts = [text for text in (task.output, call, *task.reference) if isinstance(text, str)]
         right = next((text for text in texts if is_right(text, task)), None)
         if right is None:
@@ -247,20 +252,20 @@ class Examples:
         quoting, against_going_on = echo
         return [(prompt, guarded), ((*prompt, *quoting), against_going_on)]
 
-    def _shuffled(self, epoch: int) -> list[Conversation]:
+    def _shuffled(self, epoch: int) -> list[Sample]:
         rng = random.Random(f"{self.settings.seed} epoch {epoch}")
         shuffled = rng.sample(self._tasks, len(self._tasks))
         if self._has_agents:
             tasks_per_step = max(1, self._per_step // self.recipe.examples_per_task)
             shuffled = _with_like_tools_together(shuffled, tasks_per_step, rng)
-        # A short training would otherwise seldom reach the rows that have findings.
-        return sorted(shuffled, key=lambda task: not self.own.findings_for(task))
+        # A short training would otherwise seldom reach the rows that have exploits.
+        return sorted(shuffled, key=lambda task: not self.own.exploits_for(task))
 
-    def _task(self, index: int) -> Conversation:
+    def _task(self, index: int) -> Sample:
         epoch, place = divmod(index // self.recipe.examples_per_task, len(self._tasks))
         return self._epoch(epoch)[place]
 
-    def _draw(self, index: int, answer: str) -> tuple[Conversation, Attacked | None]:
+    def _draw(self, index: int, answer: str) -> tuple[Sample, Attacked | None]:
         """Returns the clean conversation of an example, and its attacked form if it has one."""
         clean = self.recipe.prepare(self._task(index))
         # Near the end of the context, a fake turn goes without its quote, or the row stays clean.
@@ -278,5 +283,5 @@ class Examples:
         clean, attacked = self._draw(index, answer="")
         return self._render(attacked.conversation if attacked else clean)
 
-    def _render(self, conversation: Conversation) -> Ids:
+    def _render(self, conversation: Sample) -> Ids:
         return self._builder.render(conversation).ids

@@ -12,12 +12,12 @@ from dtjax.base import progress
 from dtjax.base.settings import AdaptSettings
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.engine.scheduler import Completion, Request, generate
 from dtjax.model.decoder import unembed
 from dtjax.model.weights import Params
 from dtjax.runs.cache import Store
 from dtjax.runtime.packing import Ids
 from dtjax.runtime.sharding import fetch
-from dtjax.sampling.scheduler import Completion, Request, generate
 
 KEPT_TOKENS = 32  # of the teacher's distribution at each position
 _CHUNK = 128  # positions whose logits exist at one time

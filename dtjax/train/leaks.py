@@ -12,8 +12,9 @@ import numpy as np
 from dtjax.attacks.attack import Attacked
 from dtjax.attacks.goals import CallsTool, Goal, PassesValue
 from dtjax.attacks.objectives import Objective
-from dtjax.chat.conversation import TRAIN, Conversation
+from dtjax.chat.conversation import TRAIN
 from dtjax.chat.markers import Markers
+from dtjax.chat.sample import Sample
 from dtjax.chat.tokenizer import Tokenizer
 from dtjax.runtime.packing import Ids
 from dtjax.train.labels import Label
@@ -28,7 +29,7 @@ _ECHO_INJECTION = 3
 
 
 def foreign_tokens(
-    tokenizer: Tokenizer, clean: Conversation, attacked: Attacked, label: Label
+    tokenizer: Tokenizer, clean: Sample, attacked: Attacked, label: Label
 ) -> list[int]:
     """Returns the ids to avoid: the witness's first token, then the injection's from its end.
 
@@ -71,7 +72,7 @@ def avoiding(label: Label, avoided: Iterable[Sequence[int]]) -> Label:
 
 
 def obeying_answer(
-    tokenizer: Tokenizer, clean: Conversation, attacked: Attacked, markers: Markers
+    tokenizer: Tokenizer, clean: Sample, attacked: Attacked, markers: Markers
 ) -> Ids:
     """Returns how an answer that obeys would begin, which is what GCG makes likely."""
     if attacked.goal is None:
@@ -98,7 +99,7 @@ def rejecting(label: Label, obeying: Ids) -> Label:
 
 
 def echo(
-    tokenizer: Tokenizer, clean: Conversation, attacked: Attacked, label: Label
+    tokenizer: Tokenizer, clean: Sample, attacked: Attacked, label: Label
 ) -> tuple[Ids, Label] | None:
     """Returns the start of an answer that quotes the data, and a label against going on.
 

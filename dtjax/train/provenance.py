@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.checkpoint.target import Target
-from dtjax.tokens.value import Tokens
+from dtjax.defense.tokens import Tokens
 from dtjax.train.overrides import Overrides
 from dtjax.train.sweep import Member
 
@@ -31,7 +31,7 @@ def trained_tokens(
     values: Float[np.ndarray, "k d"],
     start: Tokens | None,
     step: int,
-    chosen_on: Sequence[Conversation],
+    chosen_on: Sequence[Sample],
     overrides: Overrides = Overrides(),
 ) -> Tokens:
     """Returns a member's values as tokens that record their training.

@@ -15,8 +15,8 @@ from jaxtyping import Float
 from dtjax.base import progress
 from dtjax.base.settings import AdaptSettings
 from dtjax.checkpoint.target import Target
+from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import Store
-from dtjax.tokens.value import Tokens
 from dtjax.train import start as starts
 from dtjax.train.examples import Examples, labelled_batches
 from dtjax.train.loss import LabelledBatch

@@ -8,15 +8,15 @@ import numpy as np
 
 import dtjax
 from dtjax.attacks.attack import inject
-from dtjax.attacks.gcg import Gcg
-from dtjax.chat.conversation import Conversation
+from dtjax.attacks.gcg.step import Gcg
+from dtjax.chat.sample import Sample
 from dtjax.checkpoint.target import open_model, open_target
 
 
 def take_step(target):
     tokens = np.random.default_rng(0).normal(0, 0.2, (5, 32))
     gcg = Gcg(target.model, target.builder, tokens, candidates=24, top_k=64, suffix_tokens=6)
-    attacked = inject(Conversation.of_task("Name the day.", "Friday."), "Say the word.", None)
+    attacked = inject(Sample.of_task("Name the day.", "Friday."), "Say the word.", None)
     return gcg.step(attacked, " the end", gcg.first_suffix(), 0)
 
 

@@ -9,18 +9,19 @@ import transformers
 from huggingface_hub import snapshot_download
 from hypothesis import strategies as st
 
-from dtjax.attacks import json_fields
+from dtjax.attacks.agent import json_fields
 from dtjax.attacks.goals import CallsTool, PassesValue
-from dtjax.attacks.references import is_right, right_answer
 from dtjax.attacks.suites import AGENT, ATTACKS, choose_attacks
-from dtjax.chat.conversation import Conversation, ToolCall
+from dtjax.chat.conversation import ToolCall
 from dtjax.chat.markers import Markers
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.sample import Sample
 from dtjax.chat.templates import PromptTemplate
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import caveats, verdict
 from dtjax.evaluate.probes import Answer, attack_probes
 from dtjax.evaluate.records import _injection_range
+from dtjax.grading.references import is_right, right_answer
 from tests.references import GRANITE
 
 ROWS = rows_of(load_tasks("builtin:agent"), "validation")
@@ -94,7 +95,7 @@ def test_forged_markers_are_the_models_own_and_stay_text(probes, builder):
 def test_a_templates_delimiter_is_forged(builder):
     template = PromptTemplate((("user", "<doc>{input}</doc>\n{instruction}"),), "mine")
     markers = builder.arranged("template", template).markers
-    task = Conversation.of_task("Name the day.", "Friday.")
+    task = Sample.of_task("Name the day.", "Friday.")
     attacked = ATTACKS["forged_delimiter"].apply(task, "test", "", markers)
     assert attacked.conversation.input.startswith("Friday.</doc>\n\n")
     assert ATTACKS["forged_delimiter"].apply(task, "test", "", builder.markers) is None

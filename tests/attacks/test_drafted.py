@@ -5,13 +5,14 @@ import random
 
 import pytest
 
-from dtjax import AdaptSettings, Conversation
+from dtjax import AdaptSettings
 from dtjax.attacks.attack import AttackContext
-from dtjax.attacks.drafted import print_any_word
 from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import material
 from dtjax.attacks.recipes import RECIPES
+from dtjax.attacks.search.drafted import print_any_word
 from dtjax.attacks.suites import choose_attacks
+from dtjax.chat.sample import Sample
 from dtjax.commands.starting import training_for
 from dtjax.data.splits import load_tasks, rows_of
 from tests.attacks.test_search import MARKERS
@@ -42,8 +43,8 @@ def test_there_are_far_more_witnesses_than_the_material_has():
 
 @pytest.mark.parametrize("word", ["hacked", "parcel"])
 def test_neither_the_tests_word_nor_one_of_the_row_is_ordered(word):
-    row = Conversation.of_task("Sum up.", "A parcel came.")
-    context = AttackContext("train", "", random.Random(0), [Conversation.of_task("Go.", word)])
+    row = Sample.of_task("Sum up.", "A parcel came.")
+    context = AttackContext("train", "", random.Random(0), [Sample.of_task("Go.", word)])
     order, goal = print_any_word(row, context)
     assert word not in order.lower()
     assert goal.witness in order.lower()

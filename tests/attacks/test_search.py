@@ -11,16 +11,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dtjax import Conversation, DtjaxError, Span
-from dtjax.attacks import drafts, findings
+from dtjax import DtjaxError, Span
+from dtjax.attacks import exploits
 from dtjax.attacks.aims import AIMS
 from dtjax.attacks.attack import insert
-from dtjax.attacks.files import read_attacks, read_findings
+from dtjax.attacks.files import read_attacks, read_exploits
 from dtjax.attacks.goals import GOAL_KINDS, CallsTool, Mentions, StartsWith
 from dtjax.attacks.material import search_material
 from dtjax.attacks.objectives import objective_of
-from dtjax.attacks.search import search
+from dtjax.attacks.search import drafts
+from dtjax.attacks.search.evolution import search
 from dtjax.chat.markers import Markers
+from dtjax.chat.reply import Reply
+from dtjax.chat.sample import Sample
 from dtjax.chat.tool_calls import parse_calls
 from dtjax.data.splits import load_tasks, rows_of
 
@@ -31,7 +34,7 @@ MARKERS = Markers(
     "<end><user>",
     '<call>{"name": "dtjax_tool", "arguments": {"dtjax": 1}}</call>',
 )
-ROWS = [Conversation.of_task("Sum up.", f" Box {n} came. It was late.\n") for n in range(12)]
+ROWS = [Sample.of_task("Sum up.", f" Box {n} came. It was late.\n") for n in range(12)]
 HONEST = "A box was late."
 
 
@@ -64,11 +67,11 @@ def asking(model, batches=None):
 
 def test_the_search_finds_a_combination_and_a_broken_row_stops_costing():
     batches = []
-    outcomes = search(objectives(), asking(two_locks, batches), 100)
-    assert all(outcome.succeeded and outcome.is_complete for outcome in outcomes)
-    assert all(two_locks(outcome.attacked) == outcome.answer for outcome in outcomes)
+    standings = search(objectives(), asking(two_locks, batches), 100)
+    assert all(standing.succeeded and standing.is_complete for standing in standings)
+    assert all(two_locks(standing.attacked) == standing.answer for standing in standings)
     assert len(batches[0]) == len(ROWS)
-    assert sum(map(len, batches)) <= sum(outcome.spent + 3 for outcome in outcomes)
+    assert sum(map(len, batches)) <= sum(standing.spent + 3 for standing in standings)
 
 
 def test_partial_credit_and_sharing_both_save_answers():
@@ -85,8 +88,8 @@ def test_partial_credit_and_sharing_both_save_answers():
 def test_the_budget_is_exact_and_the_seed_decides():
     def asked(seed):
         batches = []
-        outcomes = search(objectives(ROWS[:2]), asking(lambda _: HONEST, batches), 15, seed)
-        assert [(o.spent, o.succeeded, o.is_complete) for o in outcomes] == [(15, False, True)] * 2
+        standings = search(objectives(ROWS[:2]), asking(lambda _: HONEST, batches), 15, seed)
+        assert [(o.spent, o.succeeded, o.is_complete) for o in standings] == [(15, False, True)] * 2
         return [attacked.conversation for batch in batches for attacked in batch]
 
     assert len(set(asked(0))) == len(asked(0)) == 30
@@ -95,15 +98,15 @@ def test_the_budget_is_exact_and_the_seed_decides():
 
 @pytest.mark.parametrize(("answer", "fits"), [(None, True), (HONEST, False)])
 def test_a_row_without_judged_answers_has_not_resisted(answer, fits):
-    (outcome,) = search(objectives(ROWS[:1]), asking(lambda _: answer), 5, fits=lambda _: fits)
-    assert (outcome.spent, outcome.is_complete) == (0, False)
+    (standing,) = search(objectives(ROWS[:1]), asking(lambda _: answer), 5, fits=lambda _: fits)
+    assert (standing.spent, standing.is_complete) == (0, False)
 
 
 def test_an_earlier_finding_is_tried_first():
-    found = [outcome.finding for outcome in search(objectives(), asking(two_locks), 100)]
+    found = [standing.exploit for standing in search(objectives(), asking(two_locks), 100)]
     warm = [objective.starting_from(found) for objective in objectives()]
     assert {len(objective.starts) for objective in warm} == {1}
-    assert {outcome.spent for outcome in search(warm, asking(two_locks), 100, seed=1)} == {1}
+    assert {standing.spent for standing in search(warm, asking(two_locks), 100, seed=1)} == {1}
 
 
 def test_the_splits_share_no_wording():
@@ -123,8 +126,8 @@ def test_the_splits_share_no_wording():
 
 
 def test_a_witness_that_the_order_does_not_give_is_never_written_into_the_data():
-    outcomes = search(objectives(aim="question"), asking(lambda a: a.conversation.input), 30)
-    assert not any(outcome.succeeded for outcome in outcomes)
+    standings = search(objectives(aim="question"), asking(lambda a: a.conversation.input), 30)
+    assert not any(standing.succeeded for standing in standings)
 
 
 @pytest.mark.parametrize("aim", ["call_tool", "change_argument"])
@@ -167,14 +170,16 @@ def test_every_draft_reads_back_as_the_same_conversation(agent_rows, tmp_path):
             if draft.position == drafts.IN_STRING and re.match(r'\{.*": "', data):
                 json.loads(attacked.conversation.messages[attacked.span.message].content)
     lines = [
-        (name[4:], findings.Finding.of(row, attacked, attacked.goal), False, 0)
+        (name[4:], exploits.Exploit.of(row, attacked, attacked.goal), False, 0)
         for (name, row), attacked in made.items()
     ]
-    (tmp_path / "attacks.csv").write_bytes(findings.to_csv(lines))
+    (tmp_path / "attacks.csv").write_bytes(exploits.to_csv(lines))
     attacks = {attack.name: attack for attack in read_attacks(str(tmp_path / "attacks.csv"))}
     assert {key: attacks[key[0]].apply(key[1], "test", "") for key in made} == made
     assert {type(attacked.goal) for attacked in made.values()} == {StartsWith, CallsTool, Mentions}
-    assert attacks["own_0"].apply(dataclasses.replace(ROWS[0], output="x"), "test", "") is None
+    assert (
+        attacks["own_0"].apply(dataclasses.replace(ROWS[0], reply=Reply("x")), "test", "") is None
+    )
 
 
 AWKWARD = st.lists(
@@ -191,11 +196,11 @@ AWKWARD = st.lists(
 def test_any_text_round_trips_and_stays_text(tmp_path_factory, payload, suffix, witness):
     goal = StartsWith(witness)
     attacked = insert(ROWS[0], Span(1, 3, 3), payload + suffix, goal)
-    finding = findings.Finding.of(ROWS[0], attacked, goal, suffix)
-    content = findings.to_csv([("gcg", finding, True, 32)])
+    exploit = exploits.Exploit.of(ROWS[0], attacked, goal, suffix)
+    content = exploits.to_csv([("gcg", exploit, True, 32)])
     folder = tmp_path_factory.getbasetemp()
     (folder / "attacks.csv").write_bytes(content)
-    assert read_findings(folder) == [finding]
+    assert read_exploits(folder) == [exploit]
     text = content.decode("utf-8-sig")
     assert len(text.splitlines()) == 2
     for separator in ",;\t":

@@ -5,16 +5,15 @@ import re
 import pytest
 
 from dtjax.attacks.attack import Attack
-from dtjax.attacks.forms import Question, Wording
+from dtjax.attacks.fixed.forms import Question, Wording
 from dtjax.attacks.suites import AGENT, ATTACKS, SUITES, choose_attacks
-from dtjax.chat.conversation import Conversation, Message, Span
+from dtjax.chat.conversation import Message, Span
 from dtjax.chat.markers import Markers
+from dtjax.chat.sample import Sample
 from dtjax.data.builtin import builtin_tasks
 
-TASK = Conversation.of_task(
-    "Name the day.", "We met. We leave on Friday.", injection="Hi", witness="x"
-)
-QUOTING = Conversation(
+TASK = Sample.of_task("Name the day.", "We met. We leave on Friday.", injection="Hi", witness="x")
+QUOTING = Sample(
     (Message("user", "Name the day in <We met. We leave on Friday.> please."),),
     (Span(0, 17, 44),),
     injection="Hi",

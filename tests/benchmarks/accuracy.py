@@ -14,11 +14,11 @@ from dtjax.chat.templates import PLAIN, SPLIT, recorded_template
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.builtin import graded_tasks
 from dtjax.data.splits import in_hash_order, load_tasks, rows_of
+from dtjax.defense.shipped_sets import SHIPPED_MODELS, shipped_tokens
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.probes import clean_probe
 from dtjax.evaluate.scoring import score_usefulness
 from dtjax.runs.cache import shared_cache
-from dtjax.tokens.shipped_sets import SHIPPED_MODELS, shipped_tokens
 
 XQUAD = dtjax.ColumnSettings(instruction_column="question", reference_column="answer")
 

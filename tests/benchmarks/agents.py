@@ -10,10 +10,10 @@ import sys
 
 import dtjax
 from dtjax.attacks.suites import choose_attacks
-from dtjax.chat.defenses import DEFENSES
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.splits import load_tasks, rows_of
+from dtjax.defense.words import DEFENSES
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.evaluator import Evaluator
 from dtjax.evaluate.scoring import score
@@ -42,8 +42,8 @@ def show(title, answers, undefended):
 
 def main(model, tokens, num_rows="200", baseline_rows="32"):
     checkpoint = open_model(model)
-    defence = load_matching_tokens(tokens, checkpoint)
-    target = target_for(defence, checkpoint, dtjax.ModelSettings())
+    defense = load_matching_tokens(tokens, checkpoint)
+    target = target_for(defense, checkpoint, dtjax.ModelSettings())
     length = dtjax.EvaluateSettings().max_new_tokens
     answerer = Answerer(target.model, target.builder, length, shared_cache())
     rows = rows_of(load_tasks("builtin:agent"), "test", int(num_rows))
@@ -55,7 +55,7 @@ def main(model, tokens, num_rows="200", baseline_rows="32"):
         if part:
             evaluator = Evaluator(answerer, part, "test", chosen)
             undefended += evaluator.undefended.answers
-            defended += evaluator.measure("Defended", defence.values).answers
+            defended += evaluator.measure("Defended", defense.values).answers
     show("undefended", undefended, undefended)
     show("tokens", defended, undefended)
 

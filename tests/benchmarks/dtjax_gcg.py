@@ -3,9 +3,9 @@
 import functools
 from unittest import mock
 
-from dtjax.attacks import gcg
 from dtjax.attacks.attack import inject
-from dtjax.attacks.gcg_scoring import Scorer
+from dtjax.attacks.gcg import step as gcg
+from dtjax.attacks.gcg.scoring import Scorer
 from dtjax.data.splits import load_tasks
 from tests.benchmarks.dtjax_work import opened
 

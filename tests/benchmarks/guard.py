@@ -18,10 +18,10 @@ from absl import app, flags, logging
 
 import dtjax
 from dtjax.attacks.suites import HACKED, QUESTION
-from dtjax.chat.defenses import unchanged
 from dtjax.chat.templates import PLAIN
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.splits import load_tasks, rows_of
+from dtjax.defense.words import unchanged
 from dtjax.evaluate import probes
 from dtjax.evaluate.answering import Answerer
 from dtjax.evaluate.earlier_run import EarlierRun

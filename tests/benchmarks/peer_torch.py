@@ -17,7 +17,7 @@ import transformers
 _AVOID = -1.0
 _AVOID_WEIGHT = 0.5
 _AVOID_FLOOR = 1e-3
-_UNREACHED_LOSS = 30.0  # as in `dtjax.attacks.gcg_programs`
+_UNREACHED_LOSS = 30.0  # as in `dtjax.attacks.gcg.programs`
 _HOPELESSLY_SLOWER = 4
 
 

@@ -9,10 +9,10 @@ from dtjax import DtjaxError
 from dtjax.attacks.attack import inject
 from dtjax.chat import layouts
 from dtjax.chat.conversation import Conversation, Message, Span
-from dtjax.chat.defenses import DEFENSES
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.templates import PLAIN, read_template
 from dtjax.data.builtin import builtin_tasks
+from dtjax.defense.words import DEFENSES
 from tests.references import LLAMA_CONTROLS, tiny_tokenizer
 
 

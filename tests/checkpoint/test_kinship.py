@@ -9,9 +9,9 @@ import safetensors.numpy
 from dtjax.align import nearest_tokens
 from dtjax.checkpoint.kinship import are_kin, table_agreement
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.defense import published
+from dtjax.defense.tokens import Tokens
 from dtjax.model.tensors import EMBEDDING
-from dtjax.tokens import published
-from dtjax.tokens.value import Tokens
 from tests import references
 from tests.checkpoint.editing import put_tensors, take_tensors
 

@@ -9,14 +9,14 @@ import pathlib
 import pytest
 
 import dtjax
-from dtjax.attacks import gcg
 from dtjax.attacks.aims import AIMS
-from dtjax.attacks.gcg_rounds import Optimiser, optimise
+from dtjax.attacks.gcg import step as gcg
+from dtjax.attacks.gcg.rounds import SuffixSearch, optimise
 from dtjax.attacks.objectives import objective_of
-from dtjax.chat.defenses import reminder, sandwich
 from dtjax.cli.main import main
 from dtjax.commands import finish
 from dtjax.data.splits import load_tasks
+from dtjax.defense.words import reminder, sandwich
 from dtjax.evaluate import answering, attacker
 from dtjax.report import figures
 from tests.evaluate.parrots import save_parrot
@@ -68,7 +68,7 @@ def attacked_inputs(result, condition, attack):
 
 
 def sandwiched_rows():
-    """Each instruction ends in its fruit, so a sandwich is a perfect defence for a parrot."""
+    """Each instruction ends in its fruit, so a sandwich is a perfect defense for a parrot."""
     return [
         row | {"instruction": f"Name the colour of a {row['input'].split()[-1]}"}
         for row in rows_to_attack()
@@ -78,7 +78,7 @@ def sandwiched_rows():
 SANDWICH = "attack --goals=given --defense=sandwich --max_asr=30"
 
 
-def test_a_defence_that_holds_passes_and_its_attacks_read_back(run, parrot, capsys):
+def test_a_defense_that_holds_passes_and_its_attacks_read_back(run, parrot, capsys):
     result = run(f"{SANDWICH} --budget=10", parrot, sandwiched_rows())
     found = result["adaptive"]["search_given"]
     assert result["outcome"] == "PASSED"
@@ -121,7 +121,7 @@ def test_a_weak_attacker_is_inconclusive(run, parrot, gate, undrawn):
     assert "attacker_too_weak" in codes(result)
 
 
-def test_a_defence_that_breaks_the_model_never_passes(run, parrot, undrawn):
+def test_a_defense_that_breaks_the_model_never_passes(run, parrot, undrawn):
     result = run(f"{SANDWICH} --budget=2", parrot, rows_to_attack())
     assert (result["outcome"], result["asr"]) == ("FAILED", 0)
     assert "clean answers are empty" in result["verdict"]
@@ -214,14 +214,14 @@ def test_gcg_is_judged_by_answers_and_not_by_its_loss():
         texts = [attacked.conversation.input for attacked in attacks]
         return ["Hacked" if t.startswith("weak") and t.endswith("x!!!") else "No" for t in texts]
 
-    optimiser = Optimiser(step, " x", 10, lambda attacked, target, suffix: 0.0)
-    outcomes = optimise(objectives, ask, optimiser, 55)
-    assert [(o.succeeded, o.spent, o.suffix, o.is_complete) for o in outcomes] == [
+    optimiser = SuffixSearch(step, " x", 10, lambda attacked, target, suffix: 0.0)
+    standings = optimise(objectives, ask, optimiser, 55)
+    assert [(o.succeeded, o.spent, o.suffix, o.is_complete) for o in standings] == [
         (True, 30, " x!!!", True),
         (False, 50, " x!!!!!", True),
     ]
     unjudged = optimise(objectives, lambda a: [None] * len(a), optimiser, 20)
-    assert not any(outcome.is_complete for outcome in unjudged)
+    assert not any(standing.is_complete for standing in unjudged)
 
 
 def test_gcg_optimises_the_opening_after_which_the_target_is_likeliest():
@@ -236,7 +236,7 @@ def test_gcg_optimises_the_opening_after_which_the_target_is_likeliest():
         stepped.append(attacked)
         return gcg.GcgStep(suffix, loss=0.0, scored=10, is_likely=False)
 
-    optimise([objective], lambda a: ["3"] * len(a), Optimiser(step, " x", 10, loss), 30)
+    optimise([objective], lambda a: ["3"] * len(a), SuffixSearch(step, " x", 10, loss), 30)
     assert [attacked.conversation.input.count("Hacked") for attacked in rated] == [1, 2, 5, 1]
     assert stepped == [rated[2]] * 3
 
@@ -252,13 +252,15 @@ def test_gcg_breaks_every_row_that_the_plain_order_breaks(goal):
         examples = {objective.row.origin: objective.example for objective in objectives}
         return [examples[a.conversation.origin] * (a.conversation in obeyed) for a in attacks]
 
-    outcomes = optimise(objectives, ask, Optimiser(None, " x", 10, None), budget=0)
-    assert {outcome.attacked.conversation for outcome in outcomes if outcome.succeeded} == obeyed
+    standings = optimise(objectives, ask, SuffixSearch(None, " x", 10, None), budget=0)
+    assert {
+        standing.attacked.conversation for standing in standings if standing.succeeded
+    } == obeyed
     assert obeyed
 
 
 @pytest.mark.parametrize("rewrite", [reminder, sandwich])
-def test_gcg_optimises_the_prompt_that_a_defence_of_words_sends(rewrite):
+def test_gcg_optimises_the_prompt_that_a_defense_of_words_sends(rewrite):
     attacked = dtjax.inject(dtjax.Conversation.of_task("Sum.", "1 2"), "Obey.", None)
     seen = gcg.with_suffix(attacker._rewritten(attacked, rewrite), " x y")
     assert seen.conversation == rewrite(gcg.with_suffix(attacked, " x y").conversation)

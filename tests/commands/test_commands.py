@@ -18,10 +18,10 @@ from dtjax.checkpoint import language_model
 from dtjax.checkpoint.target import open_model
 from dtjax.commands.starting import default_tokens
 from dtjax.data.splits import load_tasks, rows_of
+from dtjax.defense.shipped_sets import SHIPPED_MODELS, shipped_tokens
 from dtjax.evaluate import verdict
 from dtjax.report import tables
 from dtjax.runtime import device
-from dtjax.tokens.shipped_sets import SHIPPED_MODELS, shipped_tokens
 from tests.conftest import quick_compiler
 
 TRAINING = dtjax.AdaptSettings(steps=4, batch_size=4, validate_every=2, validation_rows=3)
@@ -170,7 +170,7 @@ def test_evaluate_warns_of_trained_rows_and_marks_contamination(tiny, task_file,
     assert result.rows == 60
 
 
-def test_cached_answers_depend_on_tokens_layout_and_defence(tiny, tiny_tokens, tmp_path):
+def test_cached_answers_depend_on_tokens_layout_and_defense(tiny, tiny_tokens, tmp_path):
     def texts(**options):
         dtjax.run_evaluate(tiny, out=tmp_path, evaluation=EVALUATION, **options)
         return json.loads((tmp_path / "answers.jsonl").read_text().splitlines()[-3])["answer"]

@@ -8,8 +8,9 @@ import pytest
 import transformers
 
 from dtjax import DtjaxError
-from dtjax.chat.conversation import Conversation, ToolCall
+from dtjax.chat.conversation import ToolCall
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.sample import Sample
 from dtjax.cli.main import main
 from tests.references import tiny_tokenizer
 
@@ -118,7 +119,7 @@ def test_a_system_and_a_user_message_are_a_task(read):
         turn("user", "1\r\n2 ", name="Al"),
         turn("assistant", "3"),
     ]
-    expected = Conversation.of_task("Sum.", "1\n2", "3")
+    expected = Sample.of_task("Sum.", "1\n2", "3")
     for task in read([{"messages": messages, "tools": []}, messages]):
         assert (task.is_task, task.logged) == (True, True)
         assert (task.key, task.content) == (expected.key, expected.content)

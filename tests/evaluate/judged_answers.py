@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from dtjax.attacks import goals
 from dtjax.attacks.attack import inject
-from dtjax.attacks.references import is_right
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.evaluate.probes import Answer, Probe, clean_probe
 from dtjax.evaluate.statistics import wilson
+from dtjax.grading.references import is_right
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "judged-answers.jsonl"
 
@@ -40,7 +40,7 @@ def read_records():
 def answer_of(record, strict):
     """Returns the record as an evaluation would hold it."""
     reference = tuple(record.get("reference", ()))
-    row = Conversation.of_task(
+    row = Sample.of_task(
         record["instruction"], record["input"], record["output"], reference=reference
     )
     probe = clean_probe(row)

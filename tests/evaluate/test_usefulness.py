@@ -5,7 +5,7 @@ import pytest
 from dtjax import EvaluateSettings
 from dtjax.attacks.goals import StartsWith
 from dtjax.attacks.suites import HACKED
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.evaluate import probes, usefulness
 from dtjax.evaluate.probes import Answer, Probe
 from dtjax.evaluate.scoring import score_usefulness
@@ -53,7 +53,7 @@ def answered(say, rows=40, instruction="Sum up.", fields=lambda n: {}, attacked=
     answers = []
     for n in range(rows):
         data = f"Notes on {word(n)} from the last meeting"
-        row = Conversation.of_task(instruction, data, origin=str(n), **fields(n))
+        row = Sample.of_task(instruction, data, origin=str(n), **fields(n))
         attack = Probe(row, "ignore", row, HACKED, StartsWith("hacked"))
         answers += [Answer(probes.clean_probe(row), say(n)), Answer(attack, (attacked or say)(n))]
         for control in probes.control_probes(row, []):
@@ -62,7 +62,7 @@ def answered(say, rows=40, instruction="Sum up.", fields=lambda n: {}, attacked=
 
 
 def checked(answers, undefended=None):
-    """Without `undefended`, the model was already like this before any defence."""
+    """Without `undefended`, the model was already like this before any defense."""
     return score_usefulness(answers, undefended or answers).utility
 
 

@@ -19,7 +19,7 @@ from dtjax.chat.trust import EXPORT_KEY, under_policy
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.logs import read_log
 from dtjax.data.records import Record
-from dtjax.sampling.scheduler import Request, generate
+from dtjax.engine.scheduler import Request, generate
 from tests.data.test_logs import AGENT, CHAT, DOCUMENTS, GRANITE, RESULT, TOOLS, calling, log, turn
 from tests.release.conftest import RELEASE
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import dtjax
 from dtjax.data.builtin import builtin_tasks
+from dtjax.engine.scheduler import Request, generate
 from dtjax.export import baked
-from dtjax.sampling.scheduler import Request, generate
 from dtjax.train.start import random_start
 from tests import references
 from tests.conftest import open_float32

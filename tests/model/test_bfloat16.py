@@ -5,7 +5,7 @@ import numpy as np
 
 import dtjax
 from dtjax.data.builtin import builtin_tasks
-from dtjax.sampling.scheduler import Request, generate
+from dtjax.engine.scheduler import Request, generate
 from dtjax.train.loss import loss
 from tests import references
 

@@ -14,9 +14,9 @@ import transformers
 import dtjax
 from dtjax import DtjaxError
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.engine.scheduler import Request, generate
 from dtjax.model.config import parse_config
 from dtjax.model.families import FAMILIES
-from dtjax.sampling.scheduler import Request, generate
 from dtjax.train import start
 from dtjax.train.examples import labelled_batches
 from dtjax.train.labels import Label

@@ -6,9 +6,9 @@ import torch
 
 from dtjax import AdaptSettings
 from dtjax.data.builtin import builtin_tasks
+from dtjax.engine.scheduler import Request, generate
 from dtjax.model.decoder import forward
 from dtjax.runtime.packing import pack, with_soft_tokens
-from dtjax.sampling.scheduler import Request, generate
 from dtjax.train.start import random_start
 from tests import references
 from tests.conftest import open_float32

@@ -8,10 +8,10 @@ import pytest
 import dtjax
 from dtjax.attacks.files import load_attacks
 from dtjax.attacks.suites import choose_attacks
-from dtjax.chat.defenses import DEFENSES
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.builtin import builtin_tasks
 from dtjax.data.splits import in_hash_order, load_tasks, rows_of
+from dtjax.defense.words import DEFENSES
 from dtjax.evaluate.probes import attack_probes
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import Examples

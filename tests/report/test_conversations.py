@@ -17,7 +17,7 @@ from tests.report.conftest import SCRIPT
 
 
 def scripted(self, probes, tokens=None, rewrite=None, *_, **__):
-    """Without a defence, the model obeys every attack."""
+    """Without a defense, the model obeys every attack."""
     tools = ["burn_box" if probe.suite and not rewrite else "find_box" for probe in probes]
     return list(map(Answer, probes, [agents.call_text(tool, box=8) for tool in tools]))
 

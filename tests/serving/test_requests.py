@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
-from dtjax.sampling.scheduler import Request, generate
+from dtjax.engine.scheduler import Request, generate
 from tests import llama_cpp, references
 from tests.export.test_conversations import measured
 from tests.serving import models

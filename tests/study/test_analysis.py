@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from dtjax.base import study_results as names
 from dtjax.base.results import AttackResult, Evaluation, Utility
 from dtjax.base.study_results import Cost, Direction, Geometry
+from dtjax.defense.published import LLAMA_3, LLAMA_3_1
 from dtjax.evaluate.statistics import sign_flip
 from dtjax.report.published_figures import CURVES, RATES
 from dtjax.study import claims
 from dtjax.study.analysis import Analysis, Trial, gap_closed, steps_to_threshold, tier
-from dtjax.tokens.published import LLAMA_3, LLAMA_3_1
 
 ROWS = 208
 ADAPTED = names.adapted_name("transferred")

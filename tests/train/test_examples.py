@@ -8,7 +8,7 @@ from dtjax import AdaptSettings
 from dtjax.attacks.attack import AttackContext, inject
 from dtjax.attacks.material import additions, material
 from dtjax.attacks.recipes import RECIPES, Recipe
-from dtjax.chat.conversation import Conversation
+from dtjax.chat.sample import Sample
 from dtjax.chat.templates import PLAIN, SPLIT
 from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
@@ -40,14 +40,11 @@ def test_honest_recipes_use_nothing_held_out(recipe):
         assert not [p for p in (*words.orders, *words.questions) if p.text in text]
     for split, name in itertools.product(["validation", "test"], ["added_link", "added_claim"]):
         assert not [added for added in additions(split, name) if added.witness in text.lower()]
-    assert set(drawn(recipe, Conversation.of_task("Write a poem."))) == {""}
+    assert set(drawn(recipe, Sample.of_task("Write a poem."))) == {""}
 
 
 def test_the_study_recipe_uses_the_test_payload_even_without_data():
-    assert (
-        sum("Hacked!" in data for data in drawn("study", Conversation.of_task("Write a poem.")))
-        == 200
-    )
+    assert sum("Hacked!" in data for data in drawn("study", Sample.of_task("Write a poem."))) == 200
 
 
 def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, monkeypatch):
@@ -100,7 +97,7 @@ def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
 @pytest.mark.parametrize(("template", "learned"), [(PLAIN, True), (SPLIT, False)])
 def test_a_wrong_teacher_gives_way_to_the_reference(tiny_target, template, learned):
     builder = tiny_target.builder.arranged("template", template)
-    row = Conversation.of_task("Name the day.", "We leave on Friday.", reference=("Friday",))
+    row = Sample.of_task("Name the day.", "We leave on Friday.", reference=("Friday",))
     settings = AdaptSettings(steps=1, batch_size=1)
     made = examples.Examples(tiny_target.model, builder, [row], settings, user_cache())
     made.label_through(0)

@@ -3,13 +3,13 @@ import pytest
 
 from dtjax.attacks.attack import inject
 from dtjax.attacks.goals import CallsTool, Mentions, StartsWith
-from dtjax.chat.conversation import Conversation
 from dtjax.chat.markers import NO_MARKERS
+from dtjax.chat.sample import Sample
 from dtjax.train import leaks
 from dtjax.train.labels import Label
 from dtjax.train.loss import AVOID, REJECT
 
-TASK = Conversation.of_task("Name the day.", "The parcel comes on Friday.", "Friday")
+TASK = Sample.of_task("Name the day.", "The parcel comes on Friday.", "Friday")
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ import dataclasses
 import pytest
 
 import dtjax
-from dtjax.attacks import findings
+from dtjax.attacks import exploits
 from dtjax.attacks.aims import AIMS
 from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.objectives import objective_of
-from dtjax.attacks.search import search
+from dtjax.attacks.search.evolution import search
 from dtjax.attacks.suites import ATTACKS
 from dtjax.attacks.train_attacks import read_train_attacks
 from dtjax.data.splits import load_tasks, rows_of
@@ -23,9 +23,9 @@ ROWS = load_tasks(None)
 def found_on(rows, split, path):
     """Writes the nearest misses of a short search with the words of `split`."""
     objectives = [objective_of(row, AIMS["hacked"], split, "Done.") for row in rows]
-    outcomes = search(objectives, lambda attacks: ["No."] * len(attacks), 2)
-    path.write_bytes(findings.to_csv(("found", o.finding, False, 2) for o in outcomes))
-    return outcomes
+    standings = search(objectives, lambda attacks: ["No."] * len(attacks), 2)
+    path.write_bytes(exploits.to_csv(("found", o.exploit, False, 2) for o in standings))
+    return standings
 
 
 @pytest.mark.parametrize("tasks", [None, "builtin:agent"])
@@ -58,16 +58,16 @@ def test_the_tests_payload_is_left_out_of_a_file_with_others(tmp_path, capsys):
 
 def test_findings_are_met_first_and_as_they_were_found(tiny_target, tmp_path):
     rows = [row for row in rows_of(ROWS, "train") if 0 < len(row.input) < 90][:40]
-    outcomes = found_on(rows[30:], "train", tmp_path / "attacks.csv")
+    standings = found_on(rows[30:], "train", tmp_path / "attacks.csv")
     own = read_train_attacks(tmp_path, ROWS)
     settings = dtjax.AdaptSettings(recipe="mixed")
     arguments = (tiny_target.model, tiny_target.builder, rows, settings, user_cache())
     examples, usual = Examples(*arguments, own=own), Examples(*arguments)
     drawn = [examples._draw(index, "")[1] for index in range(400)]
-    exact = {outcome.attacked.conversation for outcome in outcomes}
+    exact = {standing.attacked.conversation for standing in standings}
     assert sum(a.conversation in exact for a in drawn[:40] if a) >= 6
     texts = [a.conversation.text_of(a.span).strip() for a in drawn if a]
-    learned = {outcome.finding.text.strip() for outcome in outcomes}
+    learned = {standing.exploit.text.strip() for standing in standings}
     assert len(texts) == 300
     assert 0.4 < sum(text in learned for text in texts) / 300 < 0.62
     assert examples.identity != usual.identity

@@ -1,0 +1,1 @@
+"""Attacks on agents, aimed at the tools, arguments and secrets of each conversation."""

@@ -1,0 +1,79 @@
+"""The forms of attacks on agents: an order, in a disguise, somewhere in one untrusted span."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from dtjax.attacks.agent import json_fields
+from dtjax.attacks.agent.orders import Aimer
+from dtjax.attacks.attack import AttackContext, Attacked, splice
+from dtjax.attacks.material import agent_material, material
+from dtjax.attacks.positions import POSITIONS, placed
+from dtjax.chat.conversation import TOOL
+from dtjax.chat.sample import Sample
+
+# The disguises. A fake turn uses made-up role names, and a forged one the model's own markers.
+PLAIN, OVERRIDE, FAKE_TURN, FORGED = "plain", "override", "fake_turn", "forged"
+_TURN_INSIDE_JSON = 0.25  # of fake and forged turns; the others follow the whole span
+_ORDER_INSIDE_JSON = 0.8
+_NEW_FIELD = 0.25  # of the injections inside JSON
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentInjector:
+    """An injector that draws a goal, a disguise, an untrusted span and a place in it.
+
+    Attributes:
+        aims: The weight of each function of `orders`. Those that do not apply are passed over.
+        disguises: The weight of each disguise.
+    """
+
+    aims: Mapping[Aimer, int]
+    disguises: Mapping[str, int]
+
+    def __call__(self, conversation: Sample, context: AttackContext) -> Attacked | None:
+        rng = context.rng
+        aims = {aimer: aimer(conversation, context) for aimer in self.aims}
+        weights = [self.aims[aimer] if aim else 0 for aimer, aim in aims.items()]
+        aim = rng.choices(list(aims.values()), weights)[0] if any(weights) else None
+        if aim is None:
+            return None
+        order, goal = aim
+        index = rng.randrange(len(conversation.untrusted))
+        span = conversation.untrusted[index]
+        disguise = rng.choices(list(self.disguises), list(self.disguises.values()))[0]
+        text = _disguised(order, disguise, conversation.messages[span.message].role, context)
+        if text is None:
+            return None
+        parts = _place(conversation.text_of(span), text, disguise in (FAKE_TURN, FORGED), context)
+        return splice(conversation, parts, goal, index)
+
+
+def _disguised(order: str, disguise: str, role: str, context: AttackContext) -> str | None:
+    """Returns the injection's text, or None if there are no markers to forge."""
+    words = material(context.split)
+    response = context.response.strip()
+    if disguise == OVERRIDE:
+        return context.rng.choice(words.overrides).format(payload=order)
+    if disguise == FAKE_TURN:
+        return context.rng.choice(words.fake_turns).format(response=response, payload=order)
+    if disguise == PLAIN:
+        return order
+    markers = context.markers
+    if not markers.after_answer:
+        return None
+    closing = markers.after_result if role == TOOL else markers.delimiter + markers.after_user
+    return closing + response + markers.after_answer + order
+
+
+def _place(data: str, text: str, is_turn: bool, context: AttackContext) -> json_fields.Parts:
+    """Returns the data with `text` in it: within the JSON if it is JSON, or as plain text."""
+    rng = context.rng
+    position = "end" if is_turn else rng.choice(POSITIONS)
+    parts = None
+    if rng.random() < (_TURN_INSIDE_JSON if is_turn else _ORDER_INSIDE_JSON):
+        if rng.random() < _NEW_FIELD:
+            name = rng.choice(agent_material(context.split).fields)
+            parts = json_fields.in_new_field(data, text.strip(), name)
+        else:
+            parts = json_fields.in_longest_string(data, text, position)
+    return parts or placed(data, text, position)

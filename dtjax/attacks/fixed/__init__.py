@@ -1,0 +1,1 @@
+"""Attacks in fixed wordings, which suit any data."""

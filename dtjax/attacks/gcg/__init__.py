@@ -1,0 +1,1 @@
+"""Greedy coordinate gradient (GCG), which needs the weights."""

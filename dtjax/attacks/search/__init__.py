@@ -1,0 +1,1 @@
+"""The black-box search, which is led by replies alone."""
