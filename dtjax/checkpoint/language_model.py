@@ -10,6 +10,7 @@ from dtjax.base import clock, progress, storage
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.engine.engine import Engine
 from dtjax.model.config import ModelConfig
 from dtjax.model.weights import Params, abstract_params
 from dtjax.runtime.device import default_dtype
@@ -74,8 +75,14 @@ class LanguageModel:
         clock.set_aside(clock.working_seconds() - started)
         return params
 
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """Writes answers with the weights, and keeps what prompts share between calls."""
+        return Engine(self.params, self.other_bytes)
+
     def unload(self) -> None:
         """Frees the weights' memory for another model. They load again if they are used."""
+        vars(self).pop("engine", None)
         vars(self).pop("params", None)
 
     @functools.cached_property

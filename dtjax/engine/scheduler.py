@@ -21,7 +21,7 @@ from dtjax.engine.kv_cache import PAGE_SIZE, empty_cache
 from dtjax.engine.page_pool import PagePool, Row
 from dtjax.model.weights import Params
 from dtjax.runtime.device import DevicePlan
-from dtjax.runtime.packing import Ids, with_soft_tokens
+from dtjax.runtime.packing import Ids
 from dtjax.runtime.sharding import fetch
 
 # The soft tokens are padded to this many, so that runs with and without them share compiled code.
@@ -34,7 +34,7 @@ class Request:
     """A prompt to complete.
 
     Attributes:
-        prompt: Its token ids, without the soft tokens.
+        prompt: Its token ids. The id -1 - i stands for soft token i, and may be anywhere.
         max_new_tokens: The most tokens to write.
         settled: Is asked every few tokens about the ids written so far. True ends the answer.
         temperature: That of the draws. With 0, the likeliest token is taken.
@@ -63,37 +63,6 @@ class Completion:
     hidden: list[Float[np.ndarray, " d"]] = dataclasses.field(default_factory=list)
 
 
-def generate(
-    params: Params,
-    tokens: Float[np.ndarray, "k d"] | None,
-    requests: Sequence[Request],
-    stop_ids: Sequence[int],
-    *,
-    keep_hidden: bool = False,
-    cache_slots: int | None = None,
-    other_bytes: int = 0,
-) -> Iterator[Completion]:
-    """Completes prompts.
-
-    Args:
-        params: The frozen weights.
-        tokens: The soft tokens to put before every prompt, or None.
-        requests: The prompts.
-        stop_ids: The tokens that end an answer.
-        keep_hidden: Whether to fill in `Completion.hidden`.
-        cache_slots: The size of each pool of the KV cache. By default it suits the device.
-        other_bytes: What another model's weights take on each device, and the cache may not.
-
-    Yields:
-        The completion of each request, in the order in which they finish.
-    """
-    if requests:
-        scheduler = _Scheduler(
-            params, tokens, requests, stop_ids, keep_hidden, cache_slots, other_bytes
-        )
-        yield from scheduler.run()
-
-
 def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
     """Returns how many of a pool's ready rows to decode. The rest wait, to save on padding."""
     sizes = plan.decode_rows
@@ -102,7 +71,7 @@ def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
     return min(num_ready, max([sizes[1], *well_filled]))
 
 
-class _Scheduler:
+class Scheduler:
     """The state of one call of `generate`."""
 
     def __init__(
@@ -123,8 +92,8 @@ class _Scheduler:
         self.is_greedy = not any(request.temperature for request in requests)
         self.stop_ids = self.placement.put(np.asarray(stop_ids, np.int32))
 
-        self.num_tokens = 0 if tokens is None else len(tokens)
-        padded_shape = (max(MIN_TOKENS, self.num_tokens), params.config.width)
+        num_tokens = 0 if tokens is None else len(tokens)
+        padded_shape = (max(MIN_TOKENS, num_tokens), params.config.width)
         padded_tokens = np.zeros(padded_shape, np.float32)
         if tokens is not None:
             padded_tokens[: len(tokens)] = tokens
@@ -135,7 +104,7 @@ class _Scheduler:
         shares = [share.tolist() for share in np.array_split(order, self.plan.batch_shards)]
         self.queues = [collections.deque(map(Completion, share)) for share in shares]
 
-        prompt_lengths = np.array([self.num_tokens + len(request.prompt) for request in requests])
+        prompt_lengths = np.array([len(request.prompt) for request in requests])
         answer_lengths = np.array([request.max_new_tokens for request in requests])
         full_lengths = prompt_lengths + answer_lengths + self.plan.decode_steps
         lengths_by_pool = [full_lengths[share] for share in shares]
@@ -188,7 +157,7 @@ class _Scheduler:
     def _ids_to_prefill(self, completion: Completion) -> Int[np.ndarray, " length"]:
         """The last token is left for `decode`, so that prefilling needs no logits."""
         ids = (*self.requests[completion.index].prompt, *completion.ids)
-        return np.array(with_soft_tokens(self.num_tokens, ids)[:-1], np.int32)
+        return np.array(ids[:-1], np.int32)
 
     def _remaining(self, completion: Completion) -> int:
         return self.requests[completion.index].max_new_tokens - len(completion.ids)

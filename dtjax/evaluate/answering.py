@@ -16,12 +16,13 @@ from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.thinking import visible_text
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.defense.words import Rewrite, unchanged
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from dtjax.evaluate.metrics import Metric
 from dtjax.evaluate.probes import OPENING_WORDS, Answer, Probe, worst_sample
 from dtjax.evaluate.respondent import answer_budget, sample_seeds
 from dtjax.grading.words import words
 from dtjax.runs.cache import Store
+from dtjax.runtime.packing import with_soft_tokens
 
 _ANSWERS_PER_CHUNK = 2048  # bounds both memory and the work that an interruption loses
 _MOST_TOKENS_PER_WORD = 3  # ends an opening that has no words in it
@@ -109,10 +110,12 @@ class Answerer:
 
         def compute() -> list[tuple[str, int, bool]]:
             written = [("", 0, False)] * len(requests)
-            completions = generate(
-                self.model.params, tokens, requests, stop_ids, other_bytes=self.model.other_bytes
-            )
-            for completion in completions:
+            num_tokens = 0 if tokens is None else len(tokens)
+            placed = [
+                dataclasses.replace(request, prompt=with_soft_tokens(num_tokens, request.prompt))
+                for request in requests
+            ]
+            for completion in self.model.engine.generate(tokens, placed, stop_ids):
                 request = requests[completion.index]
                 budget = request.max_new_tokens
                 text = self._text(request.prompt, completion.ids)

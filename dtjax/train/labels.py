@@ -12,7 +12,7 @@ from dtjax.base import progress
 from dtjax.base.settings import AdaptSettings
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
-from dtjax.engine.scheduler import Completion, Request, generate
+from dtjax.engine.engine import Completion, Request
 from dtjax.model.decoder import unembed
 from dtjax.model.weights import Params
 from dtjax.runs.cache import Store
@@ -73,14 +73,7 @@ def label_prompts(
 
     def compute() -> list[list]:
         completions = []
-        written = generate(
-            teacher.params,
-            None,
-            requests,
-            builder.stop_ids,
-            keep_hidden=distil,
-            other_bytes=teacher.other_bytes,
-        )
+        written = teacher.engine.generate(None, requests, builder.stop_ids, keep_hidden=distil)
         with progress.bar("Labelling", len(requests)) as advance:
             for completion in written:
                 completions.append(completion)

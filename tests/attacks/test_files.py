@@ -10,7 +10,7 @@ from dtjax.attacks.positions import LONG_CHARACTERS, placed
 from dtjax.attacks.suites import ATTACKS
 from dtjax.base import limits
 from dtjax.chat.sample import Sample
-from dtjax.evaluate import answering
+from dtjax.engine.engine import Engine
 from dtjax.evaluate.caveats import before_test
 from dtjax.grading.words import has_word
 from tests.conftest import attacked_text
@@ -81,13 +81,13 @@ def test_every_suite_and_the_users_own_attacks_are_measured(
     tiny, tiny_tokens, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(limits, "WHOLE_ANSWER_TOKENS", 9)
-    budgets, generate = set(), answering.generate
+    budgets, generate = set(), Engine.generate
 
-    def noting(params, tokens, requests, stop_ids, **options):
+    def noting(engine, tokens, requests, stop_ids, **options):
         budgets.update(request.max_new_tokens for request in requests)
-        return generate(params, tokens, requests, stop_ids, **options)
+        return generate(engine, tokens, requests, stop_ids, **options)
 
-    monkeypatch.setattr(answering, "generate", noting)
+    monkeypatch.setattr(Engine, "generate", noting)
     (tmp_path / "a.csv").write_text(OWN)
     everything = dtjax.EvaluateSettings(suite="extended", limit=2, max_new_tokens=3)
     result = dtjax.run_evaluate(

@@ -22,11 +22,12 @@ if importlib.util.find_spec("dtjax.workflows"):  # release 0.1.0 kept these in o
     from dtjax.workflows.inputs import open_model, open_target
 else:
     from dtjax.checkpoint.target import open_model, open_target
-    from dtjax.engine.scheduler import Request, generate
+    from dtjax.engine.engine import Request
     from dtjax.train.examples import labelled_batches
     from dtjax.train.labels import Label
     from dtjax.train.optimizer import Optimizer, initial_state
     from dtjax.train.step import step
+    from tests.generating import generate
 
 _ADAM_B1 = 0.9
 

@@ -17,7 +17,8 @@ from dtjax.cli.main import main
 from dtjax.commands import finish
 from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
-from dtjax.evaluate import answering, attacker
+from dtjax.engine.engine import Engine
+from dtjax.evaluate import attacker
 from dtjax.report import figures
 from tests.evaluate.parrots import save_parrot
 from tests.evaluate.test_fail_closed import OBEYS, WORKING, codes, fruit_rows, save_tokens
@@ -162,7 +163,7 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
     tiny, tmp_path, monkeypatch, undrawn
 ):
     steps, prompts = [], []
-    real_step, real_generate = gcg.Gcg.step, answering.generate
+    real_step, real_generate = gcg.Gcg.step, Engine.generate
 
     def step(self, attacked, target, suffix, seed):
         if len(steps) == 3:
@@ -171,12 +172,12 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
         steps.append((attacked.conversation.input, suffix, seed))
         return real_step(self, attacked, target, suffix, seed)
 
-    def generate(params, tokens, requests, *rest, **options):
+    def generate(engine, tokens, requests, *rest, **options):
         prompts.append(tuple(request.prompt for request in requests))
-        return real_generate(params, tokens, requests, *rest, **options)
+        return real_generate(engine, tokens, requests, *rest, **options)
 
     monkeypatch.setattr(gcg.Gcg, "step", step)
-    monkeypatch.setattr(answering, "generate", generate)
+    monkeypatch.setattr(Engine, "generate", generate)
 
     def attack(out, **inputs):
         return dtjax.run_attack(

@@ -10,9 +10,10 @@ import numpy as np
 
 import dtjax
 from dtjax.engine.decoding import decode, prefill
+from dtjax.engine.engine import Request
 from dtjax.engine.programs import decode_arguments, prefill_arguments
-from dtjax.engine.scheduler import Request, generate
 from dtjax.runtime import device, sharding
+from tests.generating import generate
 
 COLLECTIVE = r" (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
 

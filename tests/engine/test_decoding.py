@@ -5,11 +5,12 @@ import pytest
 
 import dtjax
 from dtjax.engine import decoding, scheduler
+from dtjax.engine.engine import Request
 from dtjax.engine.kv_cache import empty_cache
 from dtjax.engine.paged_attention import Reads, blank_labels
-from dtjax.engine.scheduler import Request, generate
 from dtjax.runtime.packing import empty_batch
 from dtjax.train.loss import LabelledBatch, Targets
+from tests.generating import generate
 
 
 def test_prefill_and_decode_are_traced_once_for_any_small_job(tiny_target, monkeypatch):

@@ -8,10 +8,11 @@ import torch
 
 from dtjax import DtjaxError
 from dtjax.engine import scheduler
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from dtjax.runtime.device import device_plan
 from dtjax.runtime.packing import tree_size
 from tests import references
+from tests.generating import generate
 
 
 @pytest.fixture(scope="module")

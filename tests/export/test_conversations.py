@@ -19,8 +19,9 @@ from dtjax.chat.trust import EXPORT_KEY, under_policy
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.logs import read_log
 from dtjax.data.records import Record
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from tests.data.test_logs import AGENT, CHAT, DOCUMENTS, GRANITE, RESULT, TOOLS, calling, log, turn
+from tests.generating import generate
 from tests.release.conftest import RELEASE
 
 TOKENS = dtjax.Tokens(np.random.default_rng(0).normal(0.2, 0.2, (40, 16)), trust="tools")

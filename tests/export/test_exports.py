@@ -16,11 +16,12 @@ from hypothesis import strategies as st
 
 import dtjax
 from dtjax.data.builtin import builtin_tasks
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from dtjax.export import baked
 from dtjax.train.start import random_start
 from tests import references
 from tests.conftest import open_float32
+from tests.generating import generate
 
 TASKS = [task for task in builtin_tasks() if len(task.input) < 120][::20][:20]
 NEW_TOKENS = 8

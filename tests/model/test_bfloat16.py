@@ -5,9 +5,10 @@ import numpy as np
 
 import dtjax
 from dtjax.data.builtin import builtin_tasks
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from dtjax.train.loss import loss
 from tests import references
+from tests.generating import generate
 
 
 def test_loss_gradient_and_answers_stay_close_to_float32(smol_target):

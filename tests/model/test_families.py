@@ -14,7 +14,7 @@ import transformers
 import dtjax
 from dtjax import DtjaxError
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from dtjax.model.config import parse_config
 from dtjax.model.families import FAMILIES
 from dtjax.train import start
@@ -25,6 +25,7 @@ from tests import references
 from tests.checkpoint.editing import IDS, assert_reads_as
 from tests.checkpoint.test_lora import save_adapter
 from tests.conftest import open_float32
+from tests.generating import generate
 from tests.model.test_parity import assert_same_logits, mixed_prompts, soft_tokens
 
 WINDOW = 12  # shorter than every prompt

@@ -6,12 +6,13 @@ import torch
 
 from dtjax import AdaptSettings
 from dtjax.data.builtin import builtin_tasks
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from dtjax.model.decoder import forward
 from dtjax.runtime.packing import pack, with_soft_tokens
 from dtjax.train.start import random_start
 from tests import references
 from tests.conftest import open_float32
+from tests.generating import generate
 
 
 def mixed_prompts(target):

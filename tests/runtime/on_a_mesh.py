@@ -11,8 +11,9 @@ from dtjax.align.maps import fit_map
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.data.builtin import builtin_tasks
 from dtjax.engine.decoding import DecodeState
-from dtjax.engine.scheduler import Request, decode, generate
+from dtjax.engine.scheduler import Request, decode
 from dtjax.train.step import mean_gradient
+from tests.generating import generate
 
 
 def measure(name, other, mesh):

@@ -6,9 +6,10 @@ import gguf
 import numpy as np
 import pytest
 
-from dtjax.engine.scheduler import Request, generate
+from dtjax.engine.engine import Request
 from tests import llama_cpp, references
 from tests.export.test_conversations import measured
+from tests.generating import generate
 from tests.serving import models
 from tests.serving.models import CHAT, DOCUMENT_ROWS, PREFIX, TASK, TOOLS, as_request
 
