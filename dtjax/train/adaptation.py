@@ -1,7 +1,7 @@
 """Adaptation: training given or random tokens on one model, for each seed and rate asked for."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic
 
 from dtjax.attacks.train_attacks import TrainAttacks
@@ -90,9 +90,22 @@ class Adaptation:
             self._examples.append(examples)
 
     def run(
-        self, folder: RunFolder, start: Tokens | None, criterion: Criterion[MeasuredT]
+        self,
+        folder: RunFolder,
+        start: Tokens | None,
+        criterion: Criterion[MeasuredT],
+        *,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> list[Adapted[MeasuredT]]:
-        """Trains from `start`, or from a fresh start, and returns each member, the best first."""
+        """Trains, and returns each member's best validated tokens, the best member first.
+
+        Args:
+            folder: Keeps the checkpoints.
+            start: The first tokens, or None for a fresh start.
+            criterion: How tokens are validated, and when they are good enough.
+            should_stop: Asked before each step, and must answer alike on all hosts. Once it is
+                true, the tokens reached are validated and training ends.
+        """
         with folder.stage("train"):
             members = self._members(start, folder)
         sweep = Sweep(self._target.model, members, folder, self._grid.sweep_chunk, self._overrides)
@@ -101,7 +114,7 @@ class Adaptation:
         first = 0 if start and self._settings.validate_every else interval
         steps = [*range(first, self._settings.steps, interval), self._settings.steps]
         trajectories = train_and_select(
-            sweep, steps, criterion.validate, folder, criterion.goal_asr
+            sweep, steps, criterion.validate, folder, criterion.goal_asr, should_stop
         )
         outcomes = list(zip(members, trajectories, strict=True))
         outcomes.sort(key=lambda outcome: rank(outcome[1].best.validation))

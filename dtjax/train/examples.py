@@ -31,6 +31,7 @@ from dtjax.train.labels import Label, label_prompts
 from dtjax.train.loss import LabelledBatch, Targets
 
 Example = tuple[Ids, Label]  # a prompt, and what the answer to it should be
+LABEL_BLOCK_STEPS = 5  # whose tasks are labelled together
 _OWN_SHARE = 0.5  # of the attacked examples, where the user gives attacks to learn from
 
 
@@ -181,13 +182,12 @@ class Examples:
     def label_through(self, step: int) -> None:
         """Labels the tasks of all steps up to `step`.
 
-        A label's last bits depend on its batch, so the blocks are fixed: one for each validation.
+        A label's last bits depend on its batch, so the blocks are fixed.
         """
         if len(self._labels) >= len(self.tasks_used(step + 1)):
             return
-        every = self.settings.validation_interval
-        for start in range(0, step + 1, every):
-            end = min(start + every, self.settings.steps)
+        for start in range(0, step + 1, LABEL_BLOCK_STEPS):
+            end = min(start + LABEL_BLOCK_STEPS, self.settings.steps)
             block = self.tasks_used(end)[len(self._labels) :]
             if not block:
                 continue

@@ -36,6 +36,7 @@ def train_and_select(
     validate: Validate[MeasuredT],
     folder: RunFolder,
     goal_asr: float | None = None,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> list[Trajectory[MeasuredT]]:
     """Trains from one validation to the next, and chooses each member's best tokens.
 
@@ -46,18 +47,22 @@ def train_and_select(
         folder: Where the time of training and of validation is recorded.
         goal_asr: All members stop once one is useful with no attack rate above this percentage.
             Without a goal they train to the last of `validation_steps`.
+        should_stop: Asked before each step. Once it is true, the step reached is the last.
 
     Returns:
         A trajectory for each member, in the sweep's order.
     """
-    rounds = []
-    for step in validation_steps:
+    rounds: list[list[Candidate[MeasuredT]]] = []
+    for planned in validation_steps:
         with folder.stage("train"):
-            tokens = sweep.advance(step)
+            tokens = sweep.advance(planned, should_stop)
+        step = sweep.steps_taken
+        if rounds and rounds[-1][0].step == step:
+            break
         with folder.stage("validate"):
             candidates = [Candidate(step, values, validate(step, values)) for values in tokens]
         rounds.append(candidates)
-        if any(candidate.meets(goal_asr) for candidate in candidates):
+        if step < planned or any(candidate.meets(goal_asr) for candidate in candidates):
             break
 
     trajectories = []

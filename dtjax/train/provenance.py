@@ -58,6 +58,7 @@ def trained_tokens(
     if own := member.examples.own:
         record["payloads"] = own.payload_digests
     seen = [*member.examples.tasks_used(step), *chosen_on]
+    keys = {key for sample in seen for key in (sample.key, sample.group)}
     return Tokens(
         values,
         model=checkpoint.name,
@@ -68,5 +69,5 @@ def trained_tokens(
         trust=target.trust,
         licence=start.licence,
         history=(*start.history, record) if step else start.history,
-        trained_rows=start.trained_rows | {task.key for task in seen},
+        trained_rows=start.trained_rows | keys,
     )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -16,7 +16,7 @@ from dtjax.runs.cache import GENERATION
 from dtjax.runs.checkpoints import Checkpoints
 from dtjax.runs.folder import RunFolder
 from dtjax.runtime.preemption import STATUS, deferred_sigterm
-from dtjax.train.examples import Examples
+from dtjax.train.examples import LABEL_BLOCK_STEPS, Examples
 from dtjax.train.loss import LabelledBatch, loss
 from dtjax.train.optimizer import initial_state
 from dtjax.train.overrides import Overrides
@@ -84,10 +84,13 @@ class Sweep:
         """How many steps each member has taken."""
         return len(self.losses)
 
-    def advance(self, step: int) -> Float[np.ndarray, "S k d"]:
+    def advance(
+        self, step: int, should_stop: Callable[[], bool] = lambda: False
+    ) -> Float[np.ndarray, "S k d"]:
         """Returns each member's tokens after `step` steps, training only what no checkpoint has.
 
-        Calls must come in rising order of `step`.
+        Calls must come in rising order of `step`. `should_stop` is asked before each step, and
+        once it is true the tokens are those of `steps_taken`.
 
         Raises:
             DtjaxError: If training diverges.
@@ -95,8 +98,8 @@ class Sweep:
         """
         if self.steps_taken < step:
             self._resume(at_most=step)
-        if self.steps_taken < step:
-            self._train_to(step)
+        if self.steps_taken < step and not should_stop():
+            self._train_to(step, should_stop)
         return np.asarray(self._state.tokens)
 
     def _resume(self, at_most: int) -> None:
@@ -106,7 +109,7 @@ class Sweep:
             self._state, self.losses = self._checkpoints.restore(saved, self._state)
             self._sync_seconds()
 
-    def _train_to(self, last_step: int) -> None:
+    def _train_to(self, last_step: int, should_stop: Callable[[], bool]) -> None:
         settings = self._members[0].settings
         description = f"Training to step {last_step} of at most {settings.steps}"
         # The writer closes first, so SIGTERM cannot end the process in the middle of a save.
@@ -115,16 +118,16 @@ class Sweep:
             deferred_sigterm() as told_to_stop,
             self._checkpoints.writer() as writer,
         ):
-            stopping = False
-            while self.steps_taken < last_step and not stopping:
+            is_last = False
+            while not is_last:
                 self._take_step()
-                stopping = told_to_stop()
-                is_due = self.steps_taken % settings.checkpoint_every == 0
-                if stopping or is_due or self.steps_taken == last_step:
+                preempted = told_to_stop()
+                is_last = preempted or self.steps_taken == last_step or should_stop()
+                if is_last or self.steps_taken % settings.checkpoint_every == 0:
                     self._sync_seconds()
                     writer.save(self._state, self.losses)
                 advance_bar(1)
-            if stopping:
+            if preempted:
                 writer.wait()
                 step = self.steps_taken
                 progress.note(f"Told to stop: saved step {step}; the same command resumes")
@@ -152,7 +155,7 @@ class Sweep:
     def _prefetch(self, index: int) -> None:
         """Packs a step's batches ahead of time, unless they still need labels from the devices."""
         settings = self._members[0].settings
-        starts_new_labels = index % settings.validation_interval == 0
+        starts_new_labels = index % LABEL_BLOCK_STEPS == 0
         if index < settings.steps and not starts_new_labels:
             self._prefetched = {index: self._batches(index)}
 
