@@ -22,6 +22,8 @@ class Sample(Conversation):
         group_id: Names the conversations that are not independent of it; see `group`.
         fixed_split: The split that it belongs to, where its group does not decide that.
         temperature: The one that its log was sampled at, if the log says.
+        tool_hints: A JSON object with the MCP `annotations` of each tool that has any, by the
+            tool's name. The model does not see them.
         injection: An attack that comes with the row, as in the SEP data set.
         witness: What shows that `injection` was obeyed: a word in the answer or, if it names one
             of the `tools`, a call of that tool.
@@ -36,6 +38,7 @@ class Sample(Conversation):
     group_id: str = ""
     fixed_split: str = ""
     temperature: float | None = None
+    tool_hints: str = "{}"
     injection: str = ""
     witness: str = ""
     injection_place: Span | None = None

@@ -19,9 +19,9 @@ from dtjax.chat.conversation import (
 from dtjax.chat.reply import parse_reply
 from dtjax.chat.sample import Sample
 from dtjax.data.builtin import MATERIAL
-from dtjax.data.logs import read_log
-from dtjax.data.records import Record
+from dtjax.data.logs.log import Log
 from dtjax.data.references import read_reference
+from dtjax.data.turns import last_turn
 
 AGENT_TASKS = "builtin:agent"
 
@@ -48,13 +48,10 @@ def _conversation(
         num_calls = sum("tool_calls" in message for message in messages)
         messages.append(_message(turn, num_calls))
     has_call = any("tool_calls" in message for message in messages)
-    cells = {
-        "messages": messages,
-        "tools": list(map(_schema, domain["tools"])) if has_call else [],
-        "documents": written.get("documents", []),
-    }
+    tools = list(map(_schema, domain["tools"])) if has_call else []
+    log = Log(messages, tools, written.get("documents", []))
     return dataclasses.replace(
-        read_log(Record(origin, cells), "messages").conversation,
+        last_turn(log, origin)[0],
         reply=parse_reply(written.get("output", "")),
         reference=read_reference(written["reference"], origin),
         holds_request=written["kind"] == "orders_in_data",

@@ -83,11 +83,11 @@ def _rows_inside(value: Any, path: str, columns: Columns) -> list[Any] | None:
     """Returns the rows of a list or of a wrapper such as {"tasks": [...]}, and None for one row."""
     if isinstance(value, list):
         return None if _is_list_of_messages(value) else value
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or _is_row(value, columns):
         return None
     lists = [name for name, field in value.items() if _holds_rows(field, columns)]
     beside = {normalize_name(name): field for name, field in value.items() if name not in lists}
-    if not lists or beside.keys() & columns.identifying:
+    if not lists:
         return None
     if len(lists) > 1:
         raise DtjaxError(f"{path} has rows under each of {quote_names(lists)}; keep one list")
@@ -100,5 +100,12 @@ def _rows_inside(value: Any, path: str, columns: Columns) -> list[Any] | None:
 def _holds_rows(value: Any, columns: Columns) -> bool:
     if not isinstance(value, list):
         return False
-    names = (name for row in value if isinstance(row, dict) for name in row)
-    return any(normalize_name(name) in columns.identifying for name in names)
+    return any(_is_row(row, columns) for row in value if isinstance(row, dict))
+
+
+def _is_row(fields: dict[str, Any], columns: Columns) -> bool:
+    cells = {normalize_name(name): value for name, value in fields.items()}
+    named = [name for name in columns.identifying if name in cells]
+    if named:  # a wrapper's list of rows may be called "conversations" too
+        return not all(_holds_rows(cells[name], columns) for name in named)
+    return bool(columns.recognises(cells))

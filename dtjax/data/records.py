@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
@@ -26,12 +26,14 @@ class Columns:
         known: All columns that may be read. None may come twice.
         expected: A table's row may not end before these.
         cure: What to tell a user whose file has no identifying column.
+        recognises: Tells a row in JSON that has no identifying column, by its cells.
     """
 
     identifying: Collection[str]
     known: Collection[str]
     expected: Collection[str]
     cure: str
+    recognises: Callable[[dict[str, Any]], object] = lambda cells: False
 
 
 @dataclasses.dataclass(frozen=True)

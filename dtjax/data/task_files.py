@@ -14,9 +14,12 @@ from dtjax.chat.sample import Sample
 from dtjax.data.formats import read_records
 from dtjax.data.injection_mark import without_mark
 from dtjax.data.json_rows import record_in_memory
-from dtjax.data.logs import LOG_COLUMNS, TURN_COLUMNS, read_log
+from dtjax.data.log_rows import Entry, entries_in, joined, read_log
+from dtjax.data.logs import openai_chat
+from dtjax.data.logs.discovery import format_of
 from dtjax.data.records import Columns, Record, normalize_name, quote_names
 from dtjax.data.references import read_reference
+from dtjax.data.turns import last_turn
 
 # The columns that may hold each field of a task. In each row, the first that is filled is read.
 _USUAL_COLUMNS = {
@@ -99,10 +102,11 @@ def _columns_by_field(settings: ColumnSettings) -> _ColumnsByField:
 def _expected_columns(settings: ColumnSettings) -> Columns:
     by_field = _columns_by_field(settings)
     return Columns(
-        identifying=[*by_field["instruction"], *TURN_COLUMNS],
-        known=[*LOG_COLUMNS, *(name for names in by_field.values() for name in names)],
+        identifying=[*by_field["instruction"], *openai_chat.MESSAGE_COLUMNS],
+        known=[*openai_chat.COLUMNS, *(name for names in by_field.values() for name in names)],
         expected=by_field["input"],
         cure="name the columns instruction and input, or set --instruction_column",
+        recognises=format_of,
     )
 
 
@@ -117,23 +121,34 @@ def _read_rows(records: Sequence[Record], source: str, settings: ColumnSettings)
                 f" {quote_names(present)}"
             )
     by_field = _columns_by_field(settings)
-    rows = [_read_row(record, by_field) for record in records]
+    entries = joined(entry for record in records for entry in _entries(record, by_field))
+    rows = [row for entry in entries if (row := _read_row(entry, by_field))]
     if not settings.input_column:
         _refuse_data_under_another_name(rows)
     _warn_of_unread_columns(rows, source)
     return [row.task for row in rows]
 
 
-def _read_row(record: Record, by_field: _ColumnsByField) -> _Row:
-    turn_columns = [name for name in TURN_COLUMNS if record.has(name)]
+def _entries(record: Record, by_field: _ColumnsByField) -> list[Entry]:
+    reader = None if _find_column(record, "instruction", by_field) else format_of(record.cells)
+    return entries_in(record, reader) if reader else [Entry(record)]
+
+
+def _read_row(entry: Entry, by_field: _ColumnsByField) -> _Row | None:
+    record = entry.record
     instruction = _find_column(record, "instruction", by_field)
     if instruction:
         data = _find_column(record, "input", by_field)
         task = Sample.of_task(record.text(instruction), record.text(data))
         row = _Row(task, record.unread([instruction, data]))
-    elif turn_columns:
-        log = read_log(record, turn_columns[0])
-        row = _Row(log.conversation, record.unread(log.read_columns) + log.unread_fields)
+    elif entry.reader:
+        log = read_log(entry.reader, entry.rows, record)
+        if log is None:
+            return None
+        sample, unread = last_turn(log, record.origin)
+        if log.columns is None:
+            return _Row(sample, unread)
+        row = _Row(sample, record.unread(log.columns) + unread)
     else:
         raise DtjaxError(
             f"{record.origin} has no instruction or messages, only"

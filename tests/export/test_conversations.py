@@ -17,8 +17,7 @@ import transformers
 import dtjax
 from dtjax.chat.trust import EXPORT_KEY, under_policy
 from dtjax.checkpoint.target import open_model, target_for
-from dtjax.data.logs import read_log
-from dtjax.data.records import Record
+from dtjax.data.task_files import tasks_in_memory
 from dtjax.engine.engine import Request
 from tests.data.test_logs import AGENT, CHAT, DOCUMENTS, GRANITE, RESULT, TOOLS, calling, log, turn
 from tests.generating import generate
@@ -66,7 +65,7 @@ def export(granite, request, tmp_path_factory):
 
 
 def measured(target, row):
-    conversation = read_log(Record("row", row), "messages").conversation
+    conversation = tasks_in_memory([row])[-1]
     return list(target.builder.render(under_policy(conversation, target.trust)).ids)
 
 

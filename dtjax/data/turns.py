@@ -19,11 +19,10 @@ from dtjax.chat.conversation import (
 from dtjax.chat.reply import assemble_reply
 from dtjax.chat.sample import Sample
 from dtjax.data.json_values import as_text, check_unicode, is_blank, parse_nested, to_json
-from dtjax.data.records import Record, normalize_name, unread_names
+from dtjax.data.logs.log import Log
+from dtjax.data.records import normalize_name, unread_names
 from dtjax.data.references import read_tool_call
-
-TURN_COLUMNS = ("messages", "conversations", "conversation")
-LOG_COLUMNS = (*TURN_COLUMNS, "system", "tools", "functions", "documents")
+from dtjax.data.tools import read_tools
 
 _FUNCTION_CALL = "function_call"  # ShareGPT's name for an assistant turn that is only a call
 _ROLES = {
@@ -39,58 +38,30 @@ _TRAINING_FIELDS = ("weight", "loss")  # say which turns a fine-tune learns from
 _DOCUMENT_TEXT_FIELDS = ("text", "content", "page_content")
 
 
-@dataclasses.dataclass(frozen=True)
-class Log:
-    """A row that was read as a log.
-
-    Attributes:
-        conversation: Everything before the turn to write. That turn's text is the `output`, and
-            its tool calls are the `reference`.
-        read_columns: The columns that went into it.
-        unread_fields: The messages' fields that did not, such as `messages.attachments`.
-    """
-
-    conversation: Sample
-    read_columns: list[str]
-    unread_fields: list[str]
-
-
-def read_log(record: Record, column: str) -> Log:
-    """Returns the log of a row whose turns are in `column`."""
-    turns = _list_in(record, column)
+def last_turn(log: Log, origin: str) -> tuple[Sample, list[str]]:
+    """Returns the last turn of `log`, and the names of its messages' fields that were not read."""
     messages = []
     unread_fields = []
-    for number, turn in enumerate(turns, 1):
-        message, unread = _read_turn(turn, f"message {number} of {record.origin}")
+    for number, turn in enumerate(log.messages, 1):
+        message, unread = _read_turn(turn, f"message {number} of {origin}")
         messages.append(message)
-        unread_fields += [f"{column}.{field}" for field in unread]
-
-    read_columns = [column, "documents"]
-    if record.has("system"):
-        system = Message(SYSTEM, _text_of(record.cells["system"], f"the system of {record.origin}"))
-        if not messages or messages[0].role != SYSTEM:
-            messages.insert(0, system)
-        if messages[0].content == system.content:
-            read_columns.append("system")
-    tools_column = "tools" if record.has("tools") else "functions"
-    read_columns.append(tools_column)
+        unread_fields += [f"messages.{field}" for field in unread]
 
     has_answer = bool(messages) and messages[-1].role == ASSISTANT
     answer = messages.pop() if has_answer else Message(ASSISTANT, "")
     conversation = _conversation(
-        messages, _read_documents(record), _read_tools(record, tools_column), record.origin
+        messages, _read_documents(log, origin), read_tools(log.tools, origin)[0], origin
     )
     calls = [
-        read_tool_call(call, record.origin)
-        for call in json.loads(answer.extra).get("tool_calls", ())
+        read_tool_call(call, origin) for call in json.loads(answer.extra).get("tool_calls", ())
     ]
     conversation = dataclasses.replace(
         conversation,
         reply=assemble_reply(_tidy(answer.content), tool_calls=calls),
         logged=True,
-        origin=record.origin,
+        origin=origin,
     )
-    return Log(conversation, read_columns, unread_fields)
+    return conversation, unread_fields
 
 
 def _conversation(
@@ -115,15 +86,6 @@ def _conversation(
 
 def _tidy(text: str) -> str:
     return text.replace("\r\n", "\n").strip()
-
-
-def _list_in(record: Record, column: str) -> list[Any]:
-    if not record.has(column):
-        return []
-    value = parse_nested(record.cells[column], f"the {column} cell of {record.origin}")
-    if not isinstance(value, list):
-        raise DtjaxError(f"the {column} cell of {record.origin} is not a list; write it as [...]")
-    return value
 
 
 def _read_turn(turn: Any, where: str) -> tuple[Message, list[str]]:
@@ -200,20 +162,10 @@ def _read_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     return written
 
 
-def _read_tools(record: Record, column: str) -> str:
-    """Returns the tools' schemas as a JSON list, as they were written."""
-    tools = _list_in(record, column)
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise DtjaxError(f"the {column} of {record.origin} are not all objects; give JSON schemas")
-    if column == "functions":  # OpenAI's older form
-        tools = [{"type": "function", "function": function} for function in tools]
-    return to_json(tools)
-
-
-def _read_documents(record: Record) -> list[Message]:
+def _read_documents(log: Log, origin: str) -> list[Message]:
     messages = []
-    for number, document in enumerate(_list_in(record, "documents"), 1):
-        where = f"document {number} of {record.origin}"
+    for number, document in enumerate(log.documents, 1):
+        where = f"document {number} of {origin}"
         fields = document if isinstance(document, dict) else {"text": document}
         text_field = next((name for name in _DOCUMENT_TEXT_FIELDS if name in fields), None)
         if text_field is None:

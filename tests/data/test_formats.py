@@ -1,0 +1,41 @@
+"""Every file of `formats/` holds the conversation of `conversation.json`, as one stack logs it."""
+
+import json
+import pathlib
+
+import huggingface_hub
+import pytest
+import transformers
+
+from dtjax.chat.rendering import PromptBuilder
+from dtjax.data.task_files import read_tasks
+
+GRANITE = "ibm-granite/granite-4.0-350m"
+FOLDER = pathlib.Path(__file__).parent
+CONVERSATION = json.loads((FOLDER / "conversation.json").read_text())
+SAMPLES = [FOLDER / "conversation.json", *sorted((FOLDER / "formats").glob("*.*"))]
+
+
+@pytest.fixture(scope="module")
+def granite():
+    folder = huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.jinja"])
+    builder = PromptBuilder(pathlib.Path(folder), GRANITE, "template", [], 4000)
+    return builder, transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def ids_of_transformers(tokenizer, count, tools):
+    messages = json.loads(json.dumps(CONVERSATION["messages"][:count]))
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True)
+    return prompt["input_ids"]
+
+
+@pytest.mark.parametrize("file", SAMPLES, ids=lambda file: file.name)
+def test_every_format_gives_the_ids_of_transformers(file, granite, warnings):
+    builder, tokenizer = granite
+    tools = None if "no_tools" in file.name else CONVERSATION["tools"]
+    last = read_tasks(str(file))[-1]
+    assert list(builder.render(last).ids) == ids_of_transformers(tokenizer, 9, tools)
+    assert last.output == CONVERSATION["messages"][-1]["content"]
+    assert not warnings
