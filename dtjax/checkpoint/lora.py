@@ -12,7 +12,7 @@ from jaxtyping import Float
 from dtjax.base.errors import DtjaxError
 from dtjax.checkpoint.files import ADAPTER_CONFIG, ModelFiles
 from dtjax.checkpoint.lora_settings import LoraSettings
-from dtjax.checkpoint.weight_files import FLOAT_TYPES
+from dtjax.checkpoint.weight_files import FLOAT_TYPES, uncompiled
 from dtjax.model.config import ModelConfig
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
@@ -205,7 +205,7 @@ class Lora:
             # Beside a table that was resized and trained, PEFT also saves its two working copies.
             if _COPIES.search(key) and _COPIES.sub(".", key) in self._shapes:
                 continue
-            match = _KEY.fullmatch(key)
+            match = _KEY.fullmatch(uncompiled(key))
             if match is None:
                 raise self.settings.unsupported(key)
             target = f"{match['module']}.{match['whole'] or 'weight'}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from dtjax.base.errors import DtjaxError
 from dtjax.checkpoint.files import ADAPTER_CONFIG, ModelFiles
+from dtjax.checkpoint.weight_files import uncompiled
 
 # The fields that are followed: the value of each when it is absent or null, and its JSON types.
 FOLLOWED: dict[str, tuple[Any, Any]] = {
@@ -136,6 +137,8 @@ class LoraSettings:
             raise self._invalid(field)
         if isinstance(value, dict) and not all(isinstance(n, int | float) for n in value.values()):
             raise self._invalid(field)
+        if isinstance(value, list):  # PEFT may list the whole names of a compiled model's modules
+            return [uncompiled(item) if isinstance(item, str) else item for item in value]
         return value
 
     def _names(self, field: str, module: str) -> bool:

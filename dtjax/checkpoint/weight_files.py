@@ -20,6 +20,7 @@ FLOAT_TYPES = ("F32", "BF16", "F16")
 # Tensors that take no part in the logits: buffers that old versions of transformers saved and
 # now compute again, and the value head that TRL adds for reinforcement learning.
 _HARMLESS = re.compile(r".*rotary_emb\.inv_freq|(.*\.)?position_ids|v_head\..*")
+_COMPILED = "_orig_mod"  # the attribute under which torch.compile keeps the module that it wraps
 _COMPARED_ROWS = 4096  # bounds the memory that comparing two tables takes
 
 
@@ -39,10 +40,7 @@ class WeightFiles:
     @functools.cached_property
     def keys(self) -> frozenset[str]:
         """The names of all stored tensors but the harmless ones. An index spares the shards."""
-        if self._shard_of:
-            return _significant(self._shard_of)
-        with self._open_shard(SINGLE) as shard:
-            return _significant(shard.offset_keys())
+        return frozenset(self._stored_keys)
 
     def check_accounted_for(self, required: Collection[str], optional: Collection[str]) -> None:
         """Raises `DtjaxError` if a `required` tensor is absent, or one is in neither group."""
@@ -74,8 +72,9 @@ class WeightFiles:
         name = self._files.name
         if key not in self.keys:
             raise DtjaxError(f"{name} has no tensor {key}; give a whole causal language model")
-        with self._open_shard(self._shard_of.get(key, SINGLE)) as shard:
-            tensor = shard.get_slice(key)
+        stored_key = self._stored_keys[key]
+        with self._open_shard(self._shard_of.get(stored_key, SINGLE)) as shard:
+            tensor = shard.get_slice(stored_key)
             dtype = tensor.get_dtype()
             stored_shape = tuple(tensor.get_shape())
             if dtype not in FLOAT_TYPES or stored_shape != shape:
@@ -84,6 +83,22 @@ class WeightFiles:
                     f" shape {shape}; use unquantised weights with their own config.json"
                 )
             yield tensor
+
+    @functools.cached_property
+    def _stored_keys(self) -> dict[str, str]:
+        """For each tensor of the model, the key that it has in the files."""
+        if self._shard_of:
+            stored = _significant(self._shard_of)
+        else:
+            with self._open_shard(SINGLE) as shard:
+                stored = _significant(shard.offset_keys())
+        stored_keys = {uncompiled(key): key for key in stored}
+        if len(stored_keys) < len(stored):
+            raise DtjaxError(
+                f"{self._files.name} stores a tensor both with and without {_COMPILED} in its key;"
+                " save the model again, into an empty folder"
+            )
+        return stored_keys
 
     @contextlib.contextmanager
     def _open_shard(self, filename: str) -> Iterator[Any]:
@@ -117,8 +132,17 @@ class WeightFiles:
         return self._files.require(filename)
 
 
+def uncompiled(key: str) -> str:
+    """Returns a tensor's or module's name without what `torch.compile` adds to it.
+
+    >>> uncompiled("_orig_mod.model.layers.0._orig_mod.mlp.up_proj.weight")
+    'model.layers.0.mlp.up_proj.weight'
+    """
+    return key.replace(f"{_COMPILED}.", "")
+
+
 def _significant(keys: Collection[str]) -> frozenset[str]:
-    return frozenset(key for key in keys if not _HARMLESS.fullmatch(key))
+    return frozenset(key for key in keys if not _HARMLESS.fullmatch(uncompiled(key)))
 
 
 def _weight_map(files: ModelFiles) -> dict[str, str]:
