@@ -1,16 +1,20 @@
 """The last step of every command that has a run folder: render the report and store it all."""
 
 import itertools
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from dtjax.base.masking import mask
 from dtjax.base.results import Result
 from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
 from dtjax.evaluate.records import answer_records
 from dtjax.report.files import report_files
+from dtjax.runs.answers import answer_files, masked
 from dtjax.runs.folder import RunFolder
 from dtjax.runtime import hosts
+
+# What programs look a result up by, or branch on.
+_LABELS = ("command", "model", "out", "outcome", "code", "severity", "suite", "versions", "date")
 
 
 def finish_run(
@@ -22,6 +26,7 @@ def finish_run(
     members: Mapping[str, Tokens] | None = None,
     shown: Mapping[str, Mapping[str, str]] | None = None,
     files: Mapping[str, bytes] | None = None,
+    secrets: Sequence[str] = (),
 ) -> None:
     """Writes a run's result, report, answers and tokens. Until now, an earlier run's still stand.
 
@@ -33,12 +38,14 @@ def finish_run(
         members: Further tokens to keep, by name.
         shown: The conditions whose answers the report shows, as {title: {label: condition}}.
             By default it shows them all.
-        files: The content of further files, by name.
+        files: The content of further files, by name. They are written as they are.
+        secrets: What to mask in the result, the report and the answers.
     """
 
     def write() -> None:
-        reports = _render(result, measurements or {}, shown or {}) | dict(files or {})
-        folder.store(result, reports, tokens, members or {})
+        shared = mask(result, secrets, keep=_LABELS)
+        reports = _render(shared, measurements or {}, shown or {}, secrets) | dict(files or {})
+        folder.store(shared, reports, tokens, members or {})
 
     hosts.on_leader(write)
 
@@ -47,18 +54,16 @@ def _render(
     result: Result,
     measurements: Mapping[str, Measurement | CleanMeasurement],
     shown: Mapping[str, Mapping[str, str]],
+    secrets: Sequence[str],
 ) -> dict[str, bytes]:
     """Returns the content of the report's files and of `answers.jsonl`, by path."""
     records = {
         condition: answer_records(condition, measurement)
         for condition, measurement in measurements.items()
     }
+    hidden = {condition: list(masked(records[condition], secrets)) for condition in records}
     groups = {}
     for title, conditions in shown.items():
-        groups[title] = {label: records[condition] for label, condition in conditions.items()}
-    files = report_files(result, groups or {"": records})
-    if records:
-        every_record = itertools.chain.from_iterable(records.values())
-        lines = [json.dumps(record) + "\n" for record in every_record]
-        files["answers.jsonl"] = "".join(lines).encode()
-    return files
+        groups[title] = {label: hidden[condition] for label, condition in conditions.items()}
+    every_record = itertools.chain.from_iterable(records.values())
+    return report_files(result, groups or {"": hidden}) | answer_files(every_record, secrets)
