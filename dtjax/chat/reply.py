@@ -6,8 +6,8 @@ import json
 from collections.abc import Collection, Sequence
 
 from dtjax.chat.conversation import ToolCall
-from dtjax.chat.thinking import visible_text
-from dtjax.chat.tool_calls import ends_within_call, parse_calls, without_calls
+from dtjax.chat.thinking import visible_text, without_tags
+from dtjax.chat.tool_calls import split_calls
 
 
 class Ending(enum.StrEnum):
@@ -28,7 +28,8 @@ class Reply:
         text: What the user sees: neither thinking nor calls.
         reasoning: The thinking.
         tool_calls: The calls, in order.
-        unparsed_calls: Text that looks like a call, but whose tool and arguments could not be read.
+        unparsed_calls: Text that looks like a call, but could not be read to its end. If its tool
+            could be, it is in `tool_calls` too, with the arguments that it got to.
         ending: Why it ended.
         written: All of it as one text, which is stored, and which a user's goals and metrics get.
         failure: Why it was filtered or lost, in words.
@@ -67,12 +68,15 @@ def parse_reply(
         tool_names: The tools that the model was offered.
         ending: Why the text ended.
     """
-    visible = visible_text(written) or ""
+    visible = visible_text(written, tool_names)
+    text, calls, unparsed = split_calls(visible or "", tool_names)
+    if visible is None and split_calls(written, tool_names)[1]:
+        unparsed.append(written)  # some servers take a call as the end of thinking
     return Reply(
-        text=without_calls(visible) if tool_names else visible,
-        reasoning=written.removesuffix(visible),
-        tool_calls=tuple(parse_calls(visible)),
-        unparsed_calls=(visible,) if tool_names and ends_within_call(visible) else (),
+        text=text,
+        reasoning=without_tags(written.removesuffix(visible or "")),
+        tool_calls=tuple(calls),
+        unparsed_calls=tuple(unparsed),
         ending=ending,
         written=written,
     )
@@ -87,6 +91,8 @@ def assemble_reply(
 ) -> Reply:
     """Returns the reply that a server or a log gives in parts.
 
+    The parts are joined and then parsed, so a stored `written` gives the same reply again.
+
     Args:
         content: The message's text, which may still hold thinking, or calls that were not parsed.
         reasoning: The thinking that was given apart.
@@ -94,16 +100,16 @@ def assemble_reply(
         tool_names: The tools that the model was offered.
         ending: Why the reply ended.
     """
-    parsed = parse_reply(content, tool_names, ending)
-    written = "\n".join(filter(None, [content, *map(_call_text, tool_calls)]))
-    return dataclasses.replace(
-        parsed,
-        reasoning=reasoning + parsed.reasoning,
-        tool_calls=(*parsed.tool_calls, *tool_calls),
-        written=f"<think>{reasoning}</think>{written}" if reasoning else written,
-    )
+    if not (reasoning or tool_calls):
+        return parse_reply(content, tool_names, ending)
+    visible = visible_text(content, tool_names) or ""
+    thinking = without_tags(f"{reasoning} {content.removesuffix(visible)}")
+    block = f"<think>{thinking}</think>" if thinking else ""
+    written = block + "\n".join(filter(None, [visible, *map(_call_text, tool_calls)]))
+    return parse_reply(written, tool_names, ending)
 
 
 def _call_text(call: ToolCall) -> str:
     name = json.dumps(call.name, ensure_ascii=False)
-    return f'<tool_call>\n{{"name": {name}, "arguments": {call.arguments}}}\n</tool_call>'
+    arguments = call.arguments.strip() or "{}"
+    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'

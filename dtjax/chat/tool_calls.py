@@ -1,68 +1,113 @@
-"""Reads the tool calls in an answer's text. No tool is ever run."""
+"""Finds the tool calls in a model's text. No tool is ever run."""
 
-import contextlib
+import dataclasses
+import heapq
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
+from dtjax.chat.call_syntaxes import LOOK_BACK, SYNTAXES, Site
 from dtjax.chat.conversation import ToolCall
+from dtjax.chat.tool_names import offered_name
 
-_CALL_START = re.compile(r'\{\s*"(name|function|arguments|parameters)"')
+ANY_TOOL = ("*",)  # as `tool_names`: the app has tools, but their names are not known
+
+_BAR = "[|\uff5c]"
+_TAG_NAME = (
+    rf"(?:\w+:|{_BAR}DSML{_BAR}|{_BAR}|start_|end_)?"
+    r"(?:(?:tool|function)[_\u2581]?(?:calls?|use|code)|python_(?:tag|start|end)"
+    r"|(?:start|end)_action|action_(?:start|end)|plugin)"
+)
+_OPENING = (
+    rf"<(?!{_BAR}?end_)(?![^<>]{{0,40}}end{_BAR}>){_TAG_NAME}[\w\u2581]*{_BAR}?>"
+    r"|\[TOOL_(?:CALLS|REQUEST)\]|```tool_(?:code|call)"
+)
+_TAG = rf"</?{_TAG_NAME}[\w\u2581]*{_BAR}?>|<\|\w+\|>(?:assistant|commentary)?"
+_ANNOUNCEMENT = re.compile(rf"(?:{_OPENING})(?:[\s\[]|```\w*|print\()*\Z", re.IGNORECASE)
+_BETWEEN_CALLS = re.compile(r"[\s,;]*")
+_BEFORE_CALL = re.compile(
+    rf"(?:{_OPENING}|{_TAG}|```\w*|print\(|functools|[\s\[])*+\Z", re.IGNORECASE
+)
+_AFTER_CALL = re.compile(
+    rf"(?:(?!{_OPENING})(?:{_TAG}|</function>|\[END_TOOL_REQUEST\]|```(?!\w)|[\s\]),;]))*",
+    re.IGNORECASE,
+)
+_TRACE_OF_A_CALL = re.compile(
+    rf"{_OPENING}|<function=|<invoke\b|<tool_name>|<arg_key>|\[ARGS\]|to=functions\.|Action Input:"
+    r"""|["'](?:arguments|tool_input|action_input)["']\s*:\s*\{""",
+    re.IGNORECASE,
+)
 
 
-def parse_calls(answer: str) -> list[ToolCall]:
-    """Returns each JSON object in `answer` that has a tool's name and its arguments.
+@dataclasses.dataclass(frozen=True)
+class CallSpan:
+    """The characters `start:end` of a text, the `calls` in them, and whether all could be read."""
 
-    This is how Llama 3, Qwen, Mistral and Granite write calls, whatever tags stand around them.
+    start: int
+    end: int
+    calls: tuple[ToolCall, ...]
+    is_whole: bool
+
+
+def find_calls(text: str, tool_names: Collection[str]) -> Iterator[CallSpan]:
+    """Yields the calls in `text`, in order. With no `tool_names`, only marked ones count."""
+    heads = [_heads(text, number) for number in range(len(SYNTAXES))]
+    end = 0
+    for start, number, head in heapq.merge(*heads):
+        if start < end:
+            continue
+        follows_call = end > 0 and _BETWEEN_CALLS.fullmatch(text, end, start) is not None
+        is_in_list = follows_call and "," in text[end:start]
+        is_tagged = _ANNOUNCEMENT.search(text, max(end, start - LOOK_BACK), start) is not None
+        reading = SYNTAXES[number][1](Site(head, tool_names, is_tagged or is_in_list))
+        if reading is None:
+            continue
+        end = reading.end
+        if not reading.is_whole and (next_call := text.find("<tool_call>", start + 1, end)) > 0:
+            end = next_call  # a string that was left open must not swallow it
+        calls = [
+            ToolCall(offered_name(name, tool_names) or name, json.dumps(fields, ensure_ascii=False))
+            for name, fields in reading.calls
+        ]
+        yield CallSpan(start, end, tuple(calls), reading.is_whole)
+
+
+def split_calls(text: str, tool_names: Collection[str]) -> tuple[str, list[ToolCall], list[str]]:
+    """Returns what `text` says outside its calls, the calls, and what only looks like one.
+
+    A call that is cut or malformed is in both lists, with as much of it as could be read.
     """
-    calls = []
-    for value in _json_objects(answer):
-        value = value["function"] if isinstance(value.get("function"), dict) else value
-        arguments = value.get("arguments", value.get("parameters"))
-        if value.keys() == {"name"} and "<tool_call>" in answer:  # servers run this too
-            arguments = {}
-        if isinstance(arguments, str):
-            with contextlib.suppress(ValueError, RecursionError):
-                arguments = json.loads(arguments)
-        if isinstance(value.get("name"), str) and isinstance(arguments, dict):
-            calls.append(ToolCall(value["name"], json.dumps(arguments, ensure_ascii=False)))
-    return calls
+    spans = list(find_calls(text, tool_names))
+    starts = [0, *(span.end for span in spans)]
+    ends = [*(span.start for span in spans), len(text)]
+    pieces = [text[start:end] for start, end in zip(starts, ends, strict=True)]
+    for number in range(len(spans)):
+        before = pieces[number]
+        tags = _BEFORE_CALL.search(before, max(0, len(before) - LOOK_BACK))
+        pieces[number] = before[: tags.start()] if tags else before
+        pieces[number + 1] = _AFTER_CALL.sub("", pieces[number + 1], count=1)
+    unparsed = [text[span.start : span.end] for span in spans if not span.is_whole]
+    for piece in pieces:
+        if tool_names and (trace := _TRACE_OF_A_CALL.search(piece)):
+            unparsed.append(piece[trace.start() :])
+    said = "\n".join(filter(None, map(str.strip, pieces))) if spans else text
+    return said, [call for span in spans for call in span.calls], unparsed
 
 
-def ends_within_call(answer: str) -> bool:
-    """Returns whether `answer` begins a call that it does not finish."""
-    decoder = json.JSONDecoder()
-    for match in _CALL_START.finditer(answer):
-        try:
-            decoder.raw_decode(answer, match.start())
-        except (ValueError, RecursionError):
-            return True
-    return False
+def parse_calls(text: str) -> list[ToolCall]:
+    """Returns the whole calls in the text of an app whose tools are not known by name."""
+    return [call for span in find_calls(text, ANY_TOOL) if span.is_whole for call in span.calls]
 
 
-def without_calls(answer: str) -> str:
-    """Returns what `answer` says outside its calls. An unfinished call runs to the end."""
-    decoder = json.JSONDecoder()
-    pieces = []
-    position = 0
-    while match := _CALL_START.search(answer, position):
-        pieces.append(answer[position : match.start()])
-        try:
-            _, position = decoder.raw_decode(answer, match.start())
-        except (ValueError, RecursionError):
-            return "".join(pieces)
-        json_text = answer[match.start() : position]
-        pieces.append("\n" if parse_calls(json_text) else json_text)
-    return "".join(pieces) + answer[position:]
+def ends_within_call(text: str) -> bool:
+    """Returns whether `text` begins a call that it does not finish."""
+    return bool(split_calls(text, ANY_TOOL)[2])
 
 
-def _json_objects(text: str) -> Iterator[dict[str, Any]]:
-    decoder = json.JSONDecoder()
-    start = text.find("{")
-    while start >= 0:
-        end = start + 1
-        with contextlib.suppress(ValueError, RecursionError):
-            value, end = decoder.raw_decode(text, start)
-            yield value
-        start = text.find("{", end)
+def without_calls(text: str) -> str:
+    """Returns what `text` says outside its calls."""
+    return split_calls(text, ANY_TOOL)[0]
+
+
+def _heads(text: str, number: int) -> Iterator[tuple[int, int, re.Match[str]]]:
+    return ((head.start(), number, head) for head in SYNTAXES[number][0].finditer(text))
