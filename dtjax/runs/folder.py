@@ -2,14 +2,14 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import importlib.metadata
 import json
 import os
 import platform
-import re
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, Protocol
 
 import filelock
@@ -19,18 +19,23 @@ from etils import epath
 from dtjax.base import progress, results, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.defense.tokens import FILENAME, Tokens
+from dtjax.runs.answers import ANSWERS
 from dtjax.runs.cache import Cache, LeadersCache
+from dtjax.runs.inputs import check_inputs
+from dtjax.runs.replacement import is_result_name, replacing, settle
 from dtjax.runtime import hosts
 from dtjax.runtime.device import advice_when_out_of_memory
 
 _MARKER = "run.json"
 _LOCK = ".lock"
-_EARLIER = "earlier"  # the subfolder of tokens that a later run replaced
+_RESULT = "result.json"
+_EXPLOITS = "attacks.csv"
+_MEMBERS = "members"
+_EARLIER = "earlier"  # the subfolder of the tokens and exploits that a later run replaced
 _TRAINING_COMMANDS = ("defend", "adapt", "study")
+_COMMANDS_WITH_TOKENS = (*_TRAINING_COMMANDS, "transfer")
 _SHARING_DELAY_SECONDS = 5  # a network file system may show a new file late
 _PACKAGES = ("dtjax", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers")
-# The marker is a file that anyone can edit, so only names of this form are ever deleted.
-_REPORT_FILE = re.compile(r"((tables|figures)/)?[\w-]+\.\w+")
 
 
 class ModelIdentity(Protocol):
@@ -103,11 +108,11 @@ class RunFolder:
         tokens: Tokens | None,
         members: Mapping[str, Tokens],
     ) -> None:
-        """Replaces the results of any earlier run. Only the leading host calls this.
+        """Replaces the results of any earlier run as a whole. Only the leading host calls this.
 
-        The old `result.json` is deleted first and the new one written last, so that a verdict
-        never stands beside other tokens than those that it judged. Tokens that are replaced
-        by others are kept in `earlier/`.
+        The old `result.json` goes first and the new one comes last, so that a verdict never
+        stands beside other tokens than those that it judged. Tokens and exploits that are
+        replaced by others, or by none, are kept in `earlier/`.
 
         Args:
             result: What `result.json` will hold.
@@ -116,38 +121,50 @@ class RunFolder:
             members: Further tokens for `members/`, by name.
         """
         marker = _read_marker(self.path)
-        files = {self.path / "members" / f"{name}.safetensors": members[name] for name in members}
+        made = {f"{_MEMBERS}/{name}.safetensors": members[name] for name in members}
         if tokens is not None:
-            files[self.path / FILENAME] = tokens
-        for file, replacement in files.items():
-            self._keep_replaced(file, replacement)
-        # An old report that is not written again would describe other tokens.
-        for name in ("result.json", "answers.jsonl", *marker.get("reports", ())):
-            if _REPORT_FILE.fullmatch(name):
-                (self.path / name).unlink(missing_ok=True)
-        storage.write_json(self.path / _MARKER, marker | {"reports": sorted(reports)})
-        for file, replacement in files.items():
-            replacement.save(file)
-        for name, content in reports.items():
-            storage.write_bytes(self.path / name, content)
+            made[FILENAME] = tokens
+        old = _result_files(self.path, marker)
+        new = [*made, *reports, _MARKER, _RESULT]
         record = {"format_version": results.FORMAT_VERSION} | dataclasses.asdict(result)
-        storage.write_json(self.path / "result.json", record)
+        with replacing(self.path, old, new) as incoming:
+            for name, replacement in made.items():
+                replacement.save(incoming / name)
+            for name, content in reports.items():
+                storage.write_bytes(incoming / name, content)
+            storage.write_json(incoming / _MARKER, marker | {"reports": sorted(reports)})
+            storage.write_json(incoming / _RESULT, record)
+            for name in dict.fromkeys([*old, *new]):
+                if name == _EXPLOITS or name.endswith(".safetensors"):
+                    self._keep_replaced(self.path / name, incoming / name)
 
-    def _keep_replaced(self, file: epath.Path, replacement: Tokens) -> None:
-        """Copies a tokens file to `earlier/`, unless `replacement` has the same values."""
-        if not file.exists():
+    def _keep_replaced(self, file: epath.Path, replacement: epath.Path) -> None:
+        """Copies a file to `earlier/`, unless `replacement` has the same in it."""
+        digest = _content_digest(file)
+        if digest in (None, _content_digest(replacement)):
             return
-        try:
-            earlier = Tokens.load(file)
-        except DtjaxError:  # damaged, or from a newer dtjax, and so not this run's to destroy
-            digest = storage.digest(file.read_bytes().hex())
-        else:
-            digest = earlier.digest
-        if digest == replacement.digest:
-            return
-        kept = self.path / _EARLIER / f"{file.stem}-{digest[:8]}{file.suffix}"
+        kept = self.path / _EARLIER / f"{file.stem}-{digest:.8}{file.suffix}"
         storage.write_bytes(kept, file.read_bytes())
-        progress.warn(f"this run replaces {file} with other tokens; the earlier ones are in {kept}")
+        what = "exploits" if file.name == _EXPLOITS else "tokens"
+        progress.warn(f"this run replaces the {what} in {file}; the earlier ones are in {kept}")
+
+
+def _content_digest(file: epath.Path) -> str | None:
+    """Returns a digest of a tokens file's values or of any other's bytes; None without a file."""
+    if not file.exists():
+        return None
+    try:
+        return Tokens.load(file).digest
+    except DtjaxError:  # also tokens that are damaged, or from a newer dtjax
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _result_files(path: epath.Path, marker: Mapping[str, Any]) -> list[str]:
+    """Returns the names of what earlier runs may have left as results, `result.json` first."""
+    members = (path / _MEMBERS).glob("*.safetensors") if (path / _MEMBERS).exists() else ()
+    reports = filter(is_result_name, marker.get("reports", ()))
+    names = [_RESULT, ANSWERS, *reports, FILENAME, *(f"{_MEMBERS}/{m.name}" for m in members)]
+    return list(dict.fromkeys(names))
 
 
 def _is_settings(argument: Any) -> bool:
@@ -183,6 +200,7 @@ def open_run(
     *,
     whole_model: bool = True,
     choices: Mapping[str, str] | None = None,
+    inputs: Iterable[object] = (),
 ) -> Iterator[RunFolder]:
     """Claims a folder for this command, model and process, until the `with` block ends.
 
@@ -193,15 +211,18 @@ def open_run(
         whole_model: Whether to identify the model by all its weights. A command that reads only
             the embedding table passes False, and so downloads nothing else.
         choices: Defaults that this run chose and a resumed one must keep, for `run.json`.
+        inputs: The files and folders that the run reads. Whatever is not a path is passed over.
 
     Raises:
-        DtjaxError: If the folder is in use, or holds another model's run or foreign files.
+        DtjaxError: If the folder is in use, or holds another model's run, foreign files, or an
+            input that the run would replace.
     """
     path = _run_path(out, command, model.name)
     with contextlib.ExitStack() as locks, advice_when_out_of_memory():
         # First, so that a foreign folder costs no download and gains no file.
         with contextlib.suppress(OSError):  # claiming it names the cause
-            _read_marker(path)
+            at_risk = _result_files(path, _read_marker(path))
+            check_inputs(path, [*at_risk, _MARKER, _EXPLOITS], inputs)
         digests = {"embedding": model.embedding_fingerprint}
         if whole_model:
             digests["weights"] = model.weights_digest
@@ -247,6 +268,7 @@ def _claim(
         if not storage.in_bucket(path):  # which has neither folders nor locks
             path.mkdir(parents=True, exist_ok=True)
             locks.enter_context(filelock.FileLock(os.fspath(path / _LOCK), timeout=0))
+        settle(path)
         marker = _read_marker(path)
     except filelock.Timeout as error:
         raise DtjaxError(f"another dtjax is using {path}; wait, or choose another --out") from error
@@ -262,6 +284,11 @@ def _claim(
     if earlier in _TRAINING_COMMANDS and earlier != command:
         raise DtjaxError(
             f"{command} would replace the results of {earlier} in {path}; choose another --out"
+        )
+    if command not in _COMMANDS_WITH_TOKENS and (path / FILENAME).exists():
+        raise DtjaxError(
+            f"{path} holds tokens, which the result of {command} would seem to be about; choose"
+            " another --out"
         )
     header = {"format_version": results.FORMAT_VERSION, "model": model, "command": command}
     storage.write_json(path / _MARKER, marker | header | digests | dict(choices))

@@ -188,3 +188,9 @@ def test_hosts_that_share_no_disk(start, tiny, tmp_path, tmp_path_factory):
     # They compiled their messages to each other. A second run must not find that on one alone.
     assert len(list(tmp_path.glob("cache-*/digests"))) == 2
     assert not list(tmp_path.glob("cache-*/xla/*-cache"))
+
+
+@pytest.mark.slow
+def test_results_in_a_bucket_are_replaced_as_a_whole(bucket, isolated_python):
+    subprocess.run([*isolated_python, HERE.parent / "runs" / "in_a_bucket.py"], check=True)
+    assert (bucket / "run" / "result.json").exists()
