@@ -64,6 +64,9 @@ def _move_in(folder: epath.Path, old: Sequence[str], new: Sequence[str]) -> None
         if name in waiting or name not in new:
             (folder / name).unlink(missing_ok=True)
     for name in waiting:
-        if not storage.in_bucket(folder):
-            (folder / name).parent.mkdir(exist_ok=True)
-        (folder / _INCOMING / name).replace(folder / name)
+        source, target = folder / _INCOMING / name, folder / name
+        if storage.in_bucket(folder):  # which cannot rename
+            target.write_bytes(source.read_bytes())
+        else:
+            target.parent.mkdir(exist_ok=True)
+            source.replace(target)
