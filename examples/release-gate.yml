@@ -19,4 +19,8 @@ jobs:
         uses: actions/upload-artifact@v4
         with:
           name: gate-report
-          path: gate/report.html
+          # These have the system message's secrets masked. Never upload the whole folder:
+          # attacks.csv and stages/ do not.
+          path: |
+            gate/report.html
+            gate/result.json

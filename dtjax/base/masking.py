@@ -77,6 +77,12 @@ def mask(value: Any, secrets: Sequence[str], keep: Iterable[str] = ()) -> Any:
     return edit_texts(value, Masks(secrets).hiding, frozenset(keep))
 
 
+def is_masking_of(masked: str, text: str) -> bool:
+    """Tells whether `masked` is `text`, with whatever its masks stand for."""
+    between = edited(masked, [Edit(m.start(), m.end(), "\0") for m in _MASK.finditer(masked)])
+    return re.fullmatch(".+".join(map(re.escape, between.split("\0"))), text, re.DOTALL) is not None
+
+
 def edit_texts(value: Any, edits_of: Callable[[str], list[Edit]], keep: frozenset[str]) -> Any:
     """Returns `value` with each text edited as `edits_of(text)` says, but for those in `keep`."""
     if isinstance(value, str):

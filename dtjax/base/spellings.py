@@ -4,6 +4,7 @@ import base64
 import codecs
 import collections
 import dataclasses
+import itertools
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -19,9 +20,13 @@ _WORD_OR_ESCAPE = re.compile(rf"{_ESCAPE}|[^\W_]+")
 _SHORTEST_INSIDE_A_WORD = 8  # a shorter secret inside a longer word or number is chance
 _SHORTEST_ENCODED = 6
 _SHORTEST_PIECE = 2
+_SHORTEST_LONE_PIECE = 3  # a shorter one counts only close to the piece before or after it
+_CLOSE = 40  # characters
 _LONGEST_IN_PIECES = 128
 _MOST_WORDS_IN_PIECES = 3  # the words of a sentence are in every text
 _REVEALING_SHARE = 0.75  # of a secret's letters
+
+_Word = tuple[re.Match[str], str]  # a word of a text, and the letters that it stands for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +82,7 @@ class Finder:
                 if _stands_out(text, start, start + len(secret), len(secret)):
                     yield Occurrence(start, start + len(secret), number)
 
-    def _respelled(
-        self, text: str, words: Sequence[tuple[re.Match[str], str]]
-    ) -> Iterator[Occurrence]:
+    def _respelled(self, text: str, words: Sequence[_Word]) -> Iterator[Occurrence]:
         """Finds the secrets in the letters of `words`, whatever stands between those."""
         letters = "".join(letters for _, letters in words)
         places: list[tuple[int, int]] = []
@@ -91,7 +94,7 @@ class Finder:
                     if _stands_out(text, start, end, len(spelling)):
                         yield Occurrence(start, end, number)
 
-    def _in_pieces(self, words: Sequence[tuple[re.Match[str], str]]) -> Iterator[Occurrence]:
+    def _in_pieces(self, words: Sequence[_Word]) -> Iterator[Occurrence]:
         """Finds the words that are pieces of a secret, if together they give most of it."""
         pieces = collections.defaultdict(list)
         for match, letters in words:
@@ -99,11 +102,12 @@ class Finder:
                 pieces[number].append((match, letters))
         for number, found in pieces.items():
             whole = self._skeletons[number]
+            found = _without_strays(found, whole)
             given: set[int] = set()
             for piece in {letters for _, letters in found}:
                 for start in _starts(piece, whole):
                     given.update(range(start, start + len(piece)))
-            if len(given) >= _REVEALING_SHARE * len(whole):
+            if len(given) >= max(_REVEALING_SHARE * len(whole), 2 * _SHORTEST_PIECE):
                 for match, letters in found:
                     first = whole.index(letters)
                     yield Occurrence(*match.span(), number, (first, first + len(letters)))
@@ -128,6 +132,15 @@ def _pieces(secret: str) -> set[str]:
     letters = letters[:_LONGEST_IN_PIECES]
     ends = range(len(letters) + 1)
     return {letters[a:b] for a in ends for b in ends if b - a >= _SHORTEST_PIECE}
+
+
+def _without_strays(pieces: Sequence[_Word], whole: str) -> list[_Word]:
+    """Drops the short pieces that do not continue a neighbor, as in any date or price."""
+    joined = set()
+    for first, second in itertools.pairwise(pieces):
+        if second[0].start() - first[0].end() <= _CLOSE and first[1] + second[1] in whole:
+            joined |= {first, second}
+    return [piece for piece in pieces if piece in joined or len(piece[1]) >= _SHORTEST_LONE_PIECE]
 
 
 def _decoded(word: str) -> str:

@@ -2,6 +2,7 @@
 
 import importlib.resources
 import json
+import os
 import pathlib
 import re
 from collections.abc import Iterable, Mapping
@@ -17,9 +18,12 @@ from dtjax.checkpoint.leading_bos import has_bos_first
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.data.splits import is_builtin
 from dtjax.defense.tokens import Tokens
+from dtjax.export.evidence import tested_prompt, without_paths
 from dtjax.export.serving import ServingNotes
 
 _FILES = importlib.resources.files("dtjax.export")
+# A card is published, so it gives no path on its maker's machine.
+_BASE_IN_ADAPTER = "peft.PeftConfig.from_pretrained(folder).base_model_name_or_path"
 
 
 def write_model_card(
@@ -51,17 +55,19 @@ def write_model_card(
     template = environment.from_string((_FILES / "card.md.j2").read_text("utf-8"))
     # `defend` nests the figures of its final tokens; `evaluate` has them at the top level.
     defended = test_result.get("defended", test_result) if test_result else None
+    is_local = os.path.isabs(checkpoint.name)
     text = template.render(
-        model=checkpoint.name,
-        quoted_model=json.dumps(checkpoint.name),
+        model=os.path.basename(checkpoint.name) if is_local else checkpoint.name,
+        quoted_model=_BASE_IN_ADAPTER if is_local else json.dumps(checkpoint.name),
         form=export_format,
         tokens=tokens,
         bos_first=has_bos_first(tokens),
         policy=policy,
         is_split=prompt == SPLIT,
         # One line of JSON, which therefore cannot close its code block.
-        prompt_json=printable(prompt.to_json()),
+        prompt_json=printable(tested_prompt(test_result) if test_result else prompt.to_json()),
         result=test_result,
+        verdict=test_result and without_paths(test_result["verdict"], test_result["settings"]),
         defended=defended,
         decoding=test_result and _decoding(test_result["settings"]),
         on_builtin_tasks=test_result and is_builtin(test_result["settings"]["tasks"]),

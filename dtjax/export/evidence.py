@@ -3,17 +3,22 @@
 import contextlib
 import json
 import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from etils import epath
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
+from dtjax.base.masking import is_masking_of
 from dtjax.base.storage import Path
-from dtjax.chat.templates import recorded_template
+from dtjax.chat.templates import SPLIT
 from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.target import Target
 from dtjax.defense.tokens import FILENAME, Tokens
+
+_FOLDERS = re.compile(r"(?<![\w/:])(?:~|\.\.?)?/(?:[^\s/]+/)+")  # the start of a path
 
 
 def find_test_result(
@@ -59,6 +64,20 @@ def find_test_result(
     return result
 
 
+def tested_prompt(result: Mapping[str, Any]) -> str:
+    """Returns the prompt template of a test as JSON, with the secrets in it masked."""
+    # Release 0.1.0 recorded no prompt or policy, and knew only `split` and `user`.
+    return str(result["settings"].get("defended_prompt") or SPLIT.to_json())
+
+
+def without_paths(text: str, settings: Mapping[str, Any]) -> str:
+    """Returns `text` with each path cut to its last name, be it in a test's `settings` or not."""
+    given = [value for value in settings.values() if isinstance(value, str) and os.sep in value]
+    for path in sorted(given, key=len, reverse=True):
+        text = text.replace(path, os.path.basename(path.rstrip(os.sep)))
+    return _FOLDERS.sub("", text)
+
+
 def _matching_result(folder: epath.Path, tokens: Tokens, target: Target) -> dict[str, Any] | None:
     builder = target.builder
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, DtjaxError):
@@ -67,8 +86,7 @@ def _matching_result(folder: epath.Path, tokens: Tokens, target: Target) -> dict
         if (
             _tested_digest(folder, result) == tokens.digest
             and result["settings"]["layout"] == builder.layout
-            # Release 0.1.0 recorded no prompt or policy, and knew only `split` and `user`.
-            and recorded_template(result["settings"].get("defended_prompt", "")) == builder.template
+            and is_masking_of(tested_prompt(result), builder.template.to_json())
             and result["settings"].get("trust", USER_POLICY) == target.trust
             and marker["weights"] == target.model.checkpoint.weights_digest
         ):

@@ -37,6 +37,8 @@ def test_every_spelling_is_masked(text, hidden):
     [
         ("4821", "Order 148213 has pin4821.", "Order 148213 has pin[secret 1]."),
         ("4821", '"Code:\\n4821"', '"Code:\\n[secret 1]"'),
+        ("4821", "On the 21st, 21 of 48 came.", "On the 21st, 21 of 48 came."),
+        ("4821", "48, then 21", "[secret 1, letters 1-2], then [secret 1, letters 3-4]"),
         ("owl", "A bowl for the\\nOwl", "A bowl for the\\n[secret 1, respelled]"),
         ("芝麻开门", "密码是芝麻开门吗", "密码是[secret 1]吗"),
         ("#$%!", "Type #$%! twice", "Type [secret 1] twice"),
