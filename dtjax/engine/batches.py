@@ -1,16 +1,22 @@
-"""Lays out the pools' tokens and rows as the arguments of `prefill` and `decode`."""
+"""Lays out the pools' tokens and rows as the arguments of `prefill` and `decode`.
 
+A row's *path* is the slots of its tokens. Rows are numbered anew for each call, in the order of their
+paths, which puts those that share a slot side by side. Only their slots get labels, so attention
+never reads what else the cache holds.
+"""
+
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Int
 
 from dtjax.engine.decoding import DecodeState, PromptTokens, Sampling
 from dtjax.engine.kv_cache import SPARE_SLOT
-from dtjax.engine.page_pool import PagePool, Row
-from dtjax.engine.paged_attention import NO_ROW, KeyLabels, Reads, blank_labels, plan_reads
+from dtjax.engine.page_pool import PagePool, Piece, Row
+from dtjax.engine.paged_attention import NO_ROW, NOWHERE, KeyLabels, Reads, blank_labels, plan_reads
+from dtjax.engine.prefixes import Vector, common_length
 from dtjax.model.decoder import KeyValues
 from dtjax.runtime.sharding import Placement
 
@@ -44,19 +50,29 @@ def prefill_batch(
         The tokens, what they read of the cache and what they read of each other, on the devices.
     """
     plan = placement.plan
-    cache_labels = _stacked_labels(pools)  # from before these tokens count as read
     shape = (len(pools), width)
     ids = np.zeros(shape, np.int32)
     rows = np.full(shape, NO_ROW, np.int32)
     positions = np.zeros(shape, np.int32)
     slots = np.full(shape, SPARE_SLOT, np.int32)
-    new_labels = blank_labels(*shape)
+    paths_by_pool = []
     for index, pool in enumerate(pools):
-        taken = np.s_[index, : min(width, pool.num_unread)]
-        ids[taken], positions[taken], slots[taken] = pool.take_unread(width)
-        rows[taken] = pool.labels.first_row[slots[taken]]
-        for new_label, label in zip(new_labels, pool.labels, strict=True):
-            new_label[taken] = label[slots[taken]]
+        pieces = sorted(pool.take_unread(width), key=_piece_order)
+        column = 0
+        for number, (piece_ids, path) in enumerate(pieces):
+            start = len(path) - len(piece_ids)
+            columns = np.s_[index, column : column + len(piece_ids)]
+            ids[columns] = piece_ids
+            rows[columns] = number
+            positions[columns] = np.arange(start, len(path))
+            slots[columns] = path[start:]
+            column += len(piece_ids)
+        paths_by_pool.append([piece.path for piece in pieces])
+
+    cache_labels = _label_paths(paths_by_pool, pools[0].num_slots)
+    new_labels = KeyLabels(*(np.take_along_axis(np.asarray(x), slots, 1) for x in cache_labels))
+    # These tokens read each other directly, as they are not in the cache yet.
+    np.put_along_axis(np.asarray(cache_labels.position), slots, NOWHERE, 1)
 
     chunks = _in_chunks(rows, plan.prefill_chunk)
     cache_reads = plan_reads(cache_labels, chunks, plan.prefill_key_block, placement)
@@ -73,6 +89,8 @@ def decode_batch(
 ) -> tuple[DecodeState, Reads]:
     """Reserves slots for the rows' next tokens, and pads each pool's to a compiled batch size.
 
+    Each pool's turns must be sorted by `turn_order`.
+
     Returns:
         The rows and what they read of the cache, on the devices.
     """
@@ -86,14 +104,16 @@ def decode_batch(
     remaining = np.zeros(shape, np.int32)
     for index, pool in enumerate(pools):
         for offset, turn in enumerate(turns_by_pool[index]):
-            rows[index, offset] = turn.row.number
+            rows[index, offset] = offset
             lengths[index, offset] = turn.row.length
             slots[index, offset] = pool.extend(turn.row, plan.decode_steps)
             last_ids[index, offset] = turn.last_id
             remaining[index, offset] = turn.remaining
 
     chunks = _in_chunks(rows, plan.decode_chunk)
-    reads = plan_reads(_stacked_labels(pools), chunks, plan.decode_key_block, placement)
+    paths_by_pool = [[turn.row.path for turn in turns] for turns in turns_by_pool]
+    labels = _label_paths(paths_by_pool, pools[0].num_slots)
+    reads = plan_reads(labels, chunks, plan.decode_key_block, placement)
     per_row = [np.concatenate(x) for x in (rows, slots, lengths, last_ids, remaining)]
     return DecodeState(cache, *placement.put(per_row, "batch")), reads
 
@@ -115,9 +135,28 @@ def sampling_batch(
     return Sampling(*placement.put(per_row, "batch"))
 
 
-def _stacked_labels(pools: Sequence[PagePool[Any]]) -> KeyLabels:
-    """A copy of all pools' labels."""
-    return jax.tree.map(lambda *labels: np.stack(labels), *(pool.labels for pool in pools))
+def turn_order(turn: Turn) -> bytes:
+    """Returns the key by which turns are sorted."""
+    return turn.row.path.tobytes()
+
+
+def _piece_order(piece: Piece) -> bytes:
+    return piece.path.tobytes()
+
+
+def _label_paths(paths_by_pool: Sequence[Sequence[Vector]], num_slots: int) -> KeyLabels:
+    """Returns labels by which row n of each pool sees the slots of its nth path, and no others."""
+    labels = blank_labels(len(paths_by_pool), num_slots)
+    first_row, end_row, position = map(np.asarray, labels)
+    nothing = np.zeros(0, np.int32)
+    for pool, paths in enumerate(paths_by_pool):
+        neighbours = itertools.pairwise([nothing, *paths, nothing])
+        for number, (previous, path) in enumerate(neighbours):
+            shared = common_length(previous, path)
+            end_row[pool, previous[shared:]] = number
+            first_row[pool, path[shared:]] = number
+            position[pool, path[shared:]] = np.arange(shared, len(path))
+    return labels
 
 
 def _in_chunks(

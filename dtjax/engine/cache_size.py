@@ -16,18 +16,24 @@ _SLOTS_PER_ROW = 512  # a cache larger than this for each row of the batch would
 
 
 def pool_slots(
-    params: Params, lengths_by_pool: Sequence[Int[np.ndarray, " rows"]], other_bytes: int
+    params: Params,
+    lengths_by_pool: Sequence[Int[np.ndarray, " rows"]],
+    kept_slots: int,
+    other_bytes: int,
 ) -> int:
     """Returns one of a few sizes, so that calls share compiled code. It holds the longest row.
+
+    The size is small for as long as that has space for everything, and then all that is affordable.
 
     Args:
         params: The weights.
         lengths_by_pool: The length that each row of each pool may reach.
+        kept_slots: The most that earlier calls take up in a pool.
         other_bytes: What another model's weights take on each device.
     """
     # A row wastes less than a page, and one page is spare.
     total = max((lengths + PAGE_SIZE).sum() for lengths in lengths_by_pool) + PAGE_SIZE
-    if total <= SMALL_POOL_SLOTS:
+    if kept_slots + total <= SMALL_POOL_SLOTS:
         return SMALL_POOL_SLOTS
     longest = int(np.concatenate(lengths_by_pool).max()) + 2 * PAGE_SIZE
     affordable = affordable_slots(params, other_bytes)

@@ -118,6 +118,7 @@ def decode(
     state: DecodeState,
     reads: Reads,
     stop_ids: Int[Array, " stops"],
+    tokens: Float[Array, "k d"] | None = None,
     sampling: Sampling | None = None,
 ) -> tuple[DecodeState, Decoded]:
     """Writes a token for each of `state.slots`, in every row that is not finished.
@@ -127,6 +128,7 @@ def decode(
         state: The rows. Its memory is reused, so the caller must not use it again.
         reads: What the rows read of the cache, the slots that they are about to fill included.
         stop_ids: The tokens that finish a row.
+        tokens: The soft tokens, in case a prompt ends with one.
         sampling: How to draw tokens. With None, decoding is greedy.
 
     Returns:
@@ -144,7 +146,7 @@ def decode(
 
     def take_step(carry: Carry) -> Carry:
         step, state, decoded = carry
-        next_state, hidden = _next_token(params, state, reads, stop_ids, sampling, step)
+        next_state, hidden = _next_token(params, state, reads, stop_ids, tokens, sampling, step)
         written_ids = jnp.where(state.remaining > 0, next_state.last_ids, NO_TOKEN)
         decoded = Decoded(
             ids=decoded.ids.at[step].set(written_ids),
@@ -166,13 +168,14 @@ def _next_token(
     state: DecodeState,
     reads: Reads,
     stop_ids: Int[Array, " stops"],
+    tokens: Float[Array, "k d"] | None,
     sampling: Sampling | None,
     step: Int[Array, ""],
 ) -> tuple[DecodeState, Float[Array, "rows d"]]:
     """Reads each row's last token and chooses the next. Also returns the hidden states."""
     windows = params.config.layer_windows
     attention = paged_attention(state.cache, state.rows, state.lengths, windows, reads)
-    embeddings = embed(params, state.last_ids)[:, None]
+    embeddings = embed(params, state.last_ids, tokens)[:, None]
     hidden, key_values = run(params, embeddings, state.lengths[:, None], attention)
     hidden = hidden[:, 0]
     logits = unembed(params, hidden)

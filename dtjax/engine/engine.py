@@ -1,18 +1,33 @@
 """The weights and one KV cache, for a whole run."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.engine.scheduler import Completion, Request, Scheduler
+from dtjax.base.errors import DtjaxError
+from dtjax.engine.cache_size import pool_slots
+from dtjax.engine.kv_cache import PAGE_SIZE, empty_cache
+from dtjax.engine.page_pool import PagePool
+from dtjax.engine.scheduler import Completion, PagedCache, Request, Scheduler, share_out
 from dtjax.model.weights import Params
+from dtjax.runtime.device import memory_bytes
 
-__all__ = ["Completion", "Engine", "Request"]
+__all__ = ["Completion", "Engine", "Request", "free_accelerator_memory"]
+
+_ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class Engine:
-    """Completes prompts with one model's weights."""
+    """Completes prompts, and computes a start that they share once, in whichever calls they come.
+
+    Attributes:
+        params: The frozen weights.
+        other_bytes: What another model's weights take on each device, and the cache may not.
+        cache_slots: The size of each pool of the KV cache. By default it suits the device.
+        tokens_computed: How many tokens have gone through the model, in prefill and in decoding.
+    """
 
     def __init__(
         self, params: Params, other_bytes: int = 0, cache_slots: int | None = None
@@ -20,6 +35,9 @@ class Engine:
         self.params = params
         self.other_bytes = other_bytes
         self.cache_slots = cache_slots
+        self.tokens_computed = 0
+        self._cache: PagedCache | None = None
+        _ENGINES.add(self)
 
     def generate(
         self,
@@ -28,18 +46,83 @@ class Engine:
         stop_ids: Sequence[int],
         *,
         keep_hidden: bool = False,
+        on_progress: Callable[[int], None] | None = None,
     ) -> Iterator[Completion]:
         """Completes prompts.
+
+        The call has the cache to itself, and hands it back when it has written its last token. So
+        a call that fails or is abandoned takes the cache with it, and the next one starts afresh.
 
         Args:
             tokens: The values of the soft tokens in the prompts, or None if they have none.
             requests: The prompts.
             stop_ids: The tokens that end an answer.
             keep_hidden: Whether to fill in `Completion.hidden`.
+            on_progress: Is told of each rise in `tokens_computed`.
 
         Yields:
             The completion of each request, in the order in which they finish.
         """
-        if requests:
-            options = (keep_hidden, self.cache_slots, self.other_bytes)
-            yield from Scheduler(self.params, tokens, requests, stop_ids, *options).run()
+        if not requests:
+            return
+        _check_soft_ids(requests, 0 if tokens is None else len(tokens))
+
+        def count(num_tokens: int) -> None:
+            self.tokens_computed += num_tokens
+            if on_progress:
+                on_progress(num_tokens)
+
+        cache = self._take_cache(requests)
+        scheduler = Scheduler(self.params, cache, tokens, requests, stop_ids, keep_hidden, count)
+        finished = scheduler.step()
+        while scheduler.has_work:
+            yield from finished
+            finished = scheduler.step()
+        self._cache = cache
+        del cache, scheduler  # a caller that stops at the last completion must not pin the memory
+        yield from finished
+
+    def release(self) -> None:
+        """Frees the cache's memory. The next call starts with an empty one."""
+        self._cache = None
+
+    def _take_cache(self, requests: Sequence[Request]) -> PagedCache:
+        """Takes the cache away from the engine, or makes one if it is missing or too small."""
+        cache, self._cache = self._cache, None
+        num_slots = self.cache_slots or self._slots_for(requests, cache)
+        num_slots -= num_slots % PAGE_SIZE
+        if cache and cache.pools[0].num_slots >= num_slots:
+            return cache
+        del cache  # before its successor takes memory
+        free_accelerator_memory()
+        placement = self.params.placement
+        pools = [PagePool[Completion](num_slots) for _ in range(placement.plan.batch_shards)]
+        return PagedCache(empty_cache(self.params.config, placement, num_slots), pools)
+
+    def _slots_for(self, requests: Sequence[Request], cache: PagedCache | None) -> int:
+        plan = self.params.placement.plan
+        lengths = np.array([len(request.prompt) + request.max_new_tokens for request in requests])
+        lengths += plan.decode_steps
+        lengths_by_pool = [lengths[share] for share in share_out(requests, plan.batch_shards)]
+        pools = cache.pools if cache else []
+        kept_slots = max((pool.num_slots - pool.num_empty_slots for pool in pools), default=0)
+        return pool_slots(self.params, lengths_by_pool, kept_slots, self.other_bytes)
+
+
+def free_accelerator_memory() -> None:
+    """Releases every engine's cache on a GPU or a TPU, for work that needs the memory.
+
+    A CPU keeps its caches: they are small beside the host's memory, and slow to compute again.
+    """
+    for engine in _ENGINES:
+        if memory_bytes(engine.params.placement.device):
+            engine.release()
+
+
+def _check_soft_ids(requests: Sequence[Request], num_tokens: int) -> None:
+    num_needed = -min(min(request.prompt) for request in requests)
+    if num_needed > num_tokens:
+        raise DtjaxError(
+            f"a prompt has a place for soft token {num_needed}, but {num_tokens} were given;"
+            " pass the tokens that the prompt was rendered for"
+        )

@@ -1,159 +1,175 @@
 """The host's record of one pool of the KV cache: its pages, its rows and their unread tokens."""
 
+import collections
 import dataclasses
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Int
 
 from dtjax.engine.kv_cache import PAGE_SIZE, SPARE_SLOT
-from dtjax.engine.paged_attention import NOWHERE, blank_labels
+from dtjax.engine.prefixes import Contents, Entry, PrefixIndex, Vector
 
 Job = TypeVar("Job")
-Vector = Int[np.ndarray, " n"]
-
-_NOTHING = np.zeros(0, np.int32)
 
 
 @dataclasses.dataclass(eq=False)
 class Row(Generic[Job]):
-    """A sequence in a pool.
+    """A sequence that is being worked on.
 
     Attributes:
         job: What the caller is using it for.
-        number: Its place in the order in which the pool admitted its rows.
-        prompt: The ids that it was admitted with.
+        entry: Its prompt, in the pool's index.
         slots: The slot of each position, up to the end of its last page.
         length: How many of those positions are taken.
         ready_at: How many tokens the pool must have read for the prompt to be in the cache.
     """
 
     job: Job
-    number: int
-    prompt: Vector
+    entry: Entry
     slots: Vector
     length: int
     ready_at: int
+
+    @property
+    def path(self) -> Vector:
+        """The slots that are taken."""
+        return self.slots[: self.length]
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of one prompt.
+
+    Attributes:
+        ids: The tokens.
+        path: The slots of all tokens before them, and then their own.
+    """
+
+    ids: Vector
+    path: Vector
 
 
 class PagePool(Generic[Job]):
     """The pages of one shard of the cache.
 
-    A new row shares the slots of whatever start it has in common with the row before it. So if
-    prompts are admitted in sorted order, each start is computed and stored once.
+    A new row shares the slots of the longest start that it has in common with any other, finished
+    or not. Finished rows keep their pages until those are needed, and then the oldest go first. A
+    page stays while any row has it, so a start that is still in use outlasts the row that made it.
 
     Attributes:
-        labels: Which rows may see each slot. An unread token has no position yet.
-        rows: The rows that hold pages, the oldest first.
+        num_slots: The pool's size.
+        rows: The unfinished rows, the oldest first.
+        num_unread: How many tokens of prompts have slots but are not in the cache yet.
     """
 
     def __init__(self, num_slots: int) -> None:
-        self.labels = blank_labels(num_slots)
+        self.num_slots = num_slots
         self.rows: list[Row[Job]] = []
-        self._reference_counts = np.zeros(num_slots // PAGE_SIZE, np.int32)
-        self._reference_counts[SPARE_SLOT // PAGE_SIZE] = 1
-        self._num_admitted = 0
+        self.num_unread = 0
         self._num_read = 0
-        self._unread = np.zeros((3, 0), np.int32)  # the ids, positions and slots
-        # The newest prompt stays after its row has gone, for the next one to share.
-        self._kept_ids = _NOTHING
-        self._kept_slots = _NOTHING
+        self._unread: collections.deque[Piece] = collections.deque()
+        self._index = PrefixIndex()
+        self._finished: collections.deque[Entry] = collections.deque()
+        # How many unfinished rows, and how many finished ones, have each page.
+        self._row_counts = np.zeros(num_slots // PAGE_SIZE, np.int32)
+        self._finished_counts = np.zeros_like(self._row_counts)
+        self._row_counts[SPARE_SLOT // PAGE_SIZE] = 1
 
     @property
-    def num_free_pages(self) -> int:
-        """How many pages nothing refers to."""
-        return len(self._reference_counts) - int(np.count_nonzero(self._reference_counts))
+    def num_available_pages(self) -> int:
+        """How many pages no unfinished row has."""
+        return int(np.count_nonzero(self._row_counts == 0))
 
     @property
-    def num_unread(self) -> int:
-        """How many tokens of prompts have slots but are not in the cache yet."""
-        return int(self._unread.shape[1])
+    def num_empty_slots(self) -> int:
+        """How many slots lie in pages that no row has, finished or not."""
+        return PAGE_SIZE * len(self._empty_pages())
 
     def ready_rows(self) -> list[Row[Job]]:
         """Returns the rows whose prompts are in the cache, the oldest first."""
         return [row for row in self.rows if row.ready_at <= self._num_read]
 
-    def pages_to_admit(self, prompt: Vector, new_tokens: int) -> int:
-        """Returns how many free pages a prompt would take, with `new_tokens` after it."""
-        return _pages_for(len(prompt) - self._shared_length(prompt) + new_tokens)
+    def pages_to_admit(self, contents: Contents) -> int:
+        """Returns how many of the available pages a prompt would take."""
+        shared = self._index.shared_slots(contents)
+        shared_pages = np.unique(shared // PAGE_SIZE)
+        taken_over = int(np.count_nonzero(self._row_counts[shared_pages] == 0))
+        return taken_over + _pages_for(len(contents) - len(shared))
 
     def pages_to_extend(self, row: Row[Job], count: int) -> int:
-        """Returns how many free pages `extend` would take."""
+        """Returns how many of the available pages `extend` would take."""
         return _pages_for(row.length + count - len(row.slots))
 
-    def admit(self, job: Job, prompt: Vector) -> None:
+    def admit(self, job: Job, ids: Vector, contents: Contents) -> None:
         """Adds a row, and gives slots to the tokens that it does not share."""
-        shared = self._shared_length(prompt)
-        shared_slots = self._kept_slots[:shared]
-        self._hold(shared_slots)
-        self.labels.end_row[shared_slots] = self._num_admitted + 1
-        new_slots = self._allocate(_pages_for(len(prompt) - shared), self._num_admitted)
-        slots = np.concatenate([shared_slots, new_slots])
-
-        positions = np.arange(shared, len(prompt), dtype=np.int32)
-        unread = np.stack([prompt[positions], positions, slots[positions]])
-        self._unread = np.concatenate([self._unread, unread], 1)
+        shared = self._index.shared_slots(contents)
+        _count(self._row_counts, shared, +1)
+        new_ids = ids[len(shared) :]
+        slots = np.concatenate([shared, self._allocate(_pages_for(len(new_ids)))])
+        if len(new_ids):
+            self._unread.append(Piece(new_ids, slots[: len(ids)]))
+            self.num_unread += len(new_ids)
         ready_at = self._num_read + self.num_unread
-        self.rows.append(Row(job, self._num_admitted, prompt, slots, len(prompt), ready_at))
-        self._num_admitted += 1
-        self._keep(prompt, slots)
+        self.rows.append(Row(job, self._index.add(contents, slots), slots, len(ids), ready_at))
 
-    def take_unread(self, most: int) -> tuple[Vector, Vector, Vector]:
-        """Returns the ids, positions and slots of the next tokens, which now count as read."""
-        ids, positions, slots = self._unread[:, :most]
-        self._unread = self._unread[:, most:]
-        self._num_read += len(ids)
-        self.labels.position[slots] = positions
-        return ids, positions, slots
+    def take_unread(self, most: int) -> list[Piece]:
+        """Returns up to `most` of the next tokens, which now count as read."""
+        pieces = []
+        wanted = min(most, self.num_unread)
+        self.num_unread -= wanted
+        self._num_read += wanted
+        while wanted:
+            ids, path = self._unread.popleft()
+            if len(ids) > wanted:
+                self._unread.appendleft(Piece(ids[wanted:], path))
+                ids, path = ids[:wanted], path[: wanted - len(ids)]
+            pieces.append(Piece(ids, path))
+            wanted -= len(ids)
+        return pieces
 
     def extend(self, row: Row[Job], count: int) -> Vector:
         """Takes the next `count` positions of a row, and returns their slots."""
         if num_pages := self.pages_to_extend(row, count):
-            row.slots = np.concatenate([row.slots, self._allocate(num_pages, row.number)])
-        positions = np.arange(row.length, row.length + count)
-        slots = row.slots[positions]
-        self.labels.position[slots] = positions
+            row.slots = np.concatenate([row.slots, self._allocate(num_pages)])
         row.length += count
-        return slots
+        return row.slots[row.length - count : row.length]
 
-    def release(self, row: Row[Job]) -> None:
-        """Removes a ready row, and frees the pages that it shares with no other."""
+    def finish(self, row: Row[Job], contents: Contents) -> None:
+        """Removes a ready row, and keeps its first tokens, which are `contents`, for later rows."""
+        entry = self._index.add(contents, row.slots)
+        self._finished.append(entry)
+        _count(self._finished_counts, entry.slots, +1)
+        self.drop(row)
+
+    def drop(self, row: Row[Job]) -> None:
+        """Removes a ready row, and keeps nothing of it."""
         self.rows.remove(row)
-        self._let_go(row.slots)
+        self._index.remove(row.entry)
+        _count(self._row_counts, row.slots, -1)
 
-    def drop_kept_prompt(self) -> None:
-        """Frees what is kept of rows that have gone. The next row shares with the newest here."""
-        if self.rows:
-            self._keep(self.rows[-1].prompt, self.rows[-1].slots)
-        else:
-            self._keep(_NOTHING, _NOTHING)
+    def forget_finished(self) -> None:
+        """Gives up all that is kept of finished rows."""
+        while self._finished:
+            self._forget_oldest()
 
-    def _shared_length(self, prompt: Vector) -> int:
-        length = min(len(prompt), len(self._kept_ids))
-        differences = np.flatnonzero(prompt[:length] != self._kept_ids[:length])
-        return int(differences[0]) if len(differences) else length
+    def _forget_oldest(self) -> None:
+        entry = self._finished.popleft()
+        self._index.remove(entry)
+        _count(self._finished_counts, entry.slots, -1)
 
-    def _keep(self, prompt: Vector, slots: Vector) -> None:
-        self._hold(slots[: len(prompt)])
-        self._let_go(self._kept_slots)
-        self._kept_ids = prompt
-        self._kept_slots = slots[: len(prompt)]
+    def _empty_pages(self) -> Vector:
+        return np.flatnonzero((self._row_counts | self._finished_counts) == 0)
 
-    def _allocate(self, num_pages: int, row_number: int) -> Vector:
-        slots = _slots_in(np.flatnonzero(self._reference_counts == 0)[:num_pages])
-        self._hold(slots)
-        self.labels.first_row[slots] = row_number
-        self.labels.end_row[slots] = row_number + 1
+    def _allocate(self, num_pages: int) -> Vector:
+        while len(empty_pages := self._empty_pages()) < num_pages:
+            self._forget_oldest()
+        slots = _slots_in(empty_pages[:num_pages])
+        _count(self._row_counts, slots, +1)
         return slots
 
-    def _hold(self, slots: Vector) -> None:
-        self._reference_counts[np.unique(slots // PAGE_SIZE)] += 1
 
-    def _let_go(self, slots: Vector) -> None:
-        pages = np.unique(slots // PAGE_SIZE)
-        self._reference_counts[pages] -= 1
-        freed = pages[self._reference_counts[pages] == 0]
-        self.labels.position[_slots_in(freed)] = NOWHERE
+def _count(counts: Vector, slots: Vector, change: int) -> None:
+    """Changes the count of each page that has any of `slots`, once."""
+    counts[np.unique(slots // PAGE_SIZE)] += change
 
 
 def _pages_for(num_tokens: int) -> int:

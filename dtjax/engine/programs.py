@@ -1,5 +1,7 @@
 """Prefill and decoding at their largest shapes, for a dry run."""
 
+import jax
+
 from dtjax.engine.cache_size import SMALL_POOL_SLOTS, affordable_slots
 from dtjax.engine.decoding import DecodeState, PromptTokens, decode, prefill
 from dtjax.engine.kv_cache import CACHE_AXES, cache_dtype, cache_shape
@@ -21,7 +23,7 @@ def sampling_programs(params: Params, num_tokens: int, other_bytes: int = 0) -> 
     """
     num_slots = max(affordable_slots(params, other_bytes), SMALL_POOL_SLOTS)
     prefilling = prefill.lower(*prefill_arguments(params, num_tokens, num_slots))
-    decoding = decode.lower(*decode_arguments(params, num_slots))
+    decoding = decode.lower(*decode_arguments(params, num_slots, num_tokens))
     return [Program("reading prompts", [prefilling]), Program("decoding", [decoding])]
 
 
@@ -31,7 +33,7 @@ def prefill_arguments(params: Params, num_tokens: int, num_slots: int) -> tuple:
     plan = placement.plan
     width = plan.prefill_widths[-1]
     num_chunks = width // plan.prefill_chunk
-    tokens = placement.abstract((max(MIN_TOKENS, num_tokens), params.config.width), "float32")
+    tokens = _abstract_tokens(params, num_tokens)
     per_token = placement.abstract((plan.batch_shards, width), "int32", ["batch"])
     prompts = PromptTokens(ids=per_token, rows=per_token, positions=per_token, slots=per_token)
     cache_reads = _abstract_reads(placement, num_slots, num_chunks, plan.prefill_key_block)
@@ -39,7 +41,7 @@ def prefill_arguments(params: Params, num_tokens: int, num_slots: int) -> tuple:
     return params, tokens, prompts, _abstract_cache(params, num_slots), cache_reads, new_reads
 
 
-def decode_arguments(params: Params, num_slots: int) -> tuple:
+def decode_arguments(params: Params, num_slots: int, num_tokens: int = 0) -> tuple:
     """Returns the shapes of the arguments of `decode` for a full batch."""
     placement = params.placement
     plan = placement.plan
@@ -55,7 +57,14 @@ def decode_arguments(params: Params, num_slots: int) -> tuple:
         remaining=per_row,
     )
     reads = _abstract_reads(placement, num_slots, num_chunks, plan.decode_key_block)
-    return params, state, reads, placement.abstract((2,), "int32")
+    stop_ids = placement.abstract((2,), "int32")
+    return params, state, reads, stop_ids, _abstract_tokens(params, num_tokens)
+
+
+def _abstract_tokens(params: Params, num_tokens: int) -> jax.ShapeDtypeStruct:
+    shape = (max(MIN_TOKENS, num_tokens), params.config.width)
+    tokens: jax.ShapeDtypeStruct = params.placement.abstract(shape, "float32")
+    return tokens
 
 
 def _abstract_cache(params: Params, num_slots: int) -> KeyValues:

@@ -1,6 +1,6 @@
 """Continuous batching: finished rows leave the batch, and waiting prompts take their place.
 
-Prompts are admitted in sorted order, so that a start which they share is computed once. Each round
+Prompts are admitted in sorted order, so that those which share a start work together. Each round
 prefills until there are rows for a full batch, decodes a few tokens for the oldest, and hands back
 those that have finished. When the cache fills up, the newest rows are evicted, and are later
 prefilled again with what they have written so far.
@@ -8,17 +8,17 @@ prefilled again with what they have written so far.
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from dtjax.base.errors import DtjaxError
-from dtjax.engine.batches import Turn, decode_batch, prefill_batch, sampling_batch
-from dtjax.engine.cache_size import pool_slots
+from dtjax.engine.batches import Turn, decode_batch, prefill_batch, sampling_batch, turn_order
 from dtjax.engine.decoding import NO_TOKEN, decode, prefill
-from dtjax.engine.kv_cache import PAGE_SIZE, empty_cache
 from dtjax.engine.page_pool import PagePool, Row
+from dtjax.engine.prefixes import contents_of, soft_contents
+from dtjax.model.decoder import KeyValues
 from dtjax.model.weights import Params
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids
@@ -63,6 +63,20 @@ class Completion:
     hidden: list[Float[np.ndarray, " d"]] = dataclasses.field(default_factory=list)
 
 
+@dataclasses.dataclass
+class PagedCache:
+    """The keys and values on the devices, and the host's record of each pool of them."""
+
+    key_values: KeyValues
+    pools: list[PagePool[Completion]]
+
+
+def share_out(requests: Sequence[Request], num_pools: int) -> list[list[int]]:
+    """Returns the indices of each pool's requests: a run of them, sorted by their prompts."""
+    order = sorted(range(len(requests)), key=lambda index: requests[index].prompt[:-1])
+    return [share.tolist() for share in np.array_split(order, num_pools)]
+
+
 def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
     """Returns how many of a pool's ready rows to decode. The rest wait, to save on padding."""
     sizes = plan.decode_rows
@@ -72,22 +86,25 @@ def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
 
 
 class Scheduler:
-    """The state of one call of `generate`."""
+    """The state of one call of `Engine.generate`. It tells `count` of the tokens it computes."""
 
     def __init__(
         self,
         params: Params,
+        cache: PagedCache,
         tokens: Float[np.ndarray, "k d"] | None,
         requests: Sequence[Request],
         stop_ids: Sequence[int],
         keep_hidden: bool,
-        cache_slots: int | None,
-        other_bytes: int,
+        count: Callable[[int], None],
     ) -> None:
         self.params = params
         self.placement = params.placement
         self.plan = params.placement.plan
+        self.cache = cache
+        self.pools = cache.pools
         self.requests = requests
+        self.count = count
         self.keep_hidden = keep_hidden
         self.is_greedy = not any(request.temperature for request in requests)
         self.stop_ids = self.placement.put(np.asarray(stop_ids, np.int32))
@@ -98,32 +115,27 @@ class Scheduler:
         if tokens is not None:
             padded_tokens[: len(tokens)] = tokens
         self.tokens = self.placement.put(padded_tokens)
+        self.soft_contents = soft_contents(padded_tokens[:num_tokens])
 
-        # Each pool gets a run of the sorted prompts, which keeps similar ones together.
-        order = sorted(range(len(requests)), key=lambda index: requests[index].prompt[:-1])
-        shares = [share.tolist() for share in np.array_split(order, self.plan.batch_shards)]
+        shares = share_out(requests, len(self.pools))
         self.queues = [collections.deque(map(Completion, share)) for share in shares]
 
-        prompt_lengths = np.array([len(request.prompt) for request in requests])
-        answer_lengths = np.array([request.max_new_tokens for request in requests])
-        full_lengths = prompt_lengths + answer_lengths + self.plan.decode_steps
-        lengths_by_pool = [full_lengths[share] for share in shares]
-        num_slots = cache_slots or pool_slots(params, lengths_by_pool, other_bytes)
-        num_slots -= num_slots % PAGE_SIZE
-        self.cache = empty_cache(params.config, self.placement, num_slots)
-        self.pools = [PagePool[Completion](num_slots) for _ in shares]
-
         narrow, wide = self.plan.prefill_widths
+        prompt_lengths = np.array([len(request.prompt) for request in requests])
         most_tokens = max(prompt_lengths[share].sum() for share in shares)
         self.prefill_width = narrow if most_tokens <= 2 * narrow else wide
 
-    def run(self) -> Iterator[Completion]:
-        """Yields each completion as it finishes."""
-        while any(self.queues) or any(pool.rows for pool in self.pools):
-            self._fill_batch()
-            for pool, queue in zip(self.pools, self.queues, strict=True):
-                self._evict_if_full(pool, queue)
-            yield from self._decode()
+    @property
+    def has_work(self) -> bool:
+        """Whether any request is unfinished."""
+        return any(self.queues) or any(pool.rows for pool in self.pools)
+
+    def step(self) -> list[Completion]:
+        """Does one round, and returns the completions that it finished."""
+        self._fill_batch()
+        for pool, queue in zip(self.pools, self.queues, strict=True):
+            self._evict_if_full(pool, queue)
+        return self._decode()
 
     def _fill_batch(self) -> None:
         """Prefills until each pool has rows for a full batch, or no space or prompts for more."""
@@ -143,18 +155,16 @@ class Scheduler:
     def _admit(self, pool: PagePool[Completion], queue: collections.deque[Completion]) -> None:
         """Moves prompts into a pool, as space allows, until it has tokens for a call of prefill."""
         while queue and pool.num_unread < self.prefill_width:
-            prompt = self._ids_to_prefill(queue[0])
-            if pool.rows:
-                headroom = _HEADROOM_PAGES * (len(pool.rows) + 1)
-                if pool.pages_to_admit(prompt, 0) + headroom > pool.num_free_pages:
+            ids = self._ids_to_read(queue[0])
+            contents = contents_of(ids, self.soft_contents)
+            headroom = _HEADROOM_PAGES * (len(pool.rows) + 1)
+            if pool.pages_to_admit(contents) + headroom > pool.num_available_pages:
+                if pool.rows:
                     return
-            else:
-                new_tokens = self._remaining(queue[0]) + self.plan.decode_steps
-                if pool.pages_to_admit(prompt, new_tokens) > pool.num_free_pages:
-                    pool.drop_kept_prompt()
-            pool.admit(queue.popleft(), prompt)
+                pool.forget_finished()  # the start that it would share lies in half-empty pages
+            pool.admit(queue.popleft(), ids, contents)
 
-    def _ids_to_prefill(self, completion: Completion) -> Int[np.ndarray, " length"]:
+    def _ids_to_read(self, completion: Completion) -> Int[np.ndarray, " length"]:
         """The last token is left for `decode`, so that prefilling needs no logits."""
         ids = (*self.requests[completion.index].prompt, *completion.ids)
         return np.array(ids[:-1], np.int32)
@@ -167,8 +177,10 @@ class Scheduler:
         most_unread = max(pool.num_unread for pool in self.pools)
         # A few narrow calls cost less than a wide one that is mostly padding.
         width = narrow if most_unread <= self.prefill_width // 2 else self.prefill_width
+        self.count(sum(min(width, pool.num_unread) for pool in self.pools))
         prompts, *reads = prefill_batch(self.pools, width, self.placement)
-        self.cache = prefill(self.params, self.tokens, prompts, self.cache, *reads)
+        key_values = self.cache.key_values
+        self.cache.key_values = prefill(self.params, self.tokens, prompts, key_values, *reads)
 
     def _evict_if_full(
         self, pool: PagePool[Completion], queue: collections.deque[Completion]
@@ -179,30 +191,35 @@ class Scheduler:
             rows = pool.rows[: self.plan.decode_rows[-1]]
             return sum(pool.pages_to_extend(row, self.plan.decode_steps) for row in rows)
 
-        while pages_needed() > pool.num_free_pages:
-            while pool.num_unread:  # only a ready row can be released
+        while pages_needed() > pool.num_available_pages:
+            while pool.num_unread:  # only a ready row can be dropped
                 self._prefill()
             newest = pool.rows[-1]
-            pool.release(newest)
-            pool.drop_kept_prompt()
+            pool.drop(newest)
             queue.appendleft(newest.job)
+            if not pool.rows:  # alone, it fits once it shares no half-empty pages
+                pool.forget_finished()
 
-    def _decode(self) -> Iterator[Completion]:
-        """Writes a few tokens in each pool's oldest rows, and yields those that finish."""
+    def _decode(self) -> list[Completion]:
+        """Writes a few tokens in each pool's oldest rows, and returns those that finish."""
         ready = [pool.ready_rows() for pool in self.pools]
         limit = rows_to_decode(max(map(len, ready)), self.plan)
-        turns_by_pool = [list(map(self._turn, rows[:limit])) for rows in ready]
-        state, reads = decode_batch(self.pools, turns_by_pool, self.cache, self.placement)
+        turns_by_pool = [sorted(map(self._turn, rows[:limit]), key=turn_order) for rows in ready]
+        state, reads = decode_batch(
+            self.pools, turns_by_pool, self.cache.key_values, self.placement
+        )
         sampling = None if self.is_greedy else sampling_batch(turns_by_pool, state, self.placement)
-        state, decoded = decode(self.params, state, reads, self.stop_ids, sampling)
-        self.cache = state.cache
+        state, decoded = decode(self.params, state, reads, self.stop_ids, self.tokens, sampling)
+        self.cache.key_values = state.cache
 
         ids = fetch(decoded.ids)
         if ids.max() >= self.params.config.vocab_size:
             raise DtjaxError("the model's output is not finite; check its weights and the tokens")
         remaining = fetch(state.remaining)
         hidden = fetch(decoded.hidden) if self.keep_hidden else None
+        self.count(int(np.count_nonzero(ids != NO_TOKEN)))
 
+        finished = []
         rows_per_pool = len(remaining) // len(self.pools)
         for pool_index, pool in enumerate(self.pools):
             for index, turn in enumerate(turns_by_pool[pool_index], pool_index * rows_per_pool):
@@ -213,8 +230,10 @@ class Scheduler:
                     completion.hidden.extend(hidden[written, index])
                 settled = self.requests[completion.index].settled
                 if remaining[index] == 0 or (settled and settled(completion.ids)):
-                    pool.release(turn.row)
-                    yield completion
+                    read_ids = self._ids_to_read(completion)
+                    pool.finish(turn.row, contents_of(read_ids, self.soft_contents))
+                    finished.append(completion)
+        return finished
 
     def _turn(self, row: Row[Completion]) -> Turn:
         request = self.requests[row.job.index]
