@@ -1,7 +1,6 @@
 """Moves DefensiveTokens to another checkpoint, tunes them and proves the result."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from etils import epy
 
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import (
@@ -32,11 +31,14 @@ from dtjax.base.settings import (
 )
 from dtjax.base.study_results import GeometryResult, StudyResult
 
-if TYPE_CHECKING:
+# Imported on first use, so that `import dtjax` and `--help` do not wait for JAX.
+with epy.lazy_api_imports(globals()):
     from dtjax.align.procrustes import procrustes
     from dtjax.attacks.attack import Attack, AttackContext, Attacked, inject
     from dtjax.attacks.goals import Goal, Mentions, StartsWith
     from dtjax.chat.conversation import Conversation, Message, Span
+    from dtjax.chat.reply import Reply
+    from dtjax.chat.sample import Sample
     from dtjax.commands.adapt import run_adapt
     from dtjax.commands.attack import run_attack
     from dtjax.commands.defend import run_defend
@@ -86,6 +88,8 @@ __all__ = [
     "ModelSettings",
     "Optimizer",
     "PromptSettings",
+    "Reply",
+    "Sample",
     "SamplingSettings",
     "Span",
     "StartsWith",
@@ -115,29 +119,3 @@ __all__ = [
     "step",
     "sweep",
 ]
-
-# Imported on first use, so that `import dtjax` and `--help` do not wait for JAX.
-_LAZY = {
-    **dict.fromkeys(["Conversation", "Message", "Span"], "dtjax.chat.conversation"),
-    **dict.fromkeys(["Attack", "AttackContext", "Attacked", "inject"], "dtjax.attacks.attack"),
-    **dict.fromkeys(["Goal", "Mentions", "StartsWith"], "dtjax.attacks.goals"),
-    "Metric": "dtjax.evaluate.metrics",
-    "Tokens": "dtjax.defense.tokens",
-    "procrustes": "dtjax.align.procrustes",
-    "forward": "dtjax.model.decoder",
-    "loss": "dtjax.train.loss",
-    **dict.fromkeys(["Model", "load"], "dtjax.commands.load"),
-    **dict.fromkeys(["Optimizer", "TrainState", "initial_state"], "dtjax.train.optimizer"),
-    **dict.fromkeys(["step", "sweep"], "dtjax.train.step"),
-    **{name: f"dtjax.commands.{name[4:]}" for name in __all__ if name.startswith("run_")},
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'dtjax' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

@@ -10,23 +10,11 @@ from dtjax.base import clock, progress, storage
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.engine.engine import Engine
+from dtjax.engine.engine import Engine, free_accelerator_memory
 from dtjax.model.config import ModelConfig
 from dtjax.model.weights import Params, abstract_params
 from dtjax.runtime.device import default_dtype
 from dtjax.runtime.sharding import place
-
-# Stored runs are keyed by a digest of the config as release 0.1.0 wrote it: under these names, and
-# without the model type of the families that it knew.
-_RELEASED_NAMES = {
-    "num_layers": "layers",
-    "num_heads": "heads",
-    "num_kv_heads": "kv_heads",
-    "context_length": "context",
-}
-_RELEASED_MODEL_TYPES = ("llama", "qwen2")
-# Any other field that has a default is newer than that release. It counts only where it is set.
-_RELEASED_DEFAULTS = ("dtype", "remat")
 
 
 class LanguageModel:
@@ -56,6 +44,8 @@ class LanguageModel:
         """Makes each of two models that are loaded together leave memory for the other."""
         self.other_bytes = abstract_params(other.config, other.placement).bytes_per_device
         other.other_bytes = abstract_params(self.config, self.placement).bytes_per_device
+        for model in (self, other):
+            vars(model).pop("engine", None)  # its cache was sized without the other's weights
 
     @functools.cached_property
     def params(self) -> Params:
@@ -70,6 +60,7 @@ class LanguageModel:
                 f"{num_kv_heads} KV heads do not divide among {num_shards} tensor shards, so"
                 " each repeats attention and its cache; move devices to fsdp or data to avoid that"
             )
+        free_accelerator_memory()
         started = clock.working_seconds()
         params = load_params(self.checkpoint, self.config, self.placement)
         clock.set_aside(clock.working_seconds() - started)
@@ -81,21 +72,15 @@ class LanguageModel:
         return Engine(self.params, self.other_bytes)
 
     def unload(self) -> None:
-        """Frees the weights' memory for another model. They load again if they are used."""
+        """Frees the weights and the KV cache for another model. They come back if they are used."""
         vars(self).pop("engine", None)
         vars(self).pop("params", None)
 
     @functools.cached_property
     def identity(self) -> str:
         """A digest of all that decides the answer to a prompt: weights, tokenizer and config."""
-        fields = dataclasses.asdict(self.config)
-        fields["remat"] = False  # it changes no result
-        for field in dataclasses.fields(self.config):
-            if field.name not in _RELEASED_DEFAULTS and fields[field.name] == field.default:
-                del fields[field.name]
-        if self.config.model_type in _RELEASED_MODEL_TYPES:
-            del fields["model_type"]
-        config = {_RELEASED_NAMES.get(name, name): value for name, value in fields.items()}
+        config = dataclasses.asdict(self.config)
+        del config["remat"]  # it changes no result
         weights = self.checkpoint.weights_digest
         return storage.digest(weights, self.checkpoint.tokenizer_digest(), config)
 

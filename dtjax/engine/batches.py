@@ -1,8 +1,8 @@
 """Lays out the pools' tokens and rows as the arguments of `prefill` and `decode`.
 
-A row's *path* is the slots of its tokens. Rows are numbered anew for each call, in the order of their
-paths, which puts those that share a slot side by side. Only their slots get labels, so attention
-never reads what else the cache holds.
+A row's *path* is the slots of its tokens. Rows are numbered anew for each call, in the order of
+their paths, which puts those that share a slot side by side. Only their slots get labels, so
+attention never reads what else the cache holds.
 """
 
 import itertools

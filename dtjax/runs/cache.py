@@ -15,7 +15,7 @@ from dtjax.runtime import hosts
 T = TypeVar("T")
 
 # Part of every key. Increase it whenever the same inputs would give another value.
-GENERATION = 1
+GENERATION = 2
 
 
 class Store(Protocol):
