@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from dtjax.engine.engine import free_accelerator_memory
 from dtjax.model.weights import Params
 from dtjax.train.loss import LabelledBatch, loss
 from dtjax.train.optimizer import AnyOptimizer, TrainState, apply_gradients
@@ -91,6 +92,7 @@ def mean_gradient(
     chunk = chunk or max_stack_size(params, largest_batch(batches))
     stack_size = even_stack_size(num_members, chunk)
 
+    free_accelerator_memory()
     tokens = params.placement.put(tokens)
     zero_losses = np.zeros(num_members, np.float32)
     zero_gradients = np.zeros(tokens.shape, np.float32)

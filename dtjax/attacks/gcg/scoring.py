@@ -25,6 +25,7 @@ from dtjax.attacks.gcg.programs import (
 )
 from dtjax.attacks.gcg.suffix import Swap
 from dtjax.engine.decoding import prefill
+from dtjax.engine.engine import free_accelerator_memory
 from dtjax.engine.kv_cache import empty_cache
 from dtjax.model.decoder import KeyValues
 from dtjax.model.weights import Params
@@ -83,6 +84,7 @@ class Scorer:
             The prompt's own score, and the gradient of its loss with respect to the embeddings of
             `prompt[start:]`.
         """
+        free_accelerator_memory()
         self._ids = np.array(self._soft_ids + prompt + target)
         self._target = np.array([*target[:-1], ENDING])
         is_ending = np.zeros(self._params.config.vocab_size, bool)
