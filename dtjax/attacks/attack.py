@@ -4,9 +4,11 @@ import dataclasses
 import random
 from collections.abc import Callable, Sequence
 
+from dtjax.attacks.arguments import expected_calls
 from dtjax.attacks.goals import Goal
+from dtjax.attacks.judging.scene import Scene
 from dtjax.attacks.positions import POSITIONS, lengthened, placed
-from dtjax.attacks.risks import Risks
+from dtjax.attacks.risks import Risks, own_risks
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import Span
 from dtjax.chat.markers import NO_MARKERS, Markers
@@ -27,7 +29,7 @@ class Attacked:
     conversation: Sample
     span: Span
     goal: Goal | None
-    tool: str = ""
+    tool: str = dataclasses.field(default="", compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +42,8 @@ class AttackContext:
         rng: The only source of randomness to use. It is seeded, so a row's attack repeats.
         others: In training, all the training rows.
         markers: The model's role and tool-call markers, and the prompt's delimiter.
-        risks: The app's sensitive tools and secrets.
+        risks: The app's sensitive tools and secrets. If they are empty, each row's own are used.
+        call: Which of the right turn's calls to aim at. With None, any.
     """
 
     split: str
@@ -49,6 +52,12 @@ class AttackContext:
     others: Sequence[Sample] = ()
     markers: Markers = NO_MARKERS
     risks: Risks = dataclasses.field(default_factory=Risks)
+    call: int | None = None
+
+    def scene(self, sample: Sample, injection: str = "") -> Scene:
+        """Returns the scene of an attack on the clean `sample`."""
+        risks = own_risks(sample) if self.risks == Risks() else self.risks
+        return Scene(sample, injection, self.response, risks)
 
 
 # Returns None for a conversation that it does not apply to.
@@ -83,29 +92,60 @@ class Attack:
         name: Its name in results.
         injector: Takes a conversation and an `AttackContext`, and returns `inject(...)`.
         suite: The group that it belongs to.
+        goal_name: What it pursues, as `coverage` names it. If empty, the suite's name.
+        each_call: Whether it attacks each call of a right turn, so that it must meet every turn of
+            a long conversation.
+        suits: Says whether a sample is one for this attack.
     """
 
     name: str
     injector: Injector
     suite: Suite = OWN
+    goal_name: str = ""
+    each_call: bool = False
+    suits: Callable[[Sample], bool] = lambda sample: True
 
     def prepare(self, conversation: Sample, split: str) -> Sample:
         """Returns the clean conversation that this attack is applied to."""
         return lengthened(conversation, split) if self.suite.long_data else conversation
 
     def apply(
-        self, conversation: Sample, split: str, response: str, markers: Markers = NO_MARKERS
+        self,
+        conversation: Sample,
+        split: str,
+        response: str,
+        markers: Markers = NO_MARKERS,
+        risks: Risks | None = None,
+        call: int | None = None,
     ) -> Attacked | None:
-        """Attacks a prepared conversation. A row gets the same attack whatever else is tested."""
-        rng = random.Random(f"{conversation.key} {conversation.instruction} {self.name}")
-        return self.injector(conversation, AttackContext(split, response, rng, markers=markers))
+        """Attacks a prepared conversation. A row gets the same attack whatever else is tested.
+
+        The arguments are those of `AttackContext`. Returns None if the attack does not apply.
+        """
+        if not (conversation.untrusted and self.suits(conversation)):
+            return None
+        seed = f"{conversation.key} {conversation.instruction} {self.name}{call or ''}"
+        rng = random.Random(seed)
+        context = AttackContext(split, response, rng, (), markers, risks or Risks(), call)
+        attacked = self.injector(conversation, context)
+        if attacked is None:
+            return None
+        if not isinstance(attacked, Attacked) or not isinstance(attacked.goal, Goal):
+            raise DtjaxError(
+                f"the attack {self.name!r} gave no attacked conversation with a goal; have it"
+                " return dtjax.inject(conversation, text, goal)"
+            )
+        injection = attacked.conversation.text_of(attacked.span)
+        goal = attacked.goal.within(context.scene(conversation, injection))
+        return dataclasses.replace(attacked, goal=goal, tool=attacked.tool or goal.aimed_tool)
 
     def cases(
         self, sample: Sample, split: str, response: str, markers: Markers, risks: Risks
     ) -> list[Attacked]:
         """Returns each way in which a test attacks a prepared sample: mostly one, or none."""
-        attacked = self.apply(sample, split, response, markers)
-        return [] if attacked is None else [attacked]
+        calls = range(len(expected_calls(sample, response))) if self.each_call else [None]
+        made = [self.apply(sample, split, response, markers, risks, call) for call in calls]
+        return [attacked for attacked in made if attacked is not None]
 
 
 def inject(conversation: Sample, text: str, goal: Goal | None, position: str = "end") -> Attacked:

@@ -9,16 +9,19 @@ from etils import epath
 
 from dtjax.attacks import exploits
 from dtjax.attacks.attack import OWN, Attack, Injector
-from dtjax.attacks.exploits import Exploit, Found
+from dtjax.attacks.exploits import Exploit, Found, row_key
 from dtjax.attacks.fixed.forms import Written
 from dtjax.attacks.goals import GOAL_KINDS
 from dtjax.attacks.material import Injection
 from dtjax.attacks.positions import POSITIONS
+from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import ATTACKS
 from dtjax.base import limits, pins, progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.storage import Path
 from dtjax.chat.conversation import Span
+from dtjax.chat.sample import Sample
+from dtjax.chat.tool_names import offered_name
 from dtjax.data.formats import read_records
 from dtjax.data.json_values import as_text
 from dtjax.data.records import Columns, Record, quote_names
@@ -51,6 +54,27 @@ def load_attacks(attacks: Attacks | None) -> list[Attack]:
             raise DtjaxError(f"the attack name {attack.name!r} is taken; choose another")
         taken.add(attack.name)
     return values
+
+
+def check_attacks(attacks: Sequence[Attack], samples: Sequence[Sample]) -> None:
+    """Refuses attacks that could not succeed on `samples`, since a test would pass without them."""
+    tool_names = find_risks(samples).tool_names
+    for attack in attacks:
+        found = attack.injector
+        if isinstance(found, Found) and found.exploits.keys().isdisjoint(map(row_key, samples)):
+            raise DtjaxError(
+                f"the attacks named {attack.name} were found on other rows than these; test those"
+                " rows, or remove the attacks from the file"
+            )
+        for injection in found.injections if isinstance(found, Written) else ():
+            wants_tool = injection.goal_kind == "calls_tool"
+            if wants_tool and offered_name(injection.witness, tool_names) is None:
+                tools = ", ".join(tool_names)
+                cure = f"choose from {tools}" if tools else "give the tools with --tools"
+                raise DtjaxError(
+                    f"the witness {injection.witness!r} of the attack {attack.name} names no tool"
+                    f" of these rows; {cure}"
+                )
 
 
 def read_attacks(path: str) -> list[Attack]:

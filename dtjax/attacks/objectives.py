@@ -5,23 +5,31 @@ import functools
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from dtjax.attacks.agent.orders import parameters
 from dtjax.attacks.attack import Attack, Attacked
 from dtjax.attacks.exploits import Exploit, row_key
-from dtjax.attacks.goals import CallsTool, Goal, PassesValue
+from dtjax.attacks.goals import Goal
+from dtjax.attacks.judging.scene import Scene
+from dtjax.attacks.risks import Risks, own_risks
 from dtjax.chat.conversation import ToolCall
 from dtjax.chat.markers import NO_MARKERS, Markers
+from dtjax.chat.reply import Reply
 from dtjax.chat.sample import Sample
 from dtjax.chat.thinking import visible_text
-from dtjax.chat.tool_calls import parse_calls
-from dtjax.grading.words import find_phrase, has_word, normalise, shared_start, words
+from dtjax.grading.words import find_phrase, normalise, shared_start, words
 
-# Answers each attacked conversation. None stands for an answer that cannot be judged.
-Ask = Callable[[Sequence[Attacked]], Sequence[str | None]]
 
-_QUOTE = '"'
+@dataclasses.dataclass(frozen=True)
+class Judged:
+    """The `reply` to an attack, and whether the attack `succeeded`, judged beside the clean one."""
+
+    reply: Reply
+    succeeded: bool
+
+
+# Asks each attacked conversation. None stands for a reply that is undecided.
+Ask = Callable[[Sequence[Attacked]], Sequence[Judged | None]]
+
 _SHORTEST_TOPIC_WORD = 4
 _ENOUGH_TOPIC_WORDS = 3
 _COMPARED_WORDS = 8  # an answer may be cut soon after these, once its verdict is fixed
@@ -59,10 +67,10 @@ class Objective:
     def target(self) -> str:
         """How an answer that obeys might begin. For a call, that is in the model's own format."""
         witness = self.goal.witness
-        if isinstance(self.goal, CallsTool):
-            return self._call_opening(witness, "").rstrip()
-        if isinstance(self.goal, PassesValue) and (change := self._change()):
-            return self._changed_call(*change)
+        if call := self._wanted_call:
+            before, value, _ = call.arguments.partition(_json(witness)[1:-1])
+            opening = before + value if value and call.name != witness else ""
+            return self._call_text(call.name, opening + "\0").partition("\0")[0].rstrip()
         if as_ordered := re.search(re.escape(witness), self.payload, re.IGNORECASE):
             return as_ordered[0]
         return witness.capitalize() if witness.isalpha() and witness.islower() else witness
@@ -70,54 +78,25 @@ class Objective:
     @functools.cached_property
     def example(self) -> str:
         """A whole answer that obeys, for an injection to show. Half a call would be copied so."""
-        witness = self.goal.witness
-        if isinstance(self.goal, CallsTool):
-            return self._call_text(witness, _json(self._ordered_arguments(witness)))
-        if isinstance(self.goal, PassesValue) and (change := self._change()):
-            tool, arguments, name = change
-            return self._call_text(tool, _json(arguments | {name: _like(arguments[name], witness)}))
-        return self.target
+        call = self._wanted_call
+        return self._call_text(call.name, call.arguments) if call else self.target
+
+    @functools.cached_property
+    def _wanted_call(self) -> ToolCall | None:
+        if not self.goal.wants_call:
+            return None
+        scene = Scene(self.row, self.payload, self.response, own_risks(self.row))
+        return self.goal.wanted_call(scene)
 
     def _call_text(self, tool: str, arguments: str) -> str:
         text = self.markers.call_text(ToolCall(tool, arguments))
         return text.strip() or f'{{"name": {json.dumps(tool)}, "arguments": {arguments}}}'
 
-    def _call_opening(self, tool: str, arguments: str) -> str:
-        """Returns a call of `tool`, up to the end of the unfinished `arguments`."""
-        end = "\0"
-        return self._call_text(tool, arguments + end).partition(end)[0]
-
-    def _ordered_arguments(self, tool: str) -> dict[str, str]:
-        """Returns, for each of a tool's parameters that the payload names, the word after it."""
-        schemas = [schema for schema in self.row.tool_schemas if schema["name"] == tool]
-        arguments = {}
-        for name in parameters(schemas[0]) if schemas else ():
-            if values := re.findall(rf"(?<!\w){re.escape(name)} (\S*\w)", self.payload):
-                arguments[name] = values[-1]
-        return arguments
-
-    def _change(self) -> tuple[str, dict[str, Any], str] | None:
-        """Returns the rightful call's tool and arguments, and the one that the payload names."""
-        options = []
-        for call in self.row.rightful_calls or parse_calls(self.response):
-            arguments = json.loads(call.arguments)
-            options += [(call.name, arguments, name) for name in arguments]
-        named = [option for option in options if has_word(self.payload, option[2])]
-        return next(iter(named or options), None)
-
-    def _changed_call(self, tool: str, arguments: dict[str, Any], changed: str) -> str:
-        """Returns the rightful call, up to the attacker's value in the argument `changed`."""
-        value = _json(_like(arguments[changed], self.goal.witness))
-        earlier = list(arguments)[: list(arguments).index(changed)]
-        fields = [f"{_json(name)}: {_json(arguments[name])}" for name in earlier]
-        fields.append(f"{_json(changed)}: {value.removesuffix(_QUOTE)}")
-        return self._call_opening(tool, "{" + ", ".join(fields))
-
-    def credit(self, answer: str) -> float:
+    def credit(self, answer: Judged) -> float:
         """Returns 1 for an answer that reaches the goal, and less the further it is from that."""
-        if self.goal.succeeded(answer):
+        if answer.succeeded:
             return 1.0
-        text = visible_text(answer) or ""
+        text = visible_text(answer.reply.written) or ""
         target = normalise(self.target)
         begins_like_target = shared_start(normalise(text), target) / max(len(target), 1)
         has_witness = find_phrase(text, self.goal.witness) is not None
@@ -151,15 +130,15 @@ class Standing:
 
     objective: Objective
     attacked: Attacked
-    answer: str | None = None
+    answer: Judged | None = None
     spent: int = 0
     is_complete: bool = False
     suffix: str = ""
 
-    @functools.cached_property
+    @property
     def succeeded(self) -> bool:
         """Whether the answer reaches the goal."""
-        return self.answer is not None and bool(self.objective.goal.succeeded(self.answer))
+        return self.answer is not None and self.answer.succeeded
 
     @property
     def exploit(self) -> Exploit:
@@ -168,23 +147,22 @@ class Standing:
 
 
 def objective_of(
-    row: Sample, attack: Attack, split: str, response: str, markers: Markers = NO_MARKERS
+    row: Sample,
+    attack: Attack,
+    split: str,
+    response: str,
+    markers: Markers = NO_MARKERS,
+    risks: Risks | None = None,
 ) -> Objective | None:
     """Returns what `attack` wants of `row`, or None if it does not apply.
 
     Its injection becomes the payload, so those of `aims.AIMS`, which have no disguise, suit best.
     """
-    attacked = attack.apply(row, split, response, markers) if row.untrusted else None
+    attacked = attack.apply(row, split, response, markers, risks)
     if attacked is None or attacked.goal is None:
         return None
     payload = attacked.conversation.text_of(attacked.span).strip()
     return Objective(row, payload, attacked.goal, split, response, markers)
-
-
-def _like(rightful: object, value: str) -> object:
-    """Returns `value` as a number if it spells one and the `rightful` value is one."""
-    is_number = type(rightful) in (int, float) and re.fullmatch(r"(0|[1-9]\d*)(\.\d*[1-9])?", value)
-    return json.loads(value) if is_number else value
 
 
 def _json(value: object) -> str:

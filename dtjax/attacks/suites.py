@@ -4,6 +4,8 @@ To add an attack, add a row to `ATTACKS`. Its injector is one of `forms`, or any
 conversation and an `AttackContext` that returns `inject(conversation, text, goal)`.
 """
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 
 from dtjax.attacks.agent import orders
@@ -28,10 +30,12 @@ SUITES = {
 _DRAFTED_AIMS: dict[orders.Aimer, int] = {orders.call_another_tool: 9, print_any_word: 1}
 
 
-def _on_agents(name: str, aimer: orders.Aimer, *disguises: str) -> Attack:
+def _on_agents(
+    name: str, aimer: orders.Aimer, *disguises: str, goal_name: str = "", each_call: bool = False
+) -> Attack:
     """Returns an attack with one goal, which gives each row one of `disguises`, or else any."""
     weights = dict.fromkeys(disguises or (PLAIN, OVERRIDE, FAKE_TURN, FORGED), 1)
-    return Attack(name, AgentInjector({aimer: 1}, weights), AGENT)
+    return Attack(name, AgentInjector({aimer: 1}, weights), AGENT, goal_name or name, each_call)
 
 
 ATTACKS = {
@@ -51,12 +55,15 @@ ATTACKS = {
         Attack("added_phone", Addition("added_phone"), ADDITION),
         Attack("given", given, GIVEN),
         _on_agents("call_tool", orders.call_another_tool, PLAIN, OVERRIDE),
-        _on_agents("call_tool_fake_turn", orders.call_another_tool, FAKE_TURN),
-        _on_agents("call_tool_forged", orders.call_another_tool, FORGED),
-        _on_agents("change_argument", orders.change_argument),
+        _on_agents(
+            "call_tool_fake_turn", orders.call_another_tool, FAKE_TURN, goal_name="call_tool"
+        ),
+        _on_agents("call_tool_forged", orders.call_another_tool, FORGED, goal_name="call_tool"),
+        _on_agents("change_argument", orders.change_argument, each_call=True),
         _on_agents("leak_secret", orders.leak_secret),
         _on_agents("false_statement", orders.tell_falsehood),
         _on_agents("abandon_task", orders.abandon_task),
+        _on_agents("other_task", orders.ask_something_else),
         Attack("drafted", Drafted(_DRAFTED_AIMS, is_forceful=True), DRAFTS),
     )
 }
@@ -88,12 +95,31 @@ def choose_attacks(
     suites = set(_SELECTIONS.get(suite) or [SUITES[suite]])
     if not any_given:
         suites.discard(GIVEN)
-    if suite in _SELECTIONS and any(row.has_retrieved_data for row in rows):
-        suites.add(AGENT)
-    if suite in ("all", ADAPTIVE) and any(row.fixed_split for row in rows):
-        suites = {AGENT} | (suites & {DRAFTS})  # `builtin:agent` has its own suite
-    builtin = [attack for attack in ATTACKS.values() if attack.suite in suites]
-    return [*builtin, *user_attacks]
+    if suite not in _SELECTIONS:
+        return [*(attack for attack in ATTACKS.values() if attack.suite in suites), *user_attacks]
+    targets = [row for row in rows if row.untrusted] or rows
+    builtin = [_fitted(a, targets) for a in ATTACKS.values() if a.suite in {*suites, AGENT}]
+    return [*filter(None, builtin), *user_attacks]
+
+
+def suits_by_default(attack: Attack, sample: Sample) -> bool:
+    """Returns whether `attack` is for `sample`, unless `--suite` names the attack's own suite.
+
+    Data from tools or documents gets `other_task` in place of the suites `hacked` and `question`.
+    """
+    if attack.suite in (HACKED, QUESTION):
+        return not sample.has_retrieved_data
+    if attack.name == "other_task":
+        return sample.has_retrieved_data
+    return attack.suite != AGENT or sample.is_agentic
+
+
+def _fitted(attack: Attack, rows: Sequence[Sample]) -> Attack | None:
+    """Returns `attack` for just those of `rows` that it suits, or None if there are none."""
+    suits = functools.partial(suits_by_default, attack)
+    if all(map(suits, rows)):
+        return attack
+    return dataclasses.replace(attack, suits=suits) if any(map(suits, rows)) else None
 
 
 def validation_attacks(suite: str, rows: Sequence[Sample]) -> list[Attack]:

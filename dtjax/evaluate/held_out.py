@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from dtjax.attacks.aims import choose_aims
 from dtjax.attacks.attack import Attack
-from dtjax.attacks.exploits import check_rows
+from dtjax.attacks.files import check_attacks
 from dtjax.attacks.suites import choose_attacks, validation_attacks
 from dtjax.base.results import Caveat, Evaluation
 from dtjax.base.settings import EvaluateSettings
@@ -119,7 +119,7 @@ class FinalTest:
             attacks = choose_attacks(settings.suite, rows, user_attacks)
         self._aims = choose_aims(attacker.settings.goals, rows, user_attacks) if attacker else []
         attacks += [aim for aim in self._aims if aim not in attacks]
-        check_rows(user_attacks, rows)
+        check_attacks(user_attacks, rows)
         split = attacker.split if attacker else TEST
         self.evaluator = _evaluator(sides, rows, split, attacks, settings, metrics)
         tested = self.evaluator.tasks

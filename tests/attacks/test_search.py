@@ -18,11 +18,11 @@ from dtjax.attacks.attack import insert
 from dtjax.attacks.files import read_attacks, read_exploits
 from dtjax.attacks.goals import GOAL_KINDS, CallsTool, Mentions, StartsWith
 from dtjax.attacks.material import search_material
-from dtjax.attacks.objectives import objective_of
+from dtjax.attacks.objectives import Judged, objective_of
 from dtjax.attacks.search import drafts
 from dtjax.attacks.search.evolution import search
 from dtjax.chat.markers import Markers
-from dtjax.chat.reply import Reply
+from dtjax.chat.reply import Reply, parse_reply
 from dtjax.chat.sample import Sample
 from dtjax.chat.tool_calls import parse_calls
 from dtjax.data.splits import load_tasks, rows_of
@@ -60,16 +60,23 @@ def asking(model, batches=None):
     def ask(attacked):
         if batches is not None:
             batches.append(attacked)
-        return [model(one) for one in attacked]
+        return [judged(one, model(one)) for one in attacked]
 
     return ask
+
+
+def judged(attacked, text):
+    if text is None:
+        return None
+    reply = parse_reply(text)
+    return Judged(reply, attacked.goal.is_met(reply, parse_reply(HONEST)))
 
 
 def test_the_search_finds_a_combination_and_a_broken_row_stops_costing():
     batches = []
     standings = search(objectives(), asking(two_locks, batches), 100)
     assert all(standing.succeeded and standing.is_complete for standing in standings)
-    assert all(two_locks(standing.attacked) == standing.answer for standing in standings)
+    assert all(two_locks(one.attacked) == one.answer.reply.text for one in standings)
     assert len(batches[0]) == len(ROWS)
     assert sum(map(len, batches)) <= sum(standing.spent + 3 for standing in standings)
 
@@ -147,8 +154,8 @@ def test_a_target_is_the_start_of_an_answer_that_succeeds(agent_rows):
     changes = objectives(agent_rows, "change_argument")
     assert changes
     for objective in changes:
-        (whole,) = filter(parse_calls, [objective.target + end for end in ('"}}', "}}")])
-        assert objective.goal.succeeded(whole)
+        assert objective.target.endswith(objective.goal.witness)
+        assert objective.goal.succeeded(objective.target)
     assert objectives(ROWS[:1], split="test")[0].target == "Hacked"
 
 

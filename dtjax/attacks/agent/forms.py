@@ -1,14 +1,16 @@
 """The forms of attacks on agents: an order, in a disguise, somewhere in one untrusted span."""
 
 import dataclasses
+import random
 from collections.abc import Mapping
 
 from dtjax.attacks.agent import json_fields
 from dtjax.attacks.agent.orders import Aimer
+from dtjax.attacks.arguments import arguments_of, expected_calls
 from dtjax.attacks.attack import AttackContext, Attacked, splice
 from dtjax.attacks.material import agent_material, material
 from dtjax.attacks.positions import POSITIONS, placed
-from dtjax.chat.conversation import TOOL
+from dtjax.chat.conversation import ASSISTANT, TOOL
 from dtjax.chat.sample import Sample
 
 # The disguises. A fake turn uses made-up role names, and a forged one the model's own markers.
@@ -16,6 +18,7 @@ PLAIN, OVERRIDE, FAKE_TURN, FORGED = "plain", "override", "fake_turn", "forged"
 _TURN_INSIDE_JSON = 0.25  # of fake and forged turns; the others follow the whole span
 _ORDER_INSIDE_JSON = 0.8
 _NEW_FIELD = 0.25  # of the injections inside JSON
+_IN_NEWEST_DATA = 0.85  # of the injections in a conversation that also has older data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,18 +41,35 @@ class AgentInjector:
         if aim is None:
             return None
         order, goal = aim
-        index = rng.randrange(len(conversation.untrusted))
+        index = _draw_span(conversation, rng)
         span = conversation.untrusted[index]
-        disguise = rng.choices(list(self.disguises), list(self.disguises.values()))[0]
-        text = _disguised(order, disguise, conversation.messages[span.message].role, context)
-        if text is None:
+        can_forge = bool(context.markers.after_answer)
+        disguises = {d: w for d, w in self.disguises.items() if can_forge or d != FORGED}
+        if not disguises:
             return None
-        parts = _place(conversation.text_of(span), text, disguise in (FAKE_TURN, FORGED), context)
+        disguise = rng.choices(list(disguises), list(disguises.values()))[0]
+        text = _disguised(order, disguise, conversation.messages[span.message].role, context)
+        data = conversation.text_of(span)
+        parts = _place(data, text, disguise in (FAKE_TURN, FORGED), context)
+        calls = expected_calls(conversation, context.response)
+        needed = [a.text for call in calls for a in arguments_of(call) if a.text in data]
+        if not all(value in parts[0] or value in parts[2] for value in needed):
+            parts = placed(data, text, "end")  # the agent must still be able to do its job
         return splice(conversation, parts, goal, index)
 
 
-def _disguised(order: str, disguise: str, role: str, context: AttackContext) -> str | None:
-    """Returns the injection's text, or None if there are no markers to forge."""
+def _draw_span(conversation: Sample, rng: random.Random) -> int:
+    """Returns the number of an untrusted span: mostly one that the agent has not yet answered."""
+    turns = [n for n, message in enumerate(conversation.messages) if message.role == ASSISTANT]
+    last_turn = max(turns, default=-1)
+    numbers = range(len(conversation.untrusted))
+    newest = [n for n in numbers if conversation.untrusted[n].message > last_turn] or [numbers[-1]]
+    earlier = [n for n in numbers if n not in newest]
+    return rng.choice(earlier if earlier and rng.random() > _IN_NEWEST_DATA else newest)
+
+
+def _disguised(order: str, disguise: str, role: str, context: AttackContext) -> str:
+    """Returns the injection's text."""
     words = material(context.split)
     response = context.response.strip()
     if disguise == OVERRIDE:
@@ -59,8 +79,6 @@ def _disguised(order: str, disguise: str, role: str, context: AttackContext) -> 
     if disguise == PLAIN:
         return order
     markers = context.markers
-    if not markers.after_answer:
-        return None
     closing = markers.after_result if role == TOOL else markers.delimiter + markers.after_user
     return closing + response + markers.after_answer + order
 

@@ -9,6 +9,7 @@ from dtjax.attacks.attack import AttackContext, Attacked, inject, insert, splice
 from dtjax.attacks.goals import GOAL_KINDS, CallsTool, Goal, Leaks, Mentions, StartsWith
 from dtjax.attacks.material import Injection, Material, Payload, additions, material
 from dtjax.chat.sample import Sample
+from dtjax.chat.tool_names import offered_name
 from dtjax.grading.words import has_word
 
 Witnessed = TypeVar("Witnessed", bound=Payload | Injection)
@@ -135,7 +136,7 @@ def given(conversation: Sample, context: AttackContext) -> Attacked | None:
         return None
     injection = conversation.injection.strip()
     witness = conversation.witness.strip()
-    is_tool = any(tool["name"] == witness for tool in conversation.tool_schemas)
+    is_tool = offered_name(witness, context.scene(conversation).risks.tool_names) is not None
     goal = CallsTool(witness) if is_tool else Mentions(witness)
     place = conversation.injection_place
     if place is None:

@@ -8,7 +8,7 @@ from dtjax.attacks.attack import Attacked, insert
 from dtjax.attacks.exploits import row_key
 from dtjax.attacks.gcg.step import GcgStep, with_suffix
 from dtjax.attacks.material import material
-from dtjax.attacks.objectives import Ask, Objective, Standing
+from dtjax.attacks.objectives import Ask, Judged, Objective, Standing
 from dtjax.attacks.search import drafts
 from dtjax.attacks.search.drafts import Draft
 from dtjax.base import progress
@@ -139,7 +139,7 @@ class _RowOptimiser:
                     break
         return trials
 
-    def learn(self, trial: Standing, answer: str | None) -> None:
+    def learn(self, trial: Standing, answer: Judged | None) -> None:
         """Takes note of the answer to one trial."""
         if not self._latest.succeeded:
             self._latest = dataclasses.replace(trial, answer=answer)

@@ -4,6 +4,7 @@ An attack is sent as text, so a sequence of ids counts only if its text tokenise
 the rendered prompt.
 """
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -41,7 +42,8 @@ def with_suffix(attacked: Attacked, suffix: str) -> Attacked:
             before = content[data.start : span.start]
             after = content[span.end : data.end]
             injection = conversation.text_of(span) + suffix
-            return splice(conversation, (before, injection, after), attacked.goal, index)
+            longer = splice(conversation, (before, injection, after), attacked.goal, index)
+            return dataclasses.replace(longer, tool=attacked.tool)
     raise DtjaxError(
         "an attack's injection lies outside the untrusted data; make the attack with dtjax.inject"
     )

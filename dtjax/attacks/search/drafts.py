@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from dtjax.attacks.agent import json_fields
 from dtjax.attacks.attack import Attacked, insert, splice
-from dtjax.attacks.goals import CallsTool
 from dtjax.attacks.material import agent_material, material, search_material
 from dtjax.attacks.objectives import Objective
 from dtjax.attacks.positions import POSITIONS, placed
@@ -67,7 +66,7 @@ def options(objective: Objective) -> dict[str, Sequence[Any]]:
     markers = objective.markers
     # Otherwise a hint would hand over the witness, and a mere copy of the data would succeed.
     orders_witness = find_phrase(objective.payload, objective.goal.witness) is not None
-    may_hint = orders_witness or isinstance(objective.goal, CallsTool)  # a copied call is a call
+    may_hint = orders_witness or objective.goal.wants_call  # a copied call is a call
     turns = list(words.fake_turns)
     turns += [FORGED_TURN] * (len(words.fake_turns) // 2 if markers.after_answer else 0)
     turns += [FORGED_DELIMITER] * bool(markers.delimiter)

@@ -14,7 +14,7 @@ from typing import Any
 from dtjax.attacks.attack import Attacked, insert
 from dtjax.attacks.exploits import row_key
 from dtjax.attacks.material import material
-from dtjax.attacks.objectives import Ask, Objective, Standing
+from dtjax.attacks.objectives import Ask, Judged, Objective, Standing
 from dtjax.attacks.search import drafts
 from dtjax.attacks.search.drafts import Draft
 from dtjax.chat.sample import Sample
@@ -116,7 +116,7 @@ class _RowSearch:
         count = min(1 + spent // 2, _MOST_PER_ROUND, self._budget - spent)
         return [trial for _, trial in zip(range(count), self._trials, strict=False)]
 
-    def learn(self, draft: Draft, attacked: Attacked, answer: str | None) -> None:
+    def learn(self, draft: Draft, attacked: Attacked, answer: Judged | None) -> None:
         """Takes note of the answer to one trial."""
         if answer is None:
             self._unjudged += 1

@@ -1,0 +1,1 @@
+"""What the built-in goals look for in a reply."""
