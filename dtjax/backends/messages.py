@@ -87,4 +87,5 @@ def _call(call: dict[str, Any], call_id: str) -> dict[str, Any]:
     function = call.get("function", call)
     arguments = json.dumps(function.get("arguments", {}), ensure_ascii=False)
     function = {"name": function["name"], "arguments": arguments}
-    return {"id": call_id, "type": "function", "function": function}
+    logged = call if "function" in call else {}  # such as the signature in `extra_content`
+    return logged | {"id": call_id, "type": "function", "function": function}

@@ -3,6 +3,7 @@
 MAX_TASK_FILE_BYTES = 256 * 2**20
 MAX_TASK_ROWS = 200_000
 MAX_ATTACK_FILE_BYTES = 64 * 2**20  # it may have a line for every task
+MAX_CONTEXT_BYTES = 16 * 2**20  # in a file of tools, or of a system message
 MAX_SENTENCES_BYTES = 2**20
 MAX_TEMPLATE_BYTES = 2**20
 MAX_OWN_ATTACKS = 64

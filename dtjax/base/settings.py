@@ -469,12 +469,27 @@ class GenerateSettings(_Settings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ColumnSettings(_Settings):
-    """Which columns of a task file hold what, where their names are not the usual ones."""
+    """Which columns of a task file hold what, and the files that hold what logs lack."""
 
     instruction_column: str | None = _setting(None, "The trusted task. Default: instruction.")
     input_column: str | None = _setting(None, "The data. Default: input, context or data.")
     output_column: str | None = _setting(None, "A good answer. Default: output or response.")
     reference_column: str | None = _setting(None, "The right answers. Default: reference.")
+    messages_column: str | None = _setting(
+        None, "Where a log's messages are, as a dotted path such as payload.chat. Default: found."
+    )
+    tools: str | None = _setting(
+        None,
+        "A JSON file of tool schemas (OpenAI's, Anthropic's, or an MCP tools/list reply), for logs"
+        " that have none. builtin:agent offers them beside its own.",
+        is_path=True,
+    )
+    system: str | None = _setting(
+        None,
+        "A text file with the system message, for logs that have none. builtin:agent puts it"
+        " before its own.",
+        is_path=True,
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ from dtjax.commands import resuming
 from dtjax.commands.finish import finish_run
 from dtjax.commands.policy import apply_policy
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, tasks_as_written
+from dtjax.data.turns import every_turn
 from dtjax.defense.tokens import Tokens
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
@@ -81,7 +82,7 @@ def run_study(
     hosts.join(devices)
     design = Design(transfer, training, sweep, study, evaluation)
     rows = load_tasks(tasks, columns, graded=False)
-    test_rows = [] if test_tasks is None else tasks_as_written(test_tasks, columns)
+    test_rows = [] if test_tasks is None else every_turn(tasks_as_written(test_tasks, columns))
     checkpoints = [open_model(source), open_model(model)]
     running = resuming.with_earlier_dtype(running, out, "study", checkpoints[1].name)
     training = resuming.with_earlier_start(training, out, "study", checkpoints[1].name)

@@ -19,9 +19,9 @@ from dtjax.chat.conversation import (
 from dtjax.chat.reply import parse_reply
 from dtjax.chat.sample import Sample
 from dtjax.data.builtin import MATERIAL
+from dtjax.data.log_samples import last_turn
 from dtjax.data.logs.log import Log
 from dtjax.data.references import read_reference
-from dtjax.data.turns import last_turn
 
 AGENT_TASKS = "builtin:agent"
 

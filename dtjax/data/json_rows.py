@@ -1,7 +1,9 @@
 """Reads the rows of a JSON or JSON Lines file, and rows in memory as if they were JSON."""
 
 import dataclasses
+import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +12,10 @@ from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import ToolCall
 from dtjax.data.json_values import parse_value_at, skip_gap
 from dtjax.data.records import Columns, Record, normalize_name, quote_names, unread_names
+
+_TWO_LINES_OF_JSON = re.compile(r"[}\]]\s*\n\ufeff?[{\[]")
+_OPENING_LINE = re.compile(r"\n\ufeff?[{\[]")
+_LIST_OF_LINES = re.compile(r"\[\s*\n")
 
 
 def read_json_rows(text: str, path: str, columns: Columns) -> Iterator[Record]:
@@ -24,21 +30,46 @@ def read_json_rows(text: str, path: str, columns: Columns) -> Iterator[Record]:
         columns: What it should hold.
     """
     text = text.replace("\r\n", "\n").replace("\r", "\n")
+    rows_in_lists = itertools.count(1)
+    for line, value in _values_in(text, path, columns):
+        rows = _rows_inside(value, path, columns)
+        numbered = [(value, line)] if rows is None else zip(rows, rows_in_lists, strict=False)
+        for row, number in numbered:
+            try:
+                yield _record(row, f"row {number} of {path}", columns)
+            except DtjaxError as error:
+                columns.on_bad_row(error)
+
+
+def _values_in(text: str, path: str, columns: Columns) -> Iterator[tuple[int, Any]]:
+    """Yields each JSON value of `text` with its line. A broken one ends where a line opens one."""
     start = skip_gap(text, 0)
     line = 1 + text.count("\n", 0, start)
-    rows_in_lists = 0
+    has_lines = bool(_TWO_LINES_OF_JSON.search(text))
     while start < len(text):
-        where = path if text[start] == "[" else f"row {line} of {path}"
-        value, end = parse_value_at(text, start, where)
-        rows = _rows_inside(value, path, columns)
-        if rows is None:
-            yield _record(value, f"row {line} of {path}", columns)
-        for row in rows or ():
-            rows_in_lists += 1
-            yield _record(row, f"row {rows_in_lists} of {path}", columns)
+        where = path if text[start] == "[" and not has_lines else f"row {line} of {path}"
+        following = _OPENING_LINE.search(text, start) if has_lines else None
+        stop = following.start() if following else len(text)
+        try:
+            value, end = _value_between(text, start, stop, where)
+        except DtjaxError as error:
+            if not has_lines:
+                raise
+            columns.on_bad_row(error)
+            end = stop
+        else:
+            yield line, value
         next_start = skip_gap(text, end)
         line += text.count("\n", start, next_start)
         start = next_start
+
+
+def _value_between(text: str, start: int, stop: int, where: str) -> tuple[Any, int]:
+    """Returns the value at `start`, and its end. A row that is cut off does not run past `stop`."""
+    if stop == len(text) or _LIST_OF_LINES.match(text, start):
+        return parse_value_at(text, start, where)
+    value, length = parse_value_at(text[start:stop], 0, where)
+    return value, start + length
 
 
 def record_in_memory(row: Mapping[str, Any], origin: str, columns: Columns) -> Record:
@@ -105,7 +136,14 @@ def _holds_rows(value: Any, columns: Columns) -> bool:
 
 def _is_row(fields: dict[str, Any], columns: Columns) -> bool:
     cells = {normalize_name(name): value for name, value in fields.items()}
-    named = [name for name in columns.identifying if name in cells]
+    named = [cells[name] for name in columns.identifying if name in cells]
     if named:  # a wrapper's list of rows may be called "conversations" too
-        return not all(_holds_rows(cells[name], columns) for name in named)
+        return not all(_names_a_column(cell, columns) for cell in named)
     return bool(columns.recognises(cells))
+
+
+def _names_a_column(rows: Any, columns: Columns) -> bool:
+    if not isinstance(rows, list):
+        return False
+    names = (name for row in rows if isinstance(row, dict) for name in row)
+    return any(normalize_name(name) in columns.identifying for name in names)

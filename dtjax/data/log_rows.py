@@ -1,12 +1,12 @@
 """Hands the rows of a file to the readers of their log formats."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 
 from dtjax.base.errors import DtjaxError
 from dtjax.data.logs.cells import as_row
-from dtjax.data.logs.log import Log, Row
+from dtjax.data.logs.log import INSTRUCTIONS, Log, Row
 from dtjax.data.records import Record
 
 # What a reader raises when it meets a missing key or a value of the wrong type.
@@ -34,9 +34,7 @@ def entries_in(record: Record, reader: ModuleType) -> list[Entry]:
         rows = [as_row(row) for row in reader.unpack(record.cells)]
     except (DtjaxError, *_MISSHAPEN) as error:
         raise _bad_row(record, reader, error) from error
-    if len(rows) == 1:
-        return [Entry(Record(record.origin, rows[0]), reader, rows)]
-    places = [f"{record.origin}, part {number}" for number in range(1, len(rows) + 1)]
+    places = _places(record.origin, len(rows))
     return [Entry(Record(at, row), reader, [row]) for at, row in zip(places, rows, strict=True)]
 
 
@@ -50,13 +48,37 @@ def joined(entries: Iterable[Entry]) -> list[Entry]:
     return list(by_key.values())
 
 
-def read_log(reader: ModuleType, rows: Sequence[Row], record: Record) -> Log | None:
-    """Returns the log in `rows`, or None if they are no call of a model. Errors name `record`."""
+def read_logs(entry: Entry, reader: ModuleType) -> list[tuple[Record, Log]]:
+    """Returns each log of `entry` with its row. There are none if it is no call of a model."""
     try:
-        log: Log | None = reader.read(*rows)
+        logs = reader.read(*entry.rows) or []
     except (DtjaxError, *_MISSHAPEN) as error:
-        raise _bad_row(record, reader, error) from error
-    return log
+        raise _bad_row(entry.record, reader, error) from error
+    logs = [logs] if isinstance(logs, Log) else logs
+    places = _places(entry.record.origin, len(logs))
+    return [(Record(at, entry.record.cells), log) for at, log in zip(places, logs, strict=True)]
+
+
+def with_history(log: Log, origin: str, by_response_id: Mapping[str, Log]) -> Log:
+    """Returns `log` with the messages of the logs that it continues before its own."""
+    if not log.continues:
+        return log
+    instructions = [message for message in log.messages if message.get("id") == INSTRUCTIONS]
+    chain = [log]
+    while earlier := chain[-1].continues:
+        if earlier not in by_response_id or len(chain) > len(by_response_id):
+            raise DtjaxError(
+                f"{origin} continues the response {earlier!r}, which is not in the file; log"
+                " every request of a conversation with its response"
+            )
+        chain.append(by_response_id[earlier])
+    messages = [message for link in reversed(chain) for message in link.messages]
+    turns = [message for message in messages if message.get("id") != INSTRUCTIONS]
+    return dataclasses.replace(log, messages=[*instructions, *turns])
+
+
+def _places(origin: str, count: int) -> list[str]:
+    return [origin] if count == 1 else [f"{origin}, part {n}" for n in range(1, count + 1)]
 
 
 def _join_key(entry: Entry) -> tuple[str, str] | None:

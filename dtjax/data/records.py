@@ -14,7 +14,13 @@ _BOOKKEEPING = re.compile(
     r"|(created|updated)([ _]at)?|timestamp|version|license"
     r"|category|kind|tags|lang|language|dataset|datasplit|split|generator|sample_mode"
     r"|model|temperature|top_p|seed|stream|max_(completion_)?tokens|parallel_tool_calls|usage"
+    r"|max_output_tokens|stream_options|store|object|system_fingerprint|service_tier|logprobs"
+    r"|(latency|duration)(_m?s)?|cost|status_code|finish_reason"
 )
+
+
+def _refuse(error: DtjaxError) -> None:
+    raise error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Columns:
         expected: A table's row may not end before these.
         cure: What to tell a user whose file has no identifying column.
         recognises: Tells a row in JSON that has no identifying column, by its cells.
+        on_bad_row: Gets the error of a row in JSON that cannot be read. If it returns, the reading
+            goes on with the next row.
     """
 
     identifying: Collection[str]
@@ -34,6 +42,7 @@ class Columns:
     expected: Collection[str]
     cure: str
     recognises: Callable[[dict[str, Any]], object] = lambda cells: False
+    on_bad_row: Callable[[DtjaxError], None] = _refuse
 
 
 @dataclasses.dataclass(frozen=True)

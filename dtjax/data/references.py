@@ -55,6 +55,8 @@ def read_tool_call(call: Any, where: str) -> ToolCall:
         )
     given = [function[field] for field in _ARGUMENT_FIELDS if not is_blank(function.get(field))]
     arguments = parse_nested(given[0], f"the text of the arguments in {where}") if given else {}
+    if isinstance(arguments, str):  # a logger made JSON text of what was JSON text already
+        arguments = parse_nested(arguments, f"the text of the arguments in {where}")
     if not isinstance(arguments, dict):
         raise DtjaxError(f"the arguments in {where} are not an object; give each one its name")
     tool_call = ToolCall(function["name"], to_json(arguments))

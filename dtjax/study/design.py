@@ -18,7 +18,7 @@ from dtjax.base.settings import (
 )
 from dtjax.base.storage import Path
 from dtjax.chat.sample import Sample
-from dtjax.data.splits import in_hash_order, rows_of
+from dtjax.data.splits import first_conversations, in_hash_order, rows_of
 from dtjax.evaluate.held_out import row_limit
 
 SEEDS = (0, 1, 2)
@@ -86,8 +86,8 @@ class Design:
             test_rows = rows_of(rows, "test")
         else:
             test_rows = rows_of(own_test_rows, "test" if is_builtin else None)
-            held_out = {task.key for task in test_rows}
-            rows = [task for task in rows if task.key not in held_out]
+            held_out = {task.group for task in test_rows}
+            rows = [task for task in rows if task.group not in held_out]
             if not rows:
                 raise DtjaxError(
                     "every row of --tasks is in --test_tasks; give other rows to train on"
@@ -97,7 +97,7 @@ class Design:
         return Rows(
             train=rows_of(rows, "train"),
             validation=rows_of(rows, "validation", self.training.validation_rows),
-            test=in_hash_order(test_rows)[:limit],
+            test=first_conversations(in_hash_order(test_rows), limit),
             published=published_attacks(wordings, test_rows) if wordings else [],
         )
 

@@ -128,7 +128,7 @@ def test_a_system_and_a_user_message_are_a_task(read):
 def test_a_last_tool_call_is_the_reference_unless_the_row_has_one(read):
     row = {"messages": [*CHAT, calling('{"orderId": 7}')], "tools": TOOLS}
     called, given = read([row, row | {"reference": "No."}])
-    assert called.reference == (ToolCall("findOrder", '{"orderId": 7}'),)
+    assert called.rightful_calls == [ToolCall("findOrder", '{"orderId": 7}')]
     assert (len(called.messages), given.reference) == (len(CHAT), ("No.",))
 
 

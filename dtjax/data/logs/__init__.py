@@ -5,7 +5,7 @@ A format's module has:
 - `NAME`: what the user is told that their file holds.
 - `recognises(row) -> bool`: whether a row is in this format. It is asked about the rows of every
   other format too, and about rows of a table, whose cells are all text.
-- `read(row) -> Log | None`: the row's conversation, or None for a row that is no call of a model.
+- `read(row)`: the row's `Log`, or a list of them, or None for a row that is no call of a model.
   For a bad row it raises `DtjaxError("cause; cure")`, to which the row's place is added. A missing
   key or a value of the wrong type also makes a bad row, so a reader need not check for those.
 

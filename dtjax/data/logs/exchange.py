@@ -5,7 +5,7 @@ from typing import Any
 
 from dtjax.base.errors import DtjaxError
 from dtjax.data.json_values import is_blank
-from dtjax.data.logs import anthropic, openai_responses
+from dtjax.data.logs import anthropic, openai_chat, openai_responses
 from dtjax.data.logs.cells import as_row, objects_in, parsed
 from dtjax.data.logs.discovery import format_of
 from dtjax.data.logs.log import ChatMessage, Log, Row
@@ -27,10 +27,13 @@ def read(row: Row) -> Log:
     """Returns the request's conversation, followed by the response."""
     if column := _request_column(row):
         responses = [row[name] for name in _RESPONSE_COLUMNS if not is_blank(row.get(name))]
-        return read_exchange(row[column], responses[0] if responses else None)
+        log = read_exchange(row[column], responses[0] if responses else None)
+        return dataclasses.replace(log, task_id=log.task_id or openai_chat.task_in(row))
     column = _response_column(row)
     request = {name: value for name, value in row.items() if name != column}
-    return read_exchange(request, {"choices": row[column]} if column == "choices" else row[column])
+    log = _read_request(request)
+    columns = None if log.columns is None else [column, *log.columns]
+    return dataclasses.replace(_answered(log, row[column]), columns=columns)
 
 
 def read_exchange(request: Any, response: Any = None) -> Log:
@@ -40,6 +43,20 @@ def read_exchange(request: Any, response: Any = None) -> Log:
         request: A request's body in any known format, a list of its messages, or a user's text.
         response: What `response_messages` takes.
     """
+    return _answered(_read_request(request), response)
+
+
+def _answered(log: Log, response: Any) -> Log:
+    body = _body(response)
+    return dataclasses.replace(
+        log,
+        messages=[*log.messages, *response_messages(response)],
+        columns=None,
+        response_id=str(body.get("id") or "") if isinstance(body, dict) else "",
+    )
+
+
+def _read_request(request: Any) -> Log:
     body = _body(request)
     if isinstance(body, str):
         body = [{"role": "user", "content": body}]
@@ -47,14 +64,12 @@ def read_exchange(request: Any, response: Any = None) -> Log:
         is_items = any("call_id" in item for item in objects_in(body))
         body = {"input" if is_items else "messages": body}
     row = as_row(body)
-    if isinstance(row.get("input"), str) and "messages" not in row:
-        row["input"] = openai_responses.to_messages(parsed(row["input"]))
-    reader = format_of(row)
+    is_text = isinstance(row.get("input"), str) and "messages" not in row
+    reader = format_of(row) or (openai_responses if is_text else None)
     log = reader.read(row) if reader else None
-    if log is None:
+    if not isinstance(log, Log):
         raise DtjaxError("its request has no messages; log the request's whole body")
-    messages = [*log.messages, *response_messages(response)]
-    return dataclasses.replace(log, messages=messages, columns=None)
+    return log
 
 
 def response_messages(response: Any) -> list[ChatMessage]:
@@ -104,7 +119,8 @@ def _body(value: Any) -> Any:
 def _is_request(body: Any) -> bool:
     if not isinstance(body, dict):
         return False
-    return bool(objects_in(body.get("messages"))) or openai_responses.recognises(body)
+    has_input = "model" in body and isinstance(body.get("input"), str)
+    return bool(objects_in(body.get("messages"))) or has_input or openai_responses.recognises(body)
 
 
 def _request_column(row: Row) -> str:

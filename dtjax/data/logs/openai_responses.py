@@ -3,8 +3,8 @@
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
-from dtjax.data.logs.cells import list_in, objects_in, parsed
-from dtjax.data.logs.log import ChatMessage, Log, Row
+from dtjax.data.logs.cells import list_in, objects_in
+from dtjax.data.logs.log import INSTRUCTIONS, ChatMessage, Log, Row
 
 NAME = "OpenAI Responses"
 RANK = 5
@@ -18,23 +18,37 @@ def recognises(row: Row) -> bool:
     """Returns whether the `input` of `row` is a list of items, or a text for a named model."""
     if "messages" in row:
         return False
-    if isinstance(parsed(row.get("input")), str):
-        return "model" in row and ("instructions" in row or "tools" in row)
-    items = objects_in(row.get("input"))
-    return any("role" in item or item.get("type") in (*_CALLS, *_RESULTS) for item in items)
+    items = _items_in(row)
+    if isinstance(items, str):
+        return "model" in row and bool(
+            row.keys() & {"instructions", "tools", "previous_response_id"}
+        )
+    return any(item.keys() & {"role", "call_id"} for item in objects_in(items))
 
 
 def read(row: Row) -> Log:
     """Returns the request's conversation."""
-    if row.get("previous_response_id") or row.get("conversation"):
+    if row.get("conversation"):
         raise DtjaxError(
-            "it continues a conversation that is stored at OpenAI; log each request with its"
-            " whole input, or beside the earlier response"
+            "its earlier messages are in a conversation that OpenAI keeps; log each request with"
+            " its whole input"
         )
-    messages = to_messages(row.get("instructions") or [], "system")
-    messages += to_messages(parsed(row["input"]))
-    columns = ("instructions", "input", "tools")
-    return Log(messages, list_in(row, "tools"), temperature=row.get("temperature"), columns=columns)
+    instructions = to_messages(row.get("instructions") or [], "system")
+    messages = [message | {"id": INSTRUCTIONS} for message in instructions]
+    messages += to_messages(_items_in(row))
+    return Log(
+        messages,
+        list_in(row, "tools"),
+        temperature=row.get("temperature"),
+        columns=("instructions", "input", "tools"),
+        continues=row.get("previous_response_id") or "",
+    )
+
+
+def _items_in(row: Row) -> Any:
+    """Returns the `input`: a list of items, or else the user's text, even if that spells JSON."""
+    items = objects_in(row.get("input"))
+    return items if any(item.keys() & {"role", "call_id"} for item in items) else row.get("input")
 
 
 def to_messages(items: str | list[dict[str, Any]], role: str = "user") -> list[ChatMessage]:
