@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from dtjax.chat.rendering import PromptBuilder
-from dtjax.data.task_files import read_tasks
+from dtjax.data.splits import load_tasks
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 FOLDER = pathlib.Path(__file__).parent
@@ -35,7 +35,11 @@ def ids_of_transformers(tokenizer, count, tools):
 def test_every_format_gives_the_ids_of_transformers(file, granite, warnings):
     builder, tokenizer = granite
     tools = None if "no_tools" in file.name else CONVERSATION["tools"]
-    last = read_tasks(str(file))[-1]
-    assert list(builder.render(last).ids) == ids_of_transformers(tokenizer, 9, tools)
-    assert last.output == CONVERSATION["messages"][-1]["content"]
+    samples = load_tasks(file)
+    expected = [ids_of_transformers(tokenizer, count, tools) for count in (5, 7, 9)]
+    assert [list(builder.render(sample).ids) for sample in samples] == expected
+    assert [sample.reply for sample in samples] == [turn.reply for turn in load_tasks(SAMPLES[0])]
+    assert samples[-1].output == CONVERSATION["messages"][-1]["content"]
+    assert len({sample.log for sample in samples}) == 1
+    assert {sample.temperature for sample in samples} in ({0.7}, {None})
     assert not warnings
