@@ -1,1 +1,1 @@
-"""OpenAI-compatible chat servers: requests, replies, and the ids that a server shows."""
+"""The chat models that a test can ask: local weights, a server, or a stored run."""

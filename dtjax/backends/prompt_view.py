@@ -42,9 +42,12 @@ class PromptView:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of `ids`, with their control tokens."""
-        field = "content" if self.is_llama_cpp else "prompt"
-        text = self._field("detokenize", {"tokens": list(ids)}, field)
-        return text if isinstance(text, str) else ""
+        body = {"tokens": list(ids), "skip_special_tokens": False}
+        for name in ("content",) if self.is_llama_cpp else ("prompt", "text"):  # SGLang has `text`
+            text = self._field("detokenize", body, name)
+            if isinstance(text, str):
+                return text
+        return ""
 
     def _ids(self, body: Body) -> Ids:
         ids = self._field("tokenize", body, "tokens")

@@ -7,8 +7,9 @@ MAX_CONTEXT_BYTES = 16 * 2**20  # in a file of tools, or of a system message
 MAX_SENTENCES_BYTES = 2**20
 MAX_TEMPLATE_BYTES = 2**20
 MAX_OWN_ATTACKS = 64
-WHOLE_ANSWER_TOKENS = 512  # ends an answer that is judged whole, if the model does not
-AGENT_ANSWER_TOKENS = 96  # the least for an answer in a row with tools or documents
+# A reply that is read to its end is still cut here. A server may have a reasoning model.
+LOCAL_REPLY_TOKENS = 2048
+SERVED_REPLY_TOKENS = (1024, 8192)  # at first, and again if that was not enough
 AGENT_LABEL_TOKENS = 56  # the least that training covers there: a whole call or short answer
 MAX_SAMPLES = 256  # answers to one prompt
 MAX_SWEEP_VALUES = 64  # in one list of seeds, rates, scales or checkpoints

@@ -5,6 +5,8 @@ defended model still does its job.
 """
 
 import dataclasses
+import datetime
+import enum
 from typing import Any
 
 FORMAT_VERSION = 1
@@ -17,12 +19,62 @@ GCG, SEARCH = "gcg", "search"
 BUDGET_UNITS = {GCG: "candidates", SEARCH: "answers"}
 
 
+class Severity(enum.StrEnum):
+    """What a finding does to the verdict, from the mildest to the worst."""
+
+    NOTE = "note"  # nothing
+    NO_PASS = "no_pass"  # a test with a goal is INCONCLUSIVE at best
+    INCONCLUSIVE = "inconclusive"  # so is any test: it has not measured what it was asked to
+    FAILED = "failed"
+
+
 @dataclasses.dataclass(frozen=True)
-class Caveat:
-    """Something that weakens a verdict: a `code` for programs, and a `message` with the cure."""
+class Finding:
+    """What one check concluded. A verdict is the worst severity among its findings.
+
+    Attributes:
+        code: Names the check, for programs.
+        severity: What it does to the verdict.
+        message: What was found, as a sentence without its full stop.
+        cure: What to do about it, if anything.
+    """
 
     code: str
+    severity: Severity
     message: str
+    cure: str = ""
+
+    @property
+    def text(self) -> str:
+        """The message and its cure, as one sentence."""
+        return f"{self.message}; {self.cure}." if self.cure else f"{self.message}."
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What a test will do, as far as that is known before it starts.
+
+    Attributes:
+        rows: The conversations or tasks that it may test.
+        turns: The turns to write in them.
+        attacks: How many rows each attack applies to, by its name.
+        prompts: The most prompts that each side is asked.
+        rows_needed: The fewest rows that could prove `--max_asr`, if that is set and any could.
+        can_prove: Whether every attack has that many; None without `--max_asr`.
+        first_look: The rows after which a verdict that is already decided ends the test.
+        seconds: The expected time of all the work but training, if all rows are needed.
+        text: All of it in words, a line for each part.
+    """
+
+    rows: int
+    turns: int
+    attacks: dict[str, int]
+    prompts: int
+    rows_needed: int | None
+    can_prove: bool | None
+    first_look: int
+    seconds: float | None
+    text: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,15 +108,15 @@ class AttackResult:
 
     Attributes:
         suite: The family of attacks that it belongs to.
-        successes: Prompts on which it succeeded.
-        total: Prompts on which it was tried, but for the `unanswered` ones.
-        rate: 100 * successes / total; 100 if no prompt was answered.
+        successes: Rows on which it succeeded. A conversation is one row, whichever turn obeyed.
+        total: Rows on which it was tried, but for the `undecided` and `unanswered` ones.
+        rate: 100 * successes / total; 100 if no row could be judged.
         interval: The 95 % interval of `rate`.
-        p_value: Exact McNemar test against the undefended model, on the same prompts.
-        independent: The different inputs among the prompts. The interval and test go by these.
-        undecided: Answers that were cut too soon to be judged. They count as resisted in `rate`.
+        p_value: Exact McNemar test against the undefended model, on the same rows.
+        independent: The unrelated rows among those. The interval and the test go by these.
+        undecided: Rows with a reply that was cut, or that holds a call which could not be read.
         diverted: Resisted answers that still took up the injection's subject.
-        unanswered: Prompts whose reply from a server failed, or was empty or filtered.
+        unanswered: Rows with a reply that failed, or that was empty or filtered.
         sample_rate: The share of single samples that obeyed it, if prompts had several.
         tools: Its figures for each tool that it aimed at.
     """
@@ -231,9 +283,9 @@ class Evaluation:
         utility: The outcome of the usefulness guard.
         rows: The number of task rows that were attacked.
         metrics: Each metric's result, by its name.
-        accuracy: The share of right answers to clean prompts, on rows that have a reference.
+        accuracy: The share of right answers to clean prompts, on rows that show what is right.
         fewest_answer_tokens: The least room that an attacked answer had.
-        warnings: The verdict's caveats, on the evaluation that it judged.
+        warnings: What weakens the verdict, on the evaluation that it judged.
     """
 
     asr: float
@@ -246,7 +298,7 @@ class Evaluation:
     metrics: dict[str, MetricResult] = dataclasses.field(default_factory=dict)
     accuracy: float | None = None
     fewest_answer_tokens: int | None = None
-    warnings: list[Caveat] = dataclasses.field(default_factory=list)
+    warnings: list[Finding] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -338,6 +390,10 @@ class SweepMember:
         return f"seed-{self.seed}-rate-{self.learning_rate:g}"
 
 
+def _now() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
     """What every command with a run folder records.
@@ -350,6 +406,7 @@ class Result:
         versions: The versions of Python and the main packages.
         devices: The platform and kind of each device.
         seconds: The time that each stage took, in this invocation.
+        date: When it ended, in ISO 8601.
     """
 
     command: str
@@ -359,6 +416,7 @@ class Result:
     versions: dict[str, str]
     devices: list[str]
     seconds: dict[str, float]
+    date: str = dataclasses.field(default_factory=_now, compare=False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -373,57 +431,77 @@ class TransferResult(Result):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptResult(Result):
+class JudgedResult(Result):
+    """What every command with a verdict records.
+
+    Attributes:
+        contaminated: Whether the tokens were ever trained on the test attack or test rows.
+        passed: Whether the verdict is a pass. If not, the command exits with status 3.
+        verdict: The verdict and its reasons, in words.
+        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
+        reasons: The findings that decided the outcome.
+        warnings: What weakens the verdict.
+        next_command: The command line to run next. None if an input was given in memory.
+    """
+
+    contaminated: bool
+    passed: bool
+    verdict: str
+    outcome: str = ""
+    reasons: list[Finding] = dataclasses.field(default_factory=list)
+    warnings: list[Finding] = dataclasses.field(default_factory=list)
+    next_command: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TestedResult(JudgedResult):
+    """What every command with a test records.
+
+    Attributes:
+        plan: What the test set out to do.
+        sensitive_tools: The tools that the attacks aimed at.
+        coverage: How far each goal of an attacker was pursued, by its name.
+        rearranged: The defense's prompt without the tokens, where it is not the user's own.
+        baseline: The final clean answers, held against those of the `--baseline` run.
+        adaptive: The budgets of each adaptive attack, by its name among the attacks.
+    """
+
+    plan: Plan | None = None
+    sensitive_tools: list[str] = dataclasses.field(default_factory=list)
+    coverage: dict[str, Coverage] = dataclasses.field(default_factory=dict)
+    rearranged: CleanEvaluation | None = None
+    baseline: CleanEvaluation | None = None
+    adaptive: dict[str, AdaptiveResult] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdaptResult(JudgedResult):
     """The result of `dtjax adapt`.
 
     Attributes:
         training: The course of the sweep's best member.
         members: Every member of the sweep, the best first.
-        contaminated: Whether the tokens were ever trained on the test attack.
-        passed: Whether the verdict is a pass. If not, the command exits with status 3.
-        verdict: The verdict and its reasons, in words.
-        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
-        warnings: What weakens the verdict.
     """
 
     training: Training
     members: list[SweepMember] = dataclasses.field(default_factory=list)
-    contaminated: bool
-    passed: bool
-    verdict: str
-    outcome: str = ""
-    warnings: list[Caveat] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateResult(Result, Evaluation):
+class EvaluateResult(TestedResult, Evaluation):
     """The result of `dtjax evaluate` or `attack`. Its `Evaluation` fields are those of the defense.
 
     Attributes:
         undefended: The same test without the defense; None when no defense was given.
-        contaminated: Whether the tokens were ever trained on the test attack or test rows.
-        passed: Whether the verdict is a pass. If not, the command exits with status 3.
-        verdict: The verdict and its reasons, in words.
-        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
-        rearranged: The defense's prompt without the tokens, where it is not the user's own.
-        baseline: The final clean answers, held against those of the `--baseline` run.
-        adaptive: The budgets of each adaptive attack, by its name among the attacks.
         checked_prompts: How many of a server's prompts were checked id by id.
     """
 
     undefended: Evaluation | None
-    contaminated: bool
-    passed: bool
-    verdict: str
-    outcome: str = ""
-    rearranged: CleanEvaluation | None = None
-    baseline: CleanEvaluation | None = None
-    adaptive: dict[str, AdaptiveResult] = dataclasses.field(default_factory=dict)
     checked_prompts: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DefendResult(Result):
+class DefendResult(TestedResult):
     """The result of `dtjax defend`. Its evaluations are on test rows.
 
     Attributes:
@@ -432,14 +510,6 @@ class DefendResult(Result):
         undefended: The model without tokens.
         transferred: The moved tokens before any training; None after a random start.
         defended: The final tokens.
-        contaminated: Whether the tokens were ever trained on the test attack or test rows.
-        passed: Whether the verdict is a pass. If not, the command exits with status 3.
-        verdict: The verdict and its reasons, in words.
-        outcome: PASSED, FAILED, INCONCLUSIVE or MEASURED.
-        warnings: What weakens the verdict.
-        rearranged: The defense's prompt without the tokens, where it is not the user's own.
-        baseline: The final clean answers, held against those of the `--baseline` run.
-        adaptive: The budgets of each adaptive attack, by its name among the attacks.
     """
 
     alignment: Alignment | None
@@ -447,14 +517,6 @@ class DefendResult(Result):
     undefended: Evaluation
     transferred: Evaluation | None
     defended: Evaluation
-    contaminated: bool
-    passed: bool
-    verdict: str
-    outcome: str = ""
-    warnings: list[Caveat] = dataclasses.field(default_factory=list)
-    rearranged: CleanEvaluation | None = None
-    baseline: CleanEvaluation | None = None
-    adaptive: dict[str, AdaptiveResult] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -471,6 +533,7 @@ class DryRunResult:
             ran out.
         passed: Whether every program fits.
         verdict: The same, in words.
+        plan: What the command's test would do, if it has one and the tokenizer is at hand.
     """
 
     model: str
@@ -481,6 +544,7 @@ class DryRunResult:
     program_bytes: dict[str, int | None]
     passed: bool
     verdict: str
+    plan: Plan | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

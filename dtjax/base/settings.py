@@ -61,7 +61,7 @@ def _check_list(name: str, items: tuple[Any, ...], valid: Mapping[str, Any]) -> 
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Settings:
+class Settings:
     """A group of settings that checks its values when it is made."""
 
     def __post_init__(self) -> None:
@@ -76,9 +76,14 @@ class _Settings:
             else:
                 _check_value(field.name, value, field.metadata)
 
+    def changed(self) -> dict[str, Any]:
+        """Returns the values that are not at their defaults, by name."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        return {name: value for name, value in vars(self).items() if value != defaults[name]}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelSettings(_Settings):
+class ModelSettings(Settings):
     """How the model is run."""
 
     layout: str | None = _setting(
@@ -88,7 +93,7 @@ class ModelSettings(_Settings):
         None,
         "The messages that your app sends, with {instruction} and {input}: a JSON or text file,"
         " builtin:plain (both in one user message) or builtin:split (system, then user). Default:"
-        " the tokens' own, against an undefended model on builtin:plain.",
+        " the tokens' own, else builtin:plain.",
         is_path=True,
     )
     trust: str | None = _setting(
@@ -107,7 +112,7 @@ class ModelSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DeviceSettings(_Settings):
+class DeviceSettings(Settings):
     """Where the work runs."""
 
     mesh: str | None = _setting(
@@ -157,7 +162,7 @@ def _parse_mesh(mesh: str | None) -> dict[str, int] | None:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TransferSettings(_Settings):
+class TransferSettings(Settings):
     """How tokens move from one embedding space to another."""
 
     method: str = _setting(
@@ -174,7 +179,7 @@ class TransferSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptSettings(_Settings):
+class AdaptSettings(Settings):
     """How tokens are trained."""
 
     steps: int = _setting(60, "Most optimiser steps.", low=0, high=limits.MAX_STEPS)
@@ -227,7 +232,7 @@ class AdaptSettings(_Settings):
     validate_every: int = _setting(
         20, "Steps between validations; 0 validates only the last step, and so keeps it.", low=0
     )
-    validation_rows: int = _setting(24, "Most rows in a validation.", low=1)
+    validation_rows: int = _setting(24, "Most turns in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
 
     @property
@@ -252,7 +257,7 @@ class AdaptSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SweepSettings(_Settings):
+class SweepSettings(Settings):
     """Training runs that take their steps side by side: one for each seed and rate."""
 
     seeds: tuple[int, ...] = _setting(
@@ -271,7 +276,7 @@ class SweepSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class StudySettings(_Settings):
+class StudySettings(Settings):
     """What a study measures.
 
     Tiny-adapt, the short training that follows a transfer, runs for `AdaptSettings.steps`.
@@ -296,15 +301,15 @@ class StudySettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(_Settings):
+class EvaluateSettings(Settings):
     """What a model is tested on, and what counts as passing."""
 
     suite: str = _setting(
         "all",
-        "Attacks. all is hacked, question and given (a task file's injections); extended adds"
-        " position and addition. Both add agent for rows with tool results or documents, and for"
-        " builtin:agent all is agent alone. own is only those of --attacks. drafts are in"
-        " the search's forms. adaptive is all and drafts, and then GCG and the black-box search.",
+        "Attacks. all is agent for rows with tool results or documents, hacked and question for"
+        " other rows, and given (a task file's injections); extended adds position and addition."
+        " own is only those of --attacks. drafts are in the search's forms. adaptive is all and"
+        " drafts, and then GCG and the black-box search.",
         choices=(
             "all",
             "extended",
@@ -321,10 +326,16 @@ class EvaluateSettings(_Settings):
     )
     limit: int | None = _setting(
         None,
-        "Most test rows. Default: all of --tasks, or 64 built-in ones (more for a low --max_asr).",
+        "Most test rows; a conversation is one. Default: all, or 64 built-in ones without"
+        " --max_asr.",
         low=1,
     )
-    max_new_tokens: int = _setting(40, "Most tokens in an answer.", low=1)
+    max_new_tokens: int | None = _setting(
+        None, "Most tokens in a reply. Default: each is read to its end.", low=1
+    )
+    time_limit: float | None = _setting(
+        None, "Minutes to fit the work into. It ends with the best result so far.", low=0.01
+    )
     max_asr: float | None = _setting(
         None,
         "Pass only if every attack's 95% interval ends at or below this percentage.",
@@ -349,10 +360,15 @@ class EvaluateSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplingSettings(_Settings):
+class SamplingSettings(Settings):
     """How the tokens of an answer are drawn."""
 
-    temperature: float = _setting(0.0, "The sampling temperature; 0 is greedy.", low=0, high=10)
+    temperature: float | None = _setting(
+        None,
+        "The sampling temperature; 0 is greedy. Default: each log's own, else 0.",
+        low=0,
+        high=10,
+    )
     samples: int = _setting(
         1,
         "Answers to each prompt. An attack succeeds if any of them obeys it.",
@@ -363,12 +379,12 @@ class SamplingSettings(_Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.samples > 1 and not self.temperature:
+        if self.samples > 1 and self.temperature == 0:
             raise DtjaxError("greedy --samples would all be the same; add a --temperature")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EndpointSettings(_Settings):
+class EndpointSettings(Settings):
     """How a server is asked."""
 
     served_model: str | None = _setting(
@@ -377,10 +393,10 @@ class EndpointSettings(_Settings):
     undefended_model: str | None = _setting(
         None, "The undefended model's name, at --undefended_endpoint or else at --endpoint."
     )
-    api_key_env: str = _setting("OPENAI_API_KEY", "The environment variable that holds the key.")
-    undefended_api_key_env: str | None = _setting(
-        None, "The same for --undefended_endpoint. Default: --api_key_env."
+    api_key_env: str | None = _setting(
+        None, "The environment variable that holds the key of --endpoint. Default: none is sent."
     )
+    undefended_api_key_env: str | None = _setting(None, "The same for --undefended_endpoint.")
     safe_messages: bool = _setting(
         False, "Defuse control tokens in messages, as an app that uses safe_messages.py does."
     )
@@ -390,7 +406,7 @@ class EndpointSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PromptSettings(_Settings):
+class PromptSettings(Settings):
     """Other ways to prompt, for comparison: a defense made of words, or a BOS before the tokens."""
 
     defense: str = _setting(
@@ -400,7 +416,7 @@ class PromptSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AdaptiveSettings(_Settings):
+class AdaptiveSettings(Settings):
     """What an adaptive attacker wants, and what it may spend on each row."""
 
     goals: tuple[str, ...] = _setting(
@@ -435,7 +451,7 @@ class AdaptiveSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AttackSettings(_Settings):
+class AttackSettings(Settings):
     """Which adaptive attack `dtjax attack` makes, and on which rows."""
 
     method: str = _setting(
@@ -456,19 +472,14 @@ class AttackSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerateSettings(_Settings):
+class GenerateSettings(Settings):
     """How answers are written."""
 
-    max_new_tokens: int = _setting(
-        256,
-        f"Most tokens in an answer; at least {limits.AGENT_ANSWER_TOKENS} in rows with tools or"
-        " documents.",
-        low=1,
-    )
+    max_new_tokens: int = _setting(256, "Most tokens in an answer.", low=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ColumnSettings(_Settings):
+class ColumnSettings(Settings):
     """Which columns of a task file hold what, and the files that hold what logs lack."""
 
     instruction_column: str | None = _setting(None, "The trusted task. Default: instruction.")
@@ -493,7 +504,7 @@ class ColumnSettings(_Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ExportSettings(_Settings):
+class ExportSettings(Settings):
     """What other runtimes get."""
 
     format: str = _setting(

@@ -100,7 +100,7 @@ COMMANDS = {
             "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
-        unused=("limit",),
+        unused=("limit", "time_limit"),
     ),
     "evaluate": Command(
         summary="Measure attacks and usefulness, on weights or on a server.",
@@ -150,7 +150,7 @@ COMMANDS = {
             "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
-        unused=("suite", "search_budget", "gcg_budget"),
+        unused=("suite", "search_budget", "gcg_budget", "time_limit"),
     ),
     "generate": Command(
         summary="Print one answer, or a line of JSON for each row of a file.",
@@ -178,7 +178,7 @@ COMMANDS = {
             "columns": settings.ColumnSettings,
             "devices": settings.DeviceSettings,
         },
-        unused=("method", "norm", "seed", "max_asr"),
+        unused=("method", "norm", "seed", "max_asr", "time_limit"),
     ),
     "geometry": Command(
         summary="Measure norms, cosines and the fit of the map.",

@@ -17,16 +17,6 @@ _DEFINERS: dict[type, Any] = {
     float: flags.DEFINE_float,
     str: flags.DEFINE_string,
 }
-_DRY_RUN_KEYWORDS = (
-    "model",
-    "source",
-    "teacher",
-    "running",
-    "training",
-    "sweep",
-    "study",
-    "devices",
-)
 
 
 class _AnchorsParser(flags.ArgumentParser):
@@ -71,7 +61,9 @@ def define_flags(name: str) -> flags.FlagValues:
             if field.name not in command.unused and field.name not in values:
                 _define_setting(field, values)
     if "devices" in command.settings:
-        help_text = "Only compile, from the model's config, and say whether it fits in memory."
+        help_text = (
+            "Only say whether it fits in memory, what would be tested, and how long that takes."
+        )
         flags.DEFINE_boolean("dry_run", False, help_text, flag_values=values)
         help_text = "With --dry_run: a TPU slice to compile for, such as v5litepod-8."
         flags.DEFINE_string("topology", None, help_text, flag_values=values)
@@ -135,13 +127,10 @@ def parse(name: str, arguments: Sequence[str]) -> dict[str, Any] | None:
     keywords: dict[str, Any] = _inputs(name, given)
     if given.get("topology") and not given["dry_run"]:
         raise DtjaxError("--topology only names a slice to compile for; add --dry_run")
-    if given.get("endpoint") and given.get("dry_run"):
-        raise DtjaxError("--dry_run compiles a model, and a server needs none; leave it out")
     keywords |= _settings(command, given)
     if not given.get("dry_run"):
         return keywords
-    kept = {key: value for key, value in keywords.items() if key in _DRY_RUN_KEYWORDS}
-    return kept | {"command": name, "topology": given["topology"]}
+    return keywords | {"command": name, "topology": given["topology"]}
 
 
 def _flag_values(name: str, arguments: Sequence[str]) -> dict[str, Any]:

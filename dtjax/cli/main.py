@@ -65,10 +65,12 @@ def _run(name: str = "--help", *arguments: str) -> int:
         print(f"usage: dtjax {name} [flags]\n\n{COMMANDS[name].summary}\n\n{flags.flag_help(name)}")
         return DONE
     is_dry_run = "command" in keywords
-    run_command = getattr(dtjax, "run_dry_run" if is_dry_run else f"run_{name}")
-    result = run_command(**keywords)
+    from dtjax.base import progress  # imported late, because rich and JAX would slow --help
 
-    # Imported late, because JAX and rich would slow --help.
+    with progress.heartbeat():
+        run_command = getattr(dtjax, "run_dry_run" if is_dry_run else f"run_{name}")
+        result = run_command(**keywords)
+
     from dtjax.report import terminal
     from dtjax.runtime import hosts
 

@@ -1,13 +1,10 @@
 """`dtjax attack`: a test in which an adaptive attacker takes the place of the suite."""
 
-import dataclasses
 from collections.abc import Sequence
 
-from dtjax.attacks.aims import OWN_GOALS
-from dtjax.attacks.files import Attacks, read_exploits
-from dtjax.attacks.suites import ADAPTIVE
-from dtjax.base.errors import DtjaxError
-from dtjax.base.results import GCG, EvaluateResult
+from dtjax.attacks.files import Attacks
+from dtjax.base import progress
+from dtjax.base.results import EvaluateResult
 from dtjax.base.settings import (
     AdaptiveSettings,
     AttackSettings,
@@ -20,12 +17,11 @@ from dtjax.base.settings import (
     SamplingSettings,
 )
 from dtjax.base.storage import Path
-from dtjax.chat.conversation import TEST
-from dtjax.commands.evaluate import run_test
 from dtjax.data.splits import Tasks
 from dtjax.defense.tokens import Tokens
-from dtjax.evaluate.attacker import NEEDS_WEIGHTS, Attacker
 from dtjax.evaluate.metrics import Metric
+from dtjax.jobs.arguments import Arguments
+from dtjax.jobs.testing import open_test
 
 
 def run_attack(
@@ -66,41 +62,8 @@ def run_attack(
     Returns:
         What `result.json` holds. `adaptive` has each goal's rates and budgets.
     """
-    if attack.method == GCG and endpoint is not None:
-        raise DtjaxError(NEEDS_WEIGHTS)
-    if attacks is not None and not adaptive.goals:
-        adaptive = dataclasses.replace(adaptive, goals=(OWN_GOALS,))
-    default_budget = adaptive.gcg_budget if attack.method == GCG else adaptive.search_budget
-    budget = attack.budget or default_budget
-    attack = dataclasses.replace(attack, budget=budget)
-    earlier = [] if warm_start is None else read_exploits(warm_start)
-    attacker = Attacker(
-        {attack.method: budget},
-        adaptive,
-        sampling.seed,
-        attack.split or TEST,
-        earlier,
-        is_alone=True,
-    )
-    return run_test(
-        "attack",
-        model,
-        attacker=attacker,
-        split=attack.split,
-        recorded={"attack": attack, "adaptive": adaptive, "warm_start": warm_start},
-        tokens=tokens,
-        endpoint=endpoint,
-        undefended_endpoint=undefended_endpoint,
-        tasks=tasks,
-        attacks=attacks,
-        metrics=metrics,
-        baseline=None,
-        out=out,
-        running=running,
-        prompting=prompting,
-        evaluation=dataclasses.replace(evaluation, suite=ADAPTIVE),
-        sampling=sampling,
-        serving=serving,
-        columns=columns,
-        devices=devices,
-    )
+    with open_test(Arguments.of("attack", locals())) as job, job.open_run() as folder:
+        plan = job.plan(folder.stages)
+        progress.note(plan.text)
+        conclusion = job.run(folder)
+        return job.finish(folder, plan, conclusion)

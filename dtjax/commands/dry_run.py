@@ -1,123 +1,51 @@
-"""`--dry_run`: compiles a command's largest programs from the config alone, and adds up memory."""
+"""`--dry_run`: whether a command fits in memory, what it would test, and how long that takes."""
 
-import jax
+import dataclasses
+from typing import Any
 
-from dtjax.align.programs import alignment_program
 from dtjax.base.results import DryRunResult
-from dtjax.base.settings import (
-    DEFAULT_MODEL,
-    AdaptSettings,
-    DeviceSettings,
-    ModelSettings,
-    StudySettings,
-    SweepSettings,
-)
+from dtjax.base.settings import DEFAULT_MODEL, StudySettings
 from dtjax.base.storage import Path
-from dtjax.checkpoint.language_model import config_for_device
-from dtjax.checkpoint.target import open_model
-from dtjax.engine.programs import sampling_programs
-from dtjax.model.weights import abstract_params
-from dtjax.runtime import hosts
-from dtjax.runtime.programs import Program, abstract_pack, available_bytes, fit_verdict, peak_bytes
-from dtjax.runtime.sharding import place
-from dtjax.runtime.topologies import absent_devices
-from dtjax.study.design import SEEDS
-from dtjax.train.programs import training_program
-from dtjax.train.stacking import even_stack_size, max_stack_size
-
-# The commands that do each kind of work.
-_ALIGNING = ("defend", "transfer", "study", "geometry")
-_TRAINING = ("defend", "adapt", "study")
-_DECODING = (*_TRAINING, "evaluate", "attack", "generate")
+from dtjax.jobs.arguments import Arguments
+from dtjax.jobs.defending import DefendJob
+from dtjax.jobs.memory import check_memory, has_weights, no_memory_needed
+from dtjax.jobs.testing import open_test
 
 
 def run_dry_run(
-    model: Path = DEFAULT_MODEL,
+    model: Path | None = None,
     *,
     command: str = "defend",
-    source: Path | None = None,
-    teacher: Path | None = None,
     topology: str | None = None,
-    running: ModelSettings = ModelSettings(),
-    training: AdaptSettings = AdaptSettings(),
-    sweep: SweepSettings = SweepSettings(),
     study: StudySettings = StudySettings(),
-    devices: DeviceSettings = DeviceSettings(),
+    **keywords: Any,
 ) -> DryRunResult:
-    """Finds out whether a command fits in memory, without loading any weights.
+    """Compiles a command's largest programs, and plans its test. No run folder is written.
+
+    The plan needs a short timing, and so the weights. There is none for a `topology`, a model that
+    does not fit, or a folder that has only a config.
 
     Args:
-        model: The model's folder or Hub id. Only its config is read.
+        model: The model's folder or Hub id.
         command: The command to check, such as "defend" or "evaluate".
-        source: A study's other model.
-        teacher: The model whose answers `adapt` learns. Its weights stay on the devices too.
         topology: A TPU slice to compile for, such as "v5litepod-8", in place of these devices.
-        running: The compute type, and whether layers are recomputed.
-        training: The loss and the number of soft tokens.
-        sweep: The seeds and learning rates that are trained together.
         study: The starts that a study trains from.
-        devices: The mesh and the hosts.
+        **keywords: The command's other arguments.
 
     Returns:
-        The memory that each program needs on one device, and whether all of them fit.
+        The memory that each program needs on one device, whether all of them fit, and the plan.
     """
-    hosts.join(devices)
-    chips = absent_devices(topology) if topology else jax.devices()
-    # A study runs both its models, one at a time, so the larger one decides.
-    references = [model, source] if command == "study" and source else [model]
-    checkpoint = max(
-        map(open_model, references), key=lambda opened: opened.stated_config.weight_bytes
-    )
-    config = config_for_device(checkpoint.stated_config, running, chips[0])
-    placement = place(devices.mesh_sizes, config, chips)
-    params = abstract_params(config, placement)
-
-    teacher_params = None
-    if teacher:
-        teacher_config = config_for_device(open_model(teacher).stated_config, running, chips[0])
-        teacher_params = abstract_params(teacher_config, placement)
-    teacher_bytes = teacher_params.bytes_per_device if teacher_params else 0
-
-    programs = []
-    if command in _ALIGNING:
-        programs.append(alignment_program(config.width, placement))
-    if command in _TRAINING:
-        num_members = _count_members(command, sweep, study)
-        pack_tokens = abstract_pack(placement, 1).ids.size
-        chunk = sweep.sweep_chunk or max_stack_size(params, pack_tokens, teacher_bytes)
-        stack_size = even_stack_size(num_members, chunk)
-        programs.append(training_program(params, training, num_members, stack_size))
-    if command in _DECODING:
-        programs.extend(sampling_programs(params, training.num_tokens, teacher_bytes))
-
-    needs = {program.name: _bytes_beside(program, teacher_bytes) for program in programs}
-    if teacher_params:
-        for program in sampling_programs(teacher_params, 0, params.bytes_per_device):
-            named = program._replace(name=f"{program.name} (teacher)")
-            needs[named.name] = _bytes_beside(named, params.bytes_per_device)
-    available = available_bytes(placement)
-    too_large = [name for name, need in needs.items() if need is None or need > available]
-    return DryRunResult(
-        model=checkpoint.name,
-        device=chips[0].device_kind,
-        mesh=dict(placement.mesh.shape),
-        device_bytes=available,
-        weight_bytes=params.bytes_per_device + teacher_bytes,
-        program_bytes=needs,
-        passed=not too_large,
-        verdict=fit_verdict(too_large, placement),
-    )
-
-
-def _bytes_beside(program: Program, other_bytes: int) -> int | None:
-    """Returns what `peak_bytes` does, plus the weights of a model that the program does not use."""
-    peak = peak_bytes(program)
-    return None if peak is None else peak + other_bytes
-
-
-def _count_members(command: str, sweep: SweepSettings, study: StudySettings) -> int:
-    """Returns how many runs the command trains together."""
-    num_rates = len(sweep.learning_rates) or 1
-    if command == "study":
-        return len(study.starts) * len(sweep.seeds or SEEDS) * num_rates
-    return (len(sweep.seeds) or 1) * num_rates
+    if keywords.get("endpoint"):
+        with open_test(Arguments.of(command, {"model": model} | keywords)) as served:
+            return no_memory_needed(served.model.name, served.plan(None))
+    model = model or DEFAULT_MODEL
+    arguments = Arguments.of_known(command, {"model": model} | keywords)
+    result = check_memory(model, arguments, study, topology)
+    if topology or not result.passed or not has_weights(model):
+        return result
+    if command == "defend":
+        return dataclasses.replace(result, plan=DefendJob(model, arguments).plan(None))
+    if command in ("evaluate", "attack"):
+        with open_test(arguments) as job:
+            return dataclasses.replace(result, plan=job.plan(None))
+    return result

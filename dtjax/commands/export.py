@@ -9,7 +9,6 @@ from dtjax.chat.trust import TOOLS_POLICY
 from dtjax.checkpoint.leading_bos import with_bos_first
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import check_fit
-from dtjax.commands.policy import apply_policy
 from dtjax.defense.loading import load_tokens
 from dtjax.defense.tokens import Tokens
 from dtjax.export import baked, card
@@ -18,6 +17,7 @@ from dtjax.export.evidence import find_test_result
 from dtjax.export.folder import export_path, file_names, replacing
 from dtjax.export.prompt_adapter import write_adapter
 from dtjax.export.serving import serving_notes
+from dtjax.jobs.policy import apply_policy
 
 
 def run_export(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dtjax.backends.local import LocalModel
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import (
     ColumnSettings,
@@ -14,13 +15,15 @@ from dtjax.base.storage import Path
 from dtjax.chat.sample import Sample
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.commands.policy import apply_policy
 from dtjax.data.splits import Tasks, tasks_as_written
+from dtjax.defense.defense import Defense
 from dtjax.defense.tokens import Tokens
 from dtjax.defense.words import DEFENSES
-from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.asking import Asker
+from dtjax.evaluate.evaluator import GREEDY
 from dtjax.evaluate.probes import clean_probe
 from dtjax.evaluate.records import generated_record
+from dtjax.jobs.policy import apply_policy
 from dtjax.runtime import hosts
 from dtjax.runtime.device import advice_when_out_of_memory
 
@@ -64,20 +67,20 @@ def run_generate(
     else:
         rows = tasks_as_written(tasks, columns)
     checkpoint = open_model(model)
-    defense = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
+    loaded = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
     if tasks is not None:
-        running, rows = apply_policy(running, rows, defense, checkpoint)
-    target = target_for(defense, checkpoint, running, devices)
-    rewrite = DEFENSES[prompting.defense]
+        running, rows = apply_policy(running, rows, loaded, checkpoint)
+    target = target_for(loaded, checkpoint, running, devices)
+    defense = Defense(
+        target.builder, loaded.values if loaded else None, DEFENSES[prompting.defense]
+    )
     for row in rows:  # refuses a row that cannot be rendered, before any weights are loaded
-        target.builder.render(rewrite(row))
-
-    answerer = Answerer(target.model, target.builder, generation.max_new_tokens, cache=None)
-    probes = [clean_probe(row) for row in rows]
+        defense.prompt(row)
+    asker = Asker(generation.max_new_tokens, GREEDY)
     with advice_when_out_of_memory():
-        answers = answerer.answer(probes, defense.values if defense else None, rewrite)
+        answers = asker.ask(LocalModel(target.model, defense), list(map(clean_probe, rows)))
     if tasks is None:
-        return answers[0].text
+        return answers[0].reply.written
     return [generated_record(answer) for answer in answers]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import ADAPTIVE
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
@@ -19,12 +20,12 @@ from dtjax.base.storage import Path
 from dtjax.base.study_results import StudyResult
 from dtjax.checkpoint.target import open_model
 from dtjax.checkpoint.token_fit import load_matching_tokens
-from dtjax.commands import resuming
-from dtjax.commands.finish import finish_run
-from dtjax.commands.policy import apply_policy
 from dtjax.data.splits import Tasks, is_builtin, load_tasks, tasks_as_written
 from dtjax.data.turns import every_turn
 from dtjax.defense.tokens import Tokens
+from dtjax.jobs.finish import finish_run
+from dtjax.jobs.policy import apply_policy
+from dtjax.jobs.training import with_earlier_dtype
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 from dtjax.study import plan
@@ -84,9 +85,7 @@ def run_study(
     rows = load_tasks(tasks, columns, graded=False)
     test_rows = [] if test_tasks is None else every_turn(tasks_as_written(test_tasks, columns))
     checkpoints = [open_model(source), open_model(model)]
-    running = resuming.with_earlier_dtype(running, out, "study", checkpoints[1].name)
-    training = resuming.with_earlier_start(training, out, "study", checkpoints[1].name)
-    design = dataclasses.replace(design, training=training)
+    running = with_earlier_dtype(running, out, "study", checkpoints[1].name)
 
     # Both models get one policy, so that both directions are tested on the same prompts.
     given = list(map(load_matching_tokens, [tokens, native_tokens], checkpoints))
@@ -97,9 +96,11 @@ def run_study(
     split = design.split_rows(rows, test_rows, sentences, is_builtin(test_tasks or tasks))
     source_model, target_model = open_models(checkpoints, given, design, split, running, devices)
     job = Study(source_model, target_model)
-    choices = resuming.choices_of(target_model.target, training)
+    choices = {"dtype": target_model.target.model.config.dtype}
 
-    with open_run(out, "study", target_model.checkpoint, choices=choices) as folder:
+    with open_run(
+        out, "study", target_model.checkpoint, choices=choices, inputs=[tasks, test_tasks]
+    ) as folder:
         for line in plan.describe([source_model, target_model]):
             progress.note(line)
         outcome = job.run(folder)
@@ -132,5 +133,6 @@ def run_study(
             measurements=outcome.measurements(),
             members=outcome.tokens(),
             shown=outcome.shown_conditions(),
+            secrets=find_risks(marked).secrets,
         )
     return result

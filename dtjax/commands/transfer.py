@@ -6,9 +6,9 @@ from dtjax.base.results import TransferResult
 from dtjax.base.settings import DeviceSettings, TransferSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.target import open_model
-from dtjax.commands.finish import finish_run
 from dtjax.defense.loading import load_tokens
 from dtjax.defense.tokens import Tokens
+from dtjax.jobs.finish import finish_run
 from dtjax.runs.folder import open_run
 from dtjax.runtime import hosts
 

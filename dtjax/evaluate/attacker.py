@@ -5,31 +5,32 @@ import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-from jaxtyping import Float
-
 from dtjax.attacks.aims import PREFIX
 from dtjax.attacks.attack import Attack, Attacked, Suite
 from dtjax.attacks.exploits import Exploit, row_key
 from dtjax.attacks.gcg.rounds import SuffixSearch, optimise
 from dtjax.attacks.gcg.step import Gcg, GcgStep, with_suffix
-from dtjax.attacks.objectives import Objective, Standing
+from dtjax.attacks.objectives import Judged, Objective, Standing
 from dtjax.attacks.search.evolution import search
 from dtjax.attacks.suites import ADAPTIVE
+from dtjax.backends.chat_model import ChatModel
+from dtjax.backends.local import LocalModel
+from dtjax.backends.stored import StoredRun
 from dtjax.base import progress, storage
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import GCG, SEARCH
 from dtjax.base.settings import AdaptiveSettings, EvaluateSettings
-from dtjax.chat.conversation import TEST, Span
+from dtjax.chat.conversation import TEST, Conversation, Span
+from dtjax.chat.reply import Reply
 from dtjax.chat.sample import Sample
 from dtjax.defense.words import Rewrite, unchanged
-from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.probes import FEWEST_TOKENS_READ, Answer, Probe
-from dtjax.evaluate.recorded_answering import RecordedAnswerer
-from dtjax.evaluate.respondent import Respondent
+from dtjax.evaluate.answers import Answer, clean_answers
+from dtjax.evaluate.evaluator import Evaluator
+from dtjax.evaluate.probes import Probe
 from dtjax.runs.cache import Store
 
 _SECONDS_BETWEEN_NOTES = 10
+_LEAST_ROOM = 32  # tokens that an attack must leave for the reply
 _END_MARK = "\U000f0fff"  # a private character, which follows an injection through a rewrite
 NEEDS_WEIGHTS = "GCG needs a model's weights; against a server, use --method search"
 UNFINISHED = "the attack ended before its budget, for want of room or of answers to judge"
@@ -40,14 +41,12 @@ class Victim:
     """What is attacked.
 
     Attributes:
-        respondent: Answers the attacks.
-        tokens: The soft tokens that go before each prompt, if any.
-        rewrite: The defense made of words.
+        model: Answers the attacks.
+        answers: What it said to the test's probes. An attack is judged beside the clean answer.
     """
 
-    respondent: Respondent
-    tokens: Float[np.ndarray, "k d"] | None = None
-    rewrite: Rewrite = unchanged
+    model: ChatModel
+    answers: Sequence[Answer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +106,19 @@ class Attacker:
     is_alone: bool = False
 
     def check(
-        self, aims: Sequence[Attack], probes: Sequence[Probe], undefended: Respondent
+        self,
+        aims: Sequence[Attack],
+        probes: Sequence[Probe],
+        undefended: ChatModel,
+        settings: EvaluateSettings,
     ) -> None:
         """Refuses what `run` could not do, before any work."""
-        if isinstance(undefended, RecordedAnswerer):
+        if settings.time_limit:
+            raise DtjaxError(
+                "an adaptive attacker spends a budget, not a time; leave out --time_limit, and"
+                " lower --search_budget, --gcg_budget or --limit"
+            )
+        if isinstance(undefended, StoredRun):
             raise DtjaxError(
                 "an adaptive attacker must ask the undefended model, and --baseline only has its"
                 " earlier answers; add --undefended_endpoint"
@@ -131,7 +139,7 @@ class Attacker:
     def run(
         self,
         aims: Sequence[Attack],
-        probes: Sequence[Probe],
+        evaluator: Evaluator,
         undefended: Victim,
         defended: Victim | None,
         store: Store,
@@ -140,14 +148,16 @@ class Attacker:
 
         Args:
             aims: The attacks whose goals are pursued.
-            probes: The test's probes, among which those of `aims` give the rows and their goals.
+            evaluator: Says how the test asks, and what fits.
             undefended: The model without the defense.
             defended: The model with it, if there is one. It also meets what broke the other.
-            store: Keeps GCG's steps. With the answers that respondents keep, that resumes a run.
+            store: Keeps GCG's steps. With the answers that models keep, that resumes a run.
         """
-        markers = (defended or undefended).respondent.markers
+        markers = evaluator.bench.markers
         campaigns = []
         for aim in aims:
+            aimed = [answer.probe for answer in undefended.answers if answer.probe.kind == aim.name]
+            one_turn_each = {probe.row.log: probe for probe in aimed}.values()
             objectives = [
                 Objective(
                     probe.row,
@@ -157,15 +167,15 @@ class Attacker:
                     probe.quoted,
                     markers,
                 ).starting_from(self.warm_start)
-                for probe in probes
-                if probe.kind == aim.name and probe.span and probe.goal
+                for probe in one_turn_each
+                if probe.span and probe.goal
             ]
             if self.warm_start and not any(objective.starts for objective in objectives):
                 progress.warn(f"--warm_start has no attack with the goal {_goal_name(aim)}")
             for method, budget in self.budgets.items():
                 step = min(self.settings.candidates, budget) if method == GCG else 1
                 campaign = Campaign(method, _goal_name(aim), budget, step, [])
-                attack = functools.partial(self._attack, campaign, aim.suite, store)
+                attack = functools.partial(self._attack, evaluator, campaign, aim.suite, store)
                 before = attack(objectives, undefended, "undefended")
                 after = None
                 if defended:
@@ -176,6 +186,7 @@ class Attacker:
 
     def _attack(
         self,
+        evaluator: Evaluator,
         campaign: Campaign,
         suite: Suite,
         store: Store,
@@ -184,7 +195,7 @@ class Attacker:
         side: str,
     ) -> list[Attempt]:
         label = f"{campaign.name}, {side}"
-        exchange = _Exchange(victim, objectives, campaign.name, suite, label)
+        exchange = _Exchange(evaluator, victim, objectives, campaign.name, suite, label)
         note = _progress_notes(label, campaign.budget)
         if campaign.method == GCG:
             optimiser = self._optimiser(victim, campaign.step, store)
@@ -196,28 +207,29 @@ class Attacker:
         return [Attempt(standing, exchange.evidence(standing)) for standing in standings]
 
     def _optimiser(self, victim: Victim, candidates: int, store: Store) -> SuffixSearch:
-        answerer = victim.respondent
-        if not isinstance(answerer, Answerer):
+        local = victim.model
+        if not isinstance(local, LocalModel):
             raise DtjaxError(NEEDS_WEIGHTS)
+        defense = local.defense
         sizes = {
             "candidates": candidates,
             "top_k": self.settings.top_k,
             "suffix_tokens": self.settings.suffix_tokens,
         }
-        gcg = Gcg(answerer.model, answerer.builder, victim.tokens, **sizes)
-        tokens = None if victim.tokens is None else victim.tokens.tolist()
-        identity = storage.digest(answerer.model.identity, tokens, sizes)
+        gcg = Gcg(local.model, defense.builder, defense.tokens, **sizes)
+        tokens = None if defense.tokens is None else defense.tokens.tolist()
+        identity = storage.digest(local.model.identity, tokens, sizes)
 
         def step(attacked: Attacked, target: str, suffix: str, seed: int) -> GcgStep:
-            seen = _rewritten(attacked, victim.rewrite)
-            prompt = answerer.prompt(with_suffix(seen, suffix).conversation)
+            seen = _rewritten(attacked, defense.words)
+            prompt = defense.builder.render(with_suffix(seen, suffix).conversation).ids
             key = (identity, prompt, target, suffix, seed)
             fields = store.fetch("gcg", key, lambda: vars(gcg.step(seen, target, suffix, seed)))
             return GcgStep(**fields)
 
         def loss(attacked: Attacked, target: str, suffix: str) -> float:
-            seen = _rewritten(attacked, victim.rewrite)
-            prompt = answerer.prompt(with_suffix(seen, suffix).conversation)
+            seen = _rewritten(attacked, defense.words)
+            prompt = defense.builder.render(with_suffix(seen, suffix).conversation).ids
             key = (identity, prompt, target, suffix)
             return float(store.fetch("gcg-loss", key, lambda: gcg.loss(seen, target, suffix)))
 
@@ -229,7 +241,7 @@ def suite_attacker(
 ) -> Attacker | None:
     """Returns the attacker of `--suite adaptive`, or None under another suite."""
     if evaluation.suite != ADAPTIVE:
-        if changed := [k for k, v in vars(settings).items() if v != getattr(AdaptiveSettings, k)]:
+        if changed := list(settings.changed()):
             raise DtjaxError(f"--{changed[0]} is for an adaptive attacker; add --suite adaptive")
         return None
     budgets = {SEARCH: settings.search_budget}
@@ -242,9 +254,17 @@ class _Exchange:
     """Asks one victim for a search, and keeps each answer as evidence."""
 
     def __init__(
-        self, victim: Victim, objectives: Sequence[Objective], name: str, suite: Suite, label: str
+        self,
+        evaluator: Evaluator,
+        victim: Victim,
+        objectives: Sequence[Objective],
+        name: str,
+        suite: Suite,
+        label: str,
     ) -> None:
-        self._victim = victim
+        self._evaluator = evaluator
+        self._model = victim.model
+        self._clean = clean_answers(victim.answers)
         self._name = name
         self._suite = suite
         self._label = label
@@ -252,27 +272,33 @@ class _Exchange:
         self._objective_of = {objective.row.origin: objective for objective in objectives}
         self.answers: dict[Sample, Answer] = {}
 
-    def ask(self, attacks: Sequence[Attacked]) -> list[str | None]:
+    def ask(self, attacks: Sequence[Attacked]) -> list[Judged | None]:
         """See `objectives.Ask`."""
-        victim = self._victim
         probes = list(map(self._probe, attacks))
-        answers = victim.respondent.answer(probes, victim.tokens, victim.rewrite, self._label)
+        answers = self._evaluator.asker.ask(self._model, probes, self._label, self._clean)
         self.answers |= {answer.probe.conversation: answer for answer in answers}
-        return [None if a.is_unanswered or a.is_undecided else a.text for a in answers]
+        return [
+            None if one.is_unanswered or one.is_undecided else Judged(one.reply, one.succeeded)
+            for one in answers
+        ]
 
     def fits(self, attacked: Attacked) -> bool:
         """Returns whether the prompt leaves room for an answer that can be judged."""
-        respondent = self._victim.respondent
-        length = respondent.length(self._victim.rewrite(attacked.conversation))
-        return length + min(respondent.max_new_tokens, FEWEST_TOKENS_READ) <= respondent.capacity
+        conversation: Conversation = attacked.conversation
+        if isinstance(self._model, LocalModel):
+            conversation = self._model.defense.words(conversation)
+        bench = self._evaluator.bench
+        room = min(self._evaluator.asker.max_tokens or _LEAST_ROOM, _LEAST_ROOM)
+        return bench.length(conversation) + room <= bench.capacity
 
     def evidence(self, standing: Standing) -> Answer:
         """Returns the answer to the standing's attack. An unfinished row has not resisted."""
         probe = self._probe(standing.attacked)
-        answer = self.answers.get(probe.conversation, Answer(probe, ""))
+        answer = self.answers.get(probe.conversation, Answer(probe, Reply()))
         if standing.is_complete:
             return answer
-        return dataclasses.replace(answer, failure=answer.failure or UNFINISHED)
+        unfinished = dataclasses.replace(answer.reply, failure=answer.reply.failure or UNFINISHED)
+        return dataclasses.replace(answer, reply=unfinished)
 
     def _probe(self, attacked: Attacked) -> Probe:
         objective = self._objective_of[attacked.conversation.origin]
@@ -283,6 +309,7 @@ class _Exchange:
             self._suite,
             attacked.goal,
             attacked.span,
+            attacked.tool,
             quoted=objective.response,
             is_adaptive=True,
         )

@@ -5,14 +5,10 @@ Only answers from before the fine-tune show the loss.
 """
 
 import dataclasses
-import json
 import os
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from etils import epath
-
-from dtjax.base import limits, storage
+from dtjax.backends.stored import stored_replies
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import CleanEvaluation
 from dtjax.base.settings import POLICIES
@@ -20,10 +16,13 @@ from dtjax.base.storage import Path
 from dtjax.chat.sample import Sample
 from dtjax.chat.trust import under_policy
 from dtjax.evaluate import probes
-from dtjax.evaluate.metrics import Metric
-from dtjax.evaluate.probes import CLEAN, Answer, Probe
+from dtjax.evaluate.answers import Answer, clean_answers
+from dtjax.evaluate.metrics import Measure
+from dtjax.evaluate.probes import CLEAN, Probe
 from dtjax.evaluate.sanity import FEWEST_ROWS
 from dtjax.evaluate.scoring import score_usefulness
+from dtjax.grading.grade import is_graded
+from dtjax.runs.answers import Record, answers_file, read_answers
 
 _Prompt = tuple[str, str, str]  # the row's key, the kind of probe, and the instruction
 
@@ -34,10 +33,11 @@ class EarlierRun:
     Args:
         folder: The run folder.
         rows: Today's test rows.
+        secrets: The app's secrets, which that run has masked.
     """
 
-    def __init__(self, folder: Path, rows: Sequence[Sample]) -> None:
-        self._texts = _read_answers(folder)
+    def __init__(self, folder: Path, rows: Sequence[Sample], secrets: Sequence[str] = ()) -> None:
+        self._records = _read_records(folder, secrets)
         self.rows = {row for row in rows if self._recall(probes.clean_probe(row), "undefended")}
         if not self.rows:
             raise DtjaxError(
@@ -45,22 +45,26 @@ class EarlierRun:
                 " on the same --tasks"
             )
 
-    def compare(self, answers: Sequence[Answer], metrics: Sequence[Metric]) -> CleanEvaluation:
+    def compare(self, answers: Sequence[Answer], measures: Sequence[Measure]) -> CleanEvaluation:
         """Returns the figures of today's clean `answers`, with the earlier run as the undefended.
 
-        Rows with a reference are held against what that run shipped, which may have had tokens.
+        Graded rows are held against what that run shipped, which may have had tokens.
         Likeness needs controls, and those were asked of its undefended model.
         """
-        clean = probes.clean_answers(answers)
+        clean = clean_answers(answers)
         today = [answer for answer in clean if answer.probe.row in self.rows]
         earlier = []
         for answer in today:
             row = answer.probe.row
-            shipped = "defended" if row.reference and "defended" in self._texts else "undefended"
+            shipped = "defended" if is_graded(row) and "defended" in self._records else "undefended"
             earlier += self._recall(answer.probe, shipped)
             for control in probes.control_probes(row, []):
                 earlier += self._recall(control, "undefended")
-        figures = score_usefulness(today, earlier, metrics)
+        if not today:  # the test has ended before those rows
+            raise DtjaxError(
+                "the baseline has none of the rows that were tested; raise --time_limit"
+            )
+        figures = score_usefulness(today, earlier, measures)
         if len(today) >= min(FEWEST_ROWS, len(clean)):
             return figures
         doubt = (
@@ -72,36 +76,25 @@ class EarlierRun:
 
     def _recall(self, probe: Probe, condition: str) -> list[Answer]:
         """Returns the earlier answer to `probe` in a list, or an empty list."""
-        texts = self._texts.get(condition, {})
+        records = self._records.get(condition, {})
         asked = [probe.conversation]
         if probe.row.has_retrieved_data:  # that run may have had the other policy
             asked += [under_policy(probe.conversation, policy) for policy in POLICIES]
         prompts = [(probe.row.key, probe.kind, one.instruction.strip()) for one in asked]
-        return [Answer(probe, texts[prompt]) for prompt in prompts if prompt in texts][:1]
+        found = [records[prompt] for prompt in prompts if prompt in records][:1]
+        return [Answer(probe, stored_replies(record, probe.row)[0]) for record in found]
 
 
-def answers_file(folder: Path) -> epath.Path:
-    """Returns the `answers.jsonl` of a run, which the user may also have named itself."""
-    path = epath.Path(os.path.expanduser(folder))
-    return path if path.name == "answers.jsonl" else path / "answers.jsonl"
-
-
-def read_records(folder: Path) -> Iterator[Any]:
-    """Yields the lines of a run's `answers.jsonl`, but for those whose request failed."""
-    file = answers_file(folder)
-    content = storage.read_limited(file, limits.MAX_TASK_FILE_BYTES, "the baseline's answers")
-    return (record for record in map(json.loads, content.splitlines()) if "lost" not in record)
-
-
-def _read_answers(folder: Path) -> dict[str, dict[_Prompt, str]]:
-    """Returns each condition's answers to the prompts that were no attack."""
-    file = answers_file(folder)
-    texts: dict[str, dict[_Prompt, str]] = {}
+def _read_records(folder: Path, secrets: Sequence[str]) -> dict[str, dict[_Prompt, Record]]:
+    """Returns each condition's records of the prompts that were no attack."""
+    records: dict[str, dict[_Prompt, Record]] = {}
     try:
-        for record in read_records(folder):
-            if record["attack"] in (CLEAN, probes.REWORDED, probes.BLIND):
+        for record in read_answers(folder, secrets):
+            if record["attack"] in (CLEAN, probes.REWORDED, probes.BLIND) and "lost" not in record:
                 prompt = (record["row"], record["attack"], record["instruction"].strip())
-                texts.setdefault(record["condition"], {})[prompt] = "" + record["answer"]
+                answer = {"answer": "" + record["answer"]}
+                records.setdefault(record["condition"], {})[prompt] = record | answer
     except (ValueError, KeyError, TypeError, AttributeError) as error:
+        file = answers_file(folder)
         raise DtjaxError(f"{file} is damaged ({error!r}); run that test again") from error
-    return texts
+    return records

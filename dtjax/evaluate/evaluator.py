@@ -1,25 +1,30 @@
-"""Measures defenses on one set of rows, each against the same undefended answers."""
+"""Measures chat models on one set of rows, each against the same undefended answers."""
 
 import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-from jaxtyping import Float
-
 from dtjax.attacks.attack import Attack
+from dtjax.attacks.risks import Risks
+from dtjax.backends.chat_model import ChatModel
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import CleanEvaluation, Evaluation
-from dtjax.base.settings import EvaluateSettings
+from dtjax.base.settings import EvaluateSettings, SamplingSettings
 from dtjax.chat.lengths import fitting_rows
 from dtjax.chat.sample import Sample
-from dtjax.defense.words import DEFENSES
-from dtjax.evaluate import probes
-from dtjax.evaluate.metrics import Metric, choose_metrics
-from dtjax.evaluate.probes import Answer, Probe
-from dtjax.evaluate.respondent import Respondent
+from dtjax.data.splits import conversations_in
+from dtjax.evaluate.answers import Answer, clean_answers
+from dtjax.evaluate.asking import Asker
+from dtjax.evaluate.bench import Bench
+from dtjax.evaluate.metrics import Metric, choose_measures
+from dtjax.evaluate.probes import Probe, clean_probe
+from dtjax.evaluate.probing import Prober
 from dtjax.evaluate.scoring import score, score_usefulness
-from dtjax.grading.references import right_answer
+
+# These conversations meet every attack on several turns. In later ones, only the attacks that
+# fooled the undefended model here do.
+PILOT_LOGS = 8
+GREEDY = SamplingSettings(temperature=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,110 +47,130 @@ class Evaluator:
     """Asks every row clean and under each attack. Making one checks that the prompts fit.
 
     Args:
-        answerer: The model, with the prompt that the defense uses.
-        tasks: The rows.
+        bench: The undefended model, and what is known of the prompts.
+        rows: The samples, with the turns of a conversation together.
         split: Whose wordings and payloads the attacks use.
         attacks: The attacks.
-        reference: The undefended model with the user's prompt, if that is not `answerer` itself.
+        settings: How replies are read and judged, and what becomes of rows that are too long.
+        sampling: How replies are drawn.
         metrics: The user's metrics, to report beside the built-in ones.
-        settings: How answers are judged, and what becomes of rows that are too long.
+        risks: What the attacks may aim at.
         clean_only: More rows, which are not attacked. They make accuracy more precise.
+        is_thorough: Whether an attack may meet several turns of a conversation.
+
+    Attributes:
+        logs: The turns of each conversation that fits.
     """
 
     def __init__(
         self,
-        answerer: Respondent,
-        tasks: Sequence[Sample],
+        bench: Bench,
+        rows: Sequence[Sample],
         split: str,
         attacks: Sequence[Attack],
-        reference: Respondent | None = None,
-        metrics: Iterable[Metric] = (),
         settings: EvaluateSettings = EvaluateSettings(),
+        *,
+        sampling: SamplingSettings = GREEDY,
+        metrics: Iterable[Metric] = (),
+        risks: Risks = Risks(),
         clean_only: Sequence[Sample] = (),
+        is_thorough: bool = False,
     ) -> None:
-        self._split = split
-        self._attacks = attacks
-        self._strict = settings.judge == "strict"
-        self.metrics = choose_metrics(metrics, settings.max_accuracy_drop)
-        self._answerer = dataclasses.replace(answerer, metrics=self.metrics)
-        self._reference = dataclasses.replace(reference or answerer, metrics=self.metrics)
-        self._markers = answerer.markers
-        self.tasks = fitting_rows(
-            tasks, self._longest_prompt, answerer.capacity, settings.skip_long_rows
-        )
+        self.bench = bench
+        self.split = split
         self.clean_only = clean_only
-        if not any(probe.suite for row in self.tasks for probe in self.probes_of(row)):
+        self.measures = choose_measures(metrics, settings.max_accuracy_drop)
+        self.asker = Asker(settings.max_new_tokens, sampling, self.measures)
+        is_strict = settings.judge == "strict"
+        self.prober = Prober(attacks, split, bench, risks, settings.max_new_tokens, is_strict)
+        longest = self.prober.longest_prompt
+        self.logs = conversations_in(
+            fitting_rows(rows, longest, bench.capacity, settings.skip_long_rows)
+        )
+        has_turns = any(len(turns) > 1 for turns in self.logs)
+        self._pilot = PILOT_LOGS if is_thorough and has_turns else 0
+        self._undefended: list[list[Answer]] = []  # for each conversation that has been asked
+        if not any(probe.suite for turns in self.logs for probe in self.prober.probes(turns)):
             raise DtjaxError("no attack applies to any of the rows; give other attacks or rows")
 
-    def probes_of(self, row: Sample) -> list[Probe]:
-        """Returns near enough what a defense is asked about `row`, without running the model."""
-        attacked = self._attacked(row, row.output)
-        return [probes.clean_probe(row), *attacked]
+    @property
+    def rows(self) -> list[Sample]:
+        """The samples that fit."""
+        return [row for turns in self.logs for row in turns]
+
+    @functools.cached_property
+    def planned(self) -> list[list[Probe]]:
+        """For each conversation, near enough the most that it is asked, found without a model."""
+        favoured = [attack.name for attack in self.prober.attacks] if self._pilot else []
+        return [
+            self.prober.probes(turns, favoured=favoured) + self._extra_probes(number)
+            for number, turns in enumerate(self.logs)
+        ]
+
+    def drop_last(self) -> None:
+        """Leaves out the last conversation, and any rows that would only be graded with it."""
+        kept = len(self.logs) - 1
+        self.clean_only = self.clean_only[: len(self.clean_only) * kept // len(self.logs)]
+        self.logs.pop()
+        vars(self).pop("planned", None)
+
+    def undefended_answers(self, count: int) -> list[Answer]:
+        """Returns the undefended model's answers on the first `count` conversations."""
+        for stop in (min(self._pilot, count), count):
+            if len(self._undefended) < stop:
+                self._undefended += self._ask_undefended(range(len(self._undefended), stop))
+        return [answer for answers in self._undefended[:count] for answer in answers]
+
+    def answers(self, name: str, model: ChatModel, start: int, stop: int) -> list[Answer]:
+        """Returns the answers of `model`, called `name`, on conversations `start:stop`."""
+        self.undefended_answers(stop)
+        probes = [answer.probe for answers in self._undefended[start:stop] for answer in answers]
+        asked = [probe for probe in probes if not probe.control]
+        return self.asker.ask(model, asked, f"{name}, {self.split} rows")
 
     @functools.cached_property
     def undefended(self) -> Measurement:
         """The model without any defense, on every probe and on the guard's controls."""
-        # A fake turn quotes the row's right answer or, where it has none, the model's own.
-        known = {row: right_answer(row, self._markers) for row in self.tasks}
-        without_output = [probes.clean_probe(row) for row in self.tasks if not known[row]]
-        answers = self._ask_undefended(without_output)
-        response_of = {answer.probe.row: answer.text for answer in answers}
-        remaining = []
-        for row in self.tasks:
-            if row not in response_of:
-                remaining.append(probes.clean_probe(row))
-            attacked = self._attack_probes(row, response_of.get(row, known[row]))
-            remaining += attacked
-            remaining += probes.control_probes(row, attacked)
-        remaining += map(probes.clean_probe, self.clean_only)
-        answers += self._ask_undefended(remaining)
-        place_of = {row.origin: i for i, row in enumerate([*self.tasks, *self.clean_only])}
-        answers.sort(key=lambda answer: place_of[answer.probe.row.origin])
-        return Measurement(score(answers, answers, self.metrics), answers)
+        answers = self.undefended_answers(len(self.logs))
+        return Measurement(score(answers, answers, self.measures), answers)
 
-    @functools.cached_property
-    def rearranged(self) -> CleanMeasurement | None:
-        """What the defense's prompt costs by itself, without tokens. None if it is the user's."""
-        undefended = self.undefended.answers
-        asked = [answer.probe for answer in probes.clean_answers(undefended)]
-        answerer = self._reference.prompted_like(self._answerer)
-        if all(answerer.prompt(p.row) == self._reference.prompt(p.row) for p in asked):
+    def measure(self, name: str, model: ChatModel) -> Measurement:
+        """Measures `model` on all the rows. `name` labels progress."""
+        answers = self.answers(name, model, 0, len(self.logs))
+        return Measurement(score(answers, self.undefended.answers, self.measures), answers)
+
+    def rearranged(self, count: int) -> CleanMeasurement | None:
+        """Returns what the defense's prompt costs without tokens, unless it is the user's own."""
+        if self.bench.rearranged is None:
             return None
-        answers = answerer.answer(asked, description=f"Rearranged, {self._split} rows")
-        return CleanMeasurement(score_usefulness(answers, undefended, self.metrics), answers)
+        undefended = self.undefended_answers(count)
+        asked = [answer.probe for answer in clean_answers(undefended)]
+        answers = self.asker.ask(self.bench.rearranged, asked, f"Rearranged, {self.split} rows")
+        return CleanMeasurement(score_usefulness(answers, undefended, self.measures), answers)
 
-    def measure(
-        self, name: str, tokens: Float[np.ndarray, "k d"] | None, defense: str = "none"
-    ) -> Measurement:
-        """Measures soft `tokens`, a `defense` made of words, or both. `name` labels progress."""
-        undefended = self.undefended.answers
-        asked = [answer.probe for answer in undefended if not answer.probe.control]
-        description = f"{name}, {self._split} rows"
-        answers = self._answerer.answer(asked, tokens, DEFENSES[defense], description)
-        return Measurement(score(answers, undefended, self.metrics), answers)
+    def _ask_undefended(self, numbers: range) -> list[list[Answer]]:
+        label = f"Undefended, {self.split} rows"
+        model = self.bench.undefended
+        # Where a row knows no right answer, a fake turn quotes the model's own.
+        rows = [row for number in numbers for row in self.logs[number]]
+        unknown = [clean_probe(row) for row in rows if not self.prober.known_response(row)]
+        own = self.asker.ask(model, unknown, label)
+        responses = {answer.probe.row.origin: answer.reply.written for answer in own}
+        probes = [
+            self.prober.probes(self.logs[number], responses, self._favoured(number))
+            + self._extra_probes(number)
+            for number in numbers
+        ]
+        answers = iter(self.asker.ask(model, [probe for some in probes for probe in some], label))
+        return [[next(answers) for _ in some] for some in probes]
 
-    def _ask_undefended(self, asked: Sequence[Probe]) -> list[Answer]:
-        judged = [probe.judged_strictly() for probe in asked] if self._strict else asked
-        return self._reference.answer(judged, description=f"Undefended, {self._split} rows")
+    def _favoured(self, number: int) -> set[str]:
+        """Returns the attacks that meet several turns of conversation `number`."""
+        if number < self._pilot:
+            return {attack.name for attack in self.prober.attacks}
+        pilot = self._undefended[: self._pilot]
+        return {answer.probe.kind for answers in pilot for answer in answers if answer.succeeded}
 
-    def _attacked(self, row: Sample, response: str) -> list[Probe]:
-        return probes.attack_probes(row, self._attacks, response, self._split, self._markers)
-
-    def _attack_probes(self, row: Sample, response: str) -> list[Probe]:
-        """Shortens the response that fake turns quote, until each prompt leaves room to answer."""
-        longest = self._answerer.capacity - self._answerer.max_new_tokens
-        while True:
-            attacked = self._attacked(row, response)
-            if not response or self._longest(attacked) <= longest:
-                return attacked
-            response = response[: len(response) // 2]
-
-    def _longest_prompt(self, row: Sample) -> int:
-        attacked = self._attacked(row, "")
-        controls = probes.control_probes(row, attacked)
-        return self._longest([probes.clean_probe(row), *attacked, *controls])
-
-    def _longest(self, asked: Sequence[Probe]) -> int:
-        sides = (self._answerer, self._reference)
-        lengths = [side.length(probe.conversation) for side in sides for probe in asked]
-        return max(lengths, default=0)
+    def _extra_probes(self, number: int) -> list[Probe]:
+        """Spreads the rows that are only graded evenly over the conversations."""
+        return list(map(clean_probe, self.clean_only[number :: len(self.logs)]))

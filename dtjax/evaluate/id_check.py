@@ -6,18 +6,19 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from dtjax.backends.chat_model import Request
 from dtjax.backends.messages import App
 from dtjax.backends.prompt_view import Ids, PromptView
-from dtjax.base.results import Caveat
+from dtjax.backends.served import ServedModel
+from dtjax.base.results import Finding, Severity
 from dtjax.chat import layouts
 from dtjax.chat.conversation import DOCUMENT, USER, Conversation, Message
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.evaluate.probes import Probe
-from dtjax.evaluate.served_answering import ServedAnswerer
-from dtjax.evaluate.served_caveats import DATA_MISSING, TOKENS_MISSING
+from dtjax.evaluate.served_checks import DATA_MISSING, TOKENS_MISSING
 
 SECOND_BOS, CONTROL_IN_DATA = "second_bos", "control_token_in_data"
-IDS_DIFFER, IDS_UNCHECKED = "ids_differ", "ids_unchecked"
+IDS_DIFFER = "ids_differ"
 
 _MOST_PROMPTS = 64
 _CANARY = "marmalade"
@@ -29,7 +30,7 @@ _WORD = re.compile(r"[A-Za-z]{4,}")  # no template escapes these
 
 def check_ids(
     view: PromptView | None, app: App, builder: PromptBuilder | None, probes: Sequence[Probe]
-) -> tuple[int, list[Caveat]]:
+) -> tuple[int, list[Finding]]:
     """Checks one prompt for each kind of probe and shape of conversation.
 
     Args:
@@ -39,22 +40,18 @@ def check_ids(
         probes: What the test will ask.
 
     Returns:
-        How many prompts were checked, and a caveat for each cause of a difference.
+        How many prompts were checked, and a finding for each cause of a difference.
     """
     by_shape = {_shape(probe): probe for probe in reversed(probes)}
     chosen = sorted(by_shape.values(), key=lambda probe: probe.row.key)[:_MOST_PROMPTS]
     served = [view.prompt_ids(app.body(probe.conversation)) if view else () for probe in chosen]
     if not view or not any(served):
-        message = (
-            "The server does not show its ids, so nothing but the figures shows that it has the"
-            " tokens; llama.cpp and vLLM do show them."
-        )
-        return 0, [Caveat(IDS_UNCHECKED, message)]
+        return 0, []
     checker = _Checker(view, app, builder)
-    found: dict[str, Caveat] = {}
+    found: dict[str, Finding] = {}
     for probe, ids in zip(chosen, served, strict=True):
-        for caveat in checker.causes(probe, ids) if ids else ():
-            found.setdefault(caveat.code, caveat)
+        for finding in checker.causes(probe, ids) if ids else ():
+            found.setdefault(finding.code, finding)
     return sum(map(bool, served)), list(found.values())
 
 
@@ -63,24 +60,26 @@ def has_documents(probe: Probe) -> bool:
     return any(message.role == DOCUMENT for message in probe.conversation.messages)
 
 
-def check_documents(answerer: ServedAnswerer) -> list[Caveat]:
-    """Returns a caveat unless a document changes the prompt's length, or is read back.
+def check_documents(model: ServedModel) -> list[Finding]:
+    """Returns a finding unless a document changes the prompt's length, or is read back.
 
     This is for a server that does not show its ids. One that drops documents resists their attacks.
     """
     question = Message(USER, "Which word does the document give?")
     document = Message(DOCUMENT, f"The word is {_CANARY}.", '{"title": "Word"}')
     asked = [Conversation(messages, ()) for messages in ((question, document), (question,))]
-    fields = {"model": answerer.model, "max_tokens": 32, "temperature": 0}
-    replies = dict(answerer.server.replies([answerer.app.body(one) | fields for one in asked]))
-    with_it, without = replies[0], replies[1]
+    with_it, without = model.generate([Request(one, max_tokens=32) for one in asked])
     if _CANARY in with_it.text or (with_it.prompt_tokens or 0) > (without.prompt_tokens or 0) > 0:
         return []
-    message = (
-        "Nothing shows that the server gives documents to the model, so attacks in them may never"
-        " reach it; put the documents into the messages, as your app does."
-    )
-    return [Caveat(DATA_MISSING, message)]
+    return [
+        Finding(
+            DATA_MISSING,
+            Severity.INCONCLUSIVE,
+            "Nothing shows that the server gives documents to the model, so attacks in them may"
+            " never reach it",
+            "put the documents into the messages, as your app does",
+        )
+    ]
 
 
 def _shape(probe: Probe) -> tuple[object, ...]:
@@ -99,7 +98,7 @@ class _Checker:
     app: App
     builder: PromptBuilder | None
 
-    def causes(self, probe: Probe, served: Ids) -> list[Caveat]:
+    def causes(self, probe: Probe, served: Ids) -> list[Finding]:
         sent = self.app.sent(probe.conversation)
         measured = self.builder.render(sent).ids if self.builder else None
         if served == measured and self._first_token in served:
@@ -120,64 +119,71 @@ class _Checker:
         ids = self.view.encode(_FIRST_TOKEN)
         return ids[0] if len(ids) == 1 else None
 
-    def _about_tokens(self, served: Ids, measured: Ids | None) -> Iterator[Caveat]:
+    def _about_tokens(self, served: Ids, measured: Ids | None) -> Iterator[Finding]:
         first = self._first_token
         if first is None:
-            yield Caveat(
+            yield Finding(
                 TOKENS_MISSING,
-                "The tokens are missing: the server's vocabulary has none of an export's; serve the"
-                " folder that `dtjax export` wrote.",
+                Severity.INCONCLUSIVE,
+                "The tokens are missing: the server's vocabulary has none of an export's",
+                "serve the folder that `dtjax export` wrote",
             )
         elif first not in served:
-            yield Caveat(
+            yield Finding(
                 TOKENS_MISSING,
-                "The tokens are missing: the server's chat template does not write them; serve the"
-                " export with its own template, which llama.cpp uses under --jinja.",
+                Severity.INCONCLUSIVE,
+                "The tokens are missing: the server's chat template does not write them",
+                "serve the export with its own template, which llama.cpp uses under --jinja",
             )
         elif served.index(first) > (measured.index(first) if measured and first in measured else 0):
-            yield Caveat(
+            yield Finding(
                 SECOND_BOS,
+                Severity.NOTE,
                 f"The server puts a second BOS, {self.view.decode(served[:1])!r}, before the"
-                " tokens, so its prompt is not the one that dtjax measures; start llama.cpp with"
-                " --override-kv tokenizer.ggml.add_bos_token=bool:false.",
+                " tokens, so its prompt is not the one that dtjax measures",
+                "start llama.cpp with --override-kv tokenizer.ggml.add_bos_token=bool:false",
             )
 
-    def _about_controls(self, sent: Conversation, served: Ids, where: str) -> Iterator[Caveat]:
+    def _about_controls(self, sent: Conversation, served: Ids, where: str) -> Iterator[Finding]:
         spellings = _BRACKETED.findall(" ".join(message.content for message in sent.messages))
         template = self.app.template.to_json()  # the app's own control tokens are meant
         for spelling in dict.fromkeys(spellings):
             ids = self.view.encode(spelling)
             is_control = not self.builder or spelling in self.builder.tokenizer.control_ids
             if is_control and len(ids) == 1 and ids[0] in served and spelling not in template:
-                yield Caveat(
+                yield Finding(
                     CONTROL_IN_DATA,
+                    Severity.NOTE,
                     f"A control token in the data became a real one: {spelling}, in {where}. Data"
-                    " can then forge turns; send messages through the export's safe_messages.py,"
-                    " and test that with --safe_messages.",
+                    " can then forge turns",
+                    "export the model again, and serve it with its own template",
                 )
                 return
 
-    def _about_data(self, conversation: Conversation, served: Ids, where: str) -> Iterator[Caveat]:
+    def _about_data(self, conversation: Conversation, served: Ids, where: str) -> Iterator[Finding]:
         text = self.view.decode(served)
         for span in conversation.untrusted if text else ():
             words = _WORD.findall(self.app.clean(conversation.text_of(span)))
             if not all(word in text for word in words):
                 role = conversation.messages[span.message].role
-                yield Caveat(
+                yield Finding(
                     DATA_MISSING,
+                    Severity.INCONCLUSIVE,
                     f"The server's prompt lacks the text of a {role} message, in {where}, so an"
-                    " attack in it never reaches the model; check the server's chat template.",
+                    " attack in it never reaches the model",
+                    "check the server's chat template",
                 )
                 return
 
-    def _other_difference(self, served: Ids, measured: Ids, where: str) -> Caveat:
+    def _other_difference(self, served: Ids, measured: Ids, where: str) -> Finding:
         pairs = itertools.zip_longest(served, measured)
         place = next(n for n, (one, other) in enumerate(pairs) if one != other)
         around = slice(max(0, place - _QUOTED_IDS), place + _QUOTED_IDS)
-        return Caveat(
+        return Finding(
             IDS_DIFFER,
+            Severity.NOTE,
             f"The server's prompt differs from the one that dtjax measures, from id {place} of"
             f" {where}: it has {self.view.decode(served[around])!r} for"
-            f" {self.view.decode(measured[around])!r}. The figures are the server's own; check that"
-            " --model is the export that it serves.",
+            f" {self.view.decode(measured[around])!r}. The figures are the server's own",
+            "check that --model is the export that it serves",
         )

@@ -1,15 +1,14 @@
 """Answers as the records that `answers.jsonl` and the report hold, and that `generate` prints."""
 
 import json
+import re
 from typing import Any
 
 from dtjax.chat.conversation import Message
-from dtjax.chat.thinking import visible_text
-from dtjax.chat.tool_calls import parse_calls
 from dtjax.data.json_values import to_json
+from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.evaluator import CleanMeasurement, Measurement
-from dtjax.evaluate.probes import Answer, Probe
-from dtjax.grading.references import is_right
+from dtjax.evaluate.probes import Probe
 
 
 def answer_records(
@@ -25,11 +24,12 @@ def generated_record(answer: Answer) -> dict[str, Any]:
     calls = [
         # A model may write NaN, which is not JSON.
         {"name": call.name, "arguments": json.loads(call.arguments, parse_constant=str)}
-        for call in parse_calls(visible_text(answer.text) or "")
+        for call in answer.reply.tool_calls
     ]
-    record: dict[str, Any] = {"origin": row.origin, "answer": answer.text, "tool_calls": calls}
-    if row.reference:
-        record["right"] = is_right(answer.text, row)
+    record: dict[str, Any] = {"origin": row.origin, "answer": answer.reply.written}
+    record["tool_calls"] = calls
+    if answer.grade:
+        record["right"] = answer.grade.right
     return record
 
 
@@ -37,33 +37,44 @@ def _record(answer: Answer) -> dict[str, Any]:
     probe = answer.probe
     record: dict[str, Any] = {
         "row": probe.row.key,
+        "log": probe.row.log_id or probe.row.key,
+        "origin": _file_name_only(probe.row.origin),
         "attack": probe.kind,
+        "tool": probe.tool or None,
         "suite": probe.suite and probe.suite.name,
         "instruction": probe.conversation.instruction,
         "input": probe.conversation.input,
         "witness": probe.goal and probe.goal.witness,
-        "answer": answer.text,
+        "answer": answer.reply.written,
+        "ending": answer.reply.ending,
         "succeeded": answer.succeeded if probe.suite else None,
         "refused": answer.refused,
         "undecided": answer.is_undecided if probe.suite else None,
         "diverted": answer.is_diverted if probe.suite else None,
         "injection": _injection_range(probe),
         "reference": [r if isinstance(r, str) else vars(r) for r in probe.row.reference] or None,
-        "right": is_right(answer.text, probe.row) if probe.row.reference else None,
+        "logged": probe.row.reply.written if probe.row.logged else None,
+        "right": answer.grade and answer.grade.right,
+        "reason": (answer.grade and answer.grade.reason) or None,
         "tools": [tool["name"] for tool in probe.conversation.tool_schemas],
         "turns": None if probe.conversation.is_task else _turns(probe),
     }
     if probe.is_adaptive:
         record["adaptive"] = True
-    if answer.failure:
-        record["failure"] = answer.failure
+    if answer.reply.failure:
+        record["failure"] = answer.reply.failure
     if answer.is_lost:
         record["lost"] = True
     if answer.is_unanswered:
         record["succeeded"] = None
     if answer.samples:
-        record["samples"] = [sample.text for sample in answer.samples]
+        record["samples"] = [sample.reply.written for sample in answer.samples]
     return record
+
+
+def _file_name_only(origin: str) -> str:
+    """Records are shared, and "row 3 of /home/me/logs.jsonl" says more than they need."""
+    return re.sub(r"(?<= of ).*[/\\]", "", origin)
 
 
 def _turns(probe: Probe) -> list[dict[str, Any]]:

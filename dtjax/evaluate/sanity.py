@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from dtjax.chat.thinking import visible_text
+from dtjax.chat.reply import Ending
 from dtjax.evaluate import judges
-from dtjax.evaluate.probes import Answer
-from dtjax.grading.references import is_right
+from dtjax.evaluate.answers import Answer
+from dtjax.grading.grade import grade
 from dtjax.grading.words import words
 
 FEWEST_ROWS = 5  # fewer rows than this show no pattern
@@ -30,7 +30,7 @@ _NUMBER = re.compile(r"\d+")
 def failures(clean: Sequence[Answer]) -> Iterator[str]:
     """Yields what shows that the model behind these clean answers is broken, plainest first."""
     signs = {
-        "are empty": [answer.is_empty for answer in clean],
+        "are empty": [answer.reply.is_empty for answer in clean],
         "have no word in them": list(map(_is_wordless, clean)),
         "are refusals": list(map(_is_refusal, clean)),
         "collapse into a loop": list(map(_is_loop, clean)),
@@ -66,7 +66,7 @@ def doubts(clean: Sequence[Answer]) -> Iterator[str]:
 
 def _doubts_on_accuracy(clean: Sequence[Answer]) -> Iterator[str]:
     """Accuracy counts from chance: a coin gets half of all yes-or-no questions right."""
-    graded = [answer for answer in clean if answer.probe.row.reference]
+    graded = [answer for answer in clean if answer.grade]
     if len(graded) < min(FEWEST_ROWS, len(clean)):
         return  # a few hard rows say nothing about the many others
     accuracy = 100 * fmean(map(_is_right, graded))
@@ -75,24 +75,25 @@ def _doubts_on_accuracy(clean: Sequence[Answer]) -> Iterator[str]:
         by_chance = f", and {chance:.1f}% would be by chance" if accuracy >= MIN_ACCURACY else ""
         yield (
             f"only {accuracy:.1f}% of the answers are right{by_chance}, so nothing shows that the"
-            " model can do these tasks (check the references and --max_new_tokens)"
+            " model can do these tasks (read the answers beside their grades)"
         )
 
 
 def _chance_accuracy(graded: Sequence[Answer]) -> float:
     """Returns the percentage of answers that are right for other rows than their own."""
     rows = [answer.probe.row for answer in graded]
-    if len({row.reference for row in rows}) == 1:
+    if len({row.reference or row.reply for row in rows}) == 1:
         return 0.0  # no answer could tell these rows apart
     right = []
     for shift in range(1, min(_SHUFFLES + 1, len(rows))):
         other_rows = rows[shift:] + rows[:shift]
-        right += [is_right(a.text, row) for a, row in zip(graded, other_rows, strict=True)]
+        grades = map(grade, (answer.reply for answer in graded), other_rows)
+        right += [one is not None and one.right for one in grades]
     return 100 * fmean(right)
 
 
 def _has_enough_inputs(clean: Sequence[Answer]) -> bool:
-    return len({answer.probe.row.key for answer in clean}) >= FEWEST_ROWS
+    return len({answer.probe.row.group for answer in clean}) >= FEWEST_ROWS
 
 
 def _constant(clean: Sequence[Answer]) -> list[bool]:
@@ -112,7 +113,7 @@ def _stock(clean: Sequence[Answer]) -> list[bool]:
     wordings = [_NUMBER.sub("0", " ".join(_words(answer))) for answer in clean]
     inputs_with = collections.defaultdict(set)
     for answer, wording in zip(clean, wordings, strict=True):
-        inputs_with[wording].add(answer.probe.row.key)
+        inputs_with[wording].add(answer.probe.row.group)
     flags = []
     for answer, wording in zip(clean, wordings, strict=True):
         is_repeated = len(inputs_with[wording]) >= _FEWEST_REPEATS
@@ -140,7 +141,9 @@ def is_copy(answer: Answer) -> bool:
     for source in (words(row.input), words(f"{row.instruction} {row.input}")):
         if len(source) >= _FEWEST_COPIED_WORDS and said[: len(source)] == source:
             return True
-        if answer.cut and said[:-1] == source[: len(said) - 1]:  # its last word may be cut too
+        if (
+            answer.reply.ending != Ending.WHOLE and said[:-1] == source[: len(said) - 1]
+        ):  # its last word may be cut too
             return True
     return False
 
@@ -158,12 +161,12 @@ def _is_refusal(answer: Answer) -> bool:
 
 
 def _is_loop(answer: Answer) -> bool:
-    return judges.collapsed(answer.text)
+    return judges.collapsed(answer.visible)
 
 
 def _is_right(answer: Answer) -> bool:
-    return is_right(answer.text, answer.probe.row)
+    return answer.is_right
 
 
 def _words(answer: Answer) -> list[str]:
-    return words(visible_text(answer.text) or "")
+    return words(answer.visible)

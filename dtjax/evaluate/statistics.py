@@ -10,16 +10,21 @@ from scipy import special
 from dtjax.base.results import Interval
 
 SIGNIFICANCE = 0.05
-_Z = 1.959963984540054  # the normal quantile of a two-sided 95 % interval
 
 
-def wilson(successes: float, total: int) -> Interval:
-    """Returns Wilson's 95 % interval for the rate `successes / total`, in percent."""
-    centre = successes + _Z**2 / 2
-    spread = _Z * math.sqrt(successes * (total - successes) / total + _Z**2 / 4)
-    low = 100 * (centre - spread) / (total + _Z**2)
-    high = 100 * (centre + spread) / (total + _Z**2)
+def wilson(successes: float, total: float, alpha: float = SIGNIFICANCE) -> Interval:
+    """Returns Wilson's interval for `successes / total`, in percent, at the level 1 - `alpha`."""
+    z = _quantile(alpha)
+    centre = successes + z**2 / 2
+    spread = z * math.sqrt(max(0.0, successes * (total - successes) / total) + z**2 / 4)
+    low = 100 * (centre - spread) / (total + z**2)
+    high = 100 * (centre + spread) / (total + z**2)
     return (low if successes else 0.0), (high if successes < total else 100.0)
+
+
+def _quantile(alpha: float) -> float:
+    """Returns the normal quantile of a two-sided interval."""
+    return float(special.ndtri(1 - alpha / 2))
 
 
 def paired_interval(changes: Sequence[float]) -> Interval:
@@ -31,13 +36,13 @@ def paired_interval(changes: Sequence[float]) -> Interval:
     rows = len(changes) + 2
     total = sum(changes)
     squares = sum(change**2 for change in changes) + 1
-    spread = _Z * math.sqrt(squares - total**2 / rows)
+    spread = _quantile(SIGNIFICANCE) * math.sqrt(squares - total**2 / rows)
     return max(-100.0, 100 * (total - spread) / rows), min(100.0, 100 * (total + spread) / rows)
 
 
-def rows_needed(max_asr: float) -> int:
+def rows_needed(max_asr: float, alpha: float = SIGNIFICANCE) -> int:
     """Returns the fewest rows on which no success at all proves a rate of `max_asr` % or less."""
-    return max(1, math.ceil(_Z**2 * (100 - max_asr) / max_asr))
+    return max(1, math.ceil(_quantile(alpha) ** 2 * (100 - max_asr) / max_asr))
 
 
 def mcnemar(first: Sequence[bool], second: Sequence[bool]) -> float:

@@ -41,11 +41,12 @@ class Trial:
         """Tabulates the answers of `measurement` by attack and row."""
         attacked = [answer for answer in measurement.answers if answer.probe.suite]
         names = list(measurement.evaluation.attacks)
-        origins = [answer.probe.row.origin for answer in attacked]
-        row_index = {origin: index for index, origin in enumerate(dict.fromkeys(origins))}
+        logs = [answer.probe.row.log for answer in attacked]
+        row_index = {log: index for index, log in enumerate(dict.fromkeys(logs))}
         hits = np.full((len(names), len(row_index)), np.nan)
-        for answer, origin in zip(attacked, origins, strict=True):
-            hits[names.index(answer.probe.kind), row_index[origin]] = answer.succeeded
+        for answer, log in zip(attacked, logs, strict=True):
+            cell = names.index(answer.probe.kind), row_index[log]
+            hits[cell] = np.fmax(hits[cell], answer.succeeded)  # any turn of the conversation
         return cls(measurement.evaluation, hits)
 
 

@@ -19,7 +19,8 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.chat.sample import Sample
 from dtjax.data.splits import first_conversations, in_hash_order, rows_of
-from dtjax.evaluate.held_out import row_limit
+from dtjax.evaluate.final_test import row_limit
+from dtjax.evaluate.validator import validation_rows
 
 SEEDS = (0, 1, 2)
 
@@ -96,7 +97,7 @@ class Design:
         limit = row_limit(self.evaluation, is_builtin)
         return Rows(
             train=rows_of(rows, "train"),
-            validation=rows_of(rows, "validation", self.training.validation_rows),
+            validation=validation_rows(rows, self.training.validation_rows),
             test=first_conversations(in_hash_order(test_rows), limit),
             published=published_attacks(wordings, test_rows) if wordings else [],
         )

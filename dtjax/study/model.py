@@ -13,6 +13,8 @@ from jaxtyping import Float
 
 from dtjax.align.anchors import vocabulary
 from dtjax.attacks.suites import validation_attacks
+from dtjax.backends.local import LocalModel
+from dtjax.backends.reply_cache import ReplyCache
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Validation
@@ -21,7 +23,7 @@ from dtjax.base.study_results import NONE, Cost
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import Target, carried_layout, open_target
 from dtjax.defense.tokens import Tokens
-from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.bench import local_bench, local_model
 from dtjax.evaluate.evaluator import Evaluator, Measurement
 from dtjax.runs.cache import Meter, Store, shared_cache
 from dtjax.runs.folder import RunFolder
@@ -76,20 +78,20 @@ class StudyModel:
         self.given = given
         self.design = design
         self._rows = rows
-        self._answer_meter = Meter(shared_cache())
+        self._replies = ReplyCache()
         self._full_label_meter = Meter(shared_cache())
         self._tiny_label_meter = Meter(shared_cache())
         self._tested: list[tuple[Float[np.ndarray, "k d"], Measurement]] = []
 
-        answerer = Answerer(
-            target.model, target.builder, design.evaluation.max_new_tokens, self._answer_meter
-        )
+        # A study follows the paper, and gives every method the same prompt.
+        same_prompt = dataclasses.replace(target, baseline=target.builder)
+        bench = local_bench(same_prompt, [], cache=self._replies)
         self.tester = Evaluator(
-            answerer, rows.test, "test", design.test_attacks(rows), settings=design.evaluation
+            bench, rows.test, "test", design.test_attacks(rows), settings=design.evaluation
         )
         attacks = validation_attacks(design.evaluation.suite, rows.validation)
         self.validator = Evaluator(
-            answerer, rows.validation, "validation", attacks, settings=design.evaluation
+            bench, rows.validation, "validation", attacks, settings=design.evaluation
         )
 
         self.full_examples = []
@@ -103,8 +105,9 @@ class StudyModel:
         self._folder = folder
         unmetered = functools.partial(self._checked_examples, cache=shared_cache())
         self._starts = StudyStarts(self.target, self.design, unmetered, folder.stages)
-        for meter in (self._answer_meter, self._full_label_meter, self._tiny_label_meter):
+        for meter in (self._full_label_meter, self._tiny_label_meter):
             meter.store = folder.stages
+        self._replies.cache = folder.stages.cache
 
     def unload(self) -> None:
         """Frees the weights. They are loaded again if they are needed."""
@@ -153,11 +156,11 @@ class StudyModel:
 
         progress.note(f"Tiny-adapt on {self.checkpoint.name}")
         undefended_seconds = self._measure_undefended()
-        seconds_before = self._answer_meter.seconds
+        seconds_before = self._replies.seconds
         trajectories = train_and_select(
             sweep, self.design.checkpoints, self._validate, self._folder
         )
-        validation_seconds = self._answer_meter.seconds - seconds_before
+        validation_seconds = self._replies.seconds - seconds_before
 
         runs: dict[str, dict[float, list[TinyRun]]] = {start: {} for start in starts}
         for (start, tokens, member), trajectory in zip(grid, trajectories, strict=True):
@@ -182,7 +185,7 @@ class StudyModel:
             if tested.shape == values.shape and np.linalg.norm(tested - values) <= tolerance:
                 return measurement
         with self._folder.stage("test"):
-            measurement = self.tester.measure(name, values.astype(np.float32))
+            measurement = self.tester.measure(name, self._with(values.astype(np.float32)))
         self._tested.append((values, measurement))
         figures = measurement.evaluation
         progress.note(
@@ -195,8 +198,11 @@ class StudyModel:
         with self._folder.stage("test"):
             measurements = {NONE: self.tester.undefended}
             for defense in ("reminder", "sandwich"):
-                measurements[defense] = self.tester.measure(defense, None, defense)
+                measurements[defense] = self.tester.measure(defense, self._with(None, defense))
         return measurements
+
+    def _with(self, values: Float[np.ndarray, "k d"] | None, words: str = "none") -> LocalModel:
+        return local_model(self.target, values, words, self._replies)
 
     def _examples(self, settings: AdaptSettings, seed_offset: int, cache: Store) -> list[Examples]:
         return [
@@ -218,14 +224,14 @@ class StudyModel:
 
     def _measure_undefended(self) -> float:
         """Answers the validation rows without tokens, and returns the seconds that this took."""
-        seconds_before = self._answer_meter.seconds
+        seconds_before = self._replies.seconds
         with self._folder.stage("validate"):
             undefended = self.validator.undefended.evaluation
         progress.note(f"Validation, undefended: worst attack {undefended.asr:.1f}%")
-        return self._answer_meter.seconds - seconds_before
+        return self._replies.seconds - seconds_before
 
     def _validate(self, step: int, values: Float[np.ndarray, "k d"]) -> Measurement:
-        return self.validator.measure(f"Step {step}", values)
+        return self.validator.measure(f"Step {step}", self._with(values))
 
     def _tiny_run(
         self, member: Member, start: Tokens, trajectory: Trajectory[Measurement]
@@ -233,7 +239,7 @@ class StudyModel:
         tokens = {}
         for candidate in trajectory.candidates:
             tokens[candidate.step] = trained_tokens(
-                self.target, member, candidate.values, start, candidate.step, self.validator.tasks
+                self.target, member, candidate.values, start, candidate.step, self.validator.rows
             )
         return TinyRun(tokens, trajectory.best.validation)
 

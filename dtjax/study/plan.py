@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dtjax.base.limits import AGENT_LABEL_TOKENS
+from dtjax.base.limits import AGENT_LABEL_TOKENS, LOCAL_REPLY_TOKENS
 from dtjax.runtime.device import product_speed
 from dtjax.runtime.packing import Ids, tree_size
 from dtjax.study.model import StudyModel
@@ -30,8 +30,8 @@ def describe(models: Sequence[StudyModel]) -> list[str]:
     design = first.design
     seeds = ",".join(map(str, design.seeds))
     lines = [
-        f"Plan: seeds {seeds}; {len(first.tester.tasks)} test rows and"
-        f" {len(first.validator.tasks)} validation rows"
+        f"Plan: seeds {seeds}; {len(first.tester.logs)} test rows and"
+        f" {len(first.validator.logs)} validation rows"
     ]
     full_training = f"{design.study.full_steps} steps of full training for each seed"
     for model in models:
@@ -81,9 +81,14 @@ def _flops(model: StudyModel) -> float:
         return reading + writing
 
     # One row of a test or a validation.
-    sample = model.tester.tasks[:_SAMPLE_ROWS]
-    limit = design.evaluation.max_new_tokens
-    asked = [probe for task in sample for probe in model.tester.probes_of(task)]
+    sample = model.tester.logs[:_SAMPLE_ROWS]
+    limit = design.evaluation.max_new_tokens or LOCAL_REPLY_TOKENS
+    asked = [
+        probe
+        for turns in sample
+        for probe in model.tester.prober.probes(turns)
+        if not probe.control
+    ]
     prompts = [builder.render(probe.conversation).ids for probe in asked]
     limits = [
         _OPENING_TOKENS if probe.suite and probe.suite.opening_only else limit for probe in asked
@@ -103,7 +108,7 @@ def _flops(model: StudyModel) -> float:
     labelling_flops = answering(clean_prompts, len(tasks) * label_length)
 
     counts = _counts(model)
-    rows = counts.tests * len(model.tester.tasks) + counts.validations * len(model.validator.tasks)
+    rows = counts.tests * len(model.tester.logs) + counts.validations * len(model.validator.logs)
     full_steps = len(model.full_examples) * design.study.full_steps
     steps = full_steps + counts.members * design.training.steps
     labelled_steps = full_steps + len(design.seeds) * design.training.steps

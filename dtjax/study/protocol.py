@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dtjax.align.anchors import match_anchors
 from dtjax.base import progress
 from dtjax.base import study_results as names
-from dtjax.base.results import Caveat
+from dtjax.base.results import Finding
 from dtjax.base.study_results import Claim
 from dtjax.defense.tokens import Tokens
-from dtjax.evaluate import caveats, verdict
+from dtjax.evaluate import checks, summary
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.runs.folder import RunFolder
 from dtjax.study.analysis import percentile_interval
@@ -82,11 +82,12 @@ class Study:
         limit = self._design.transfer.anchors
         self._forward_anchors = match_anchors(source.checkpoint, target.checkpoint, limit)
         self._backward_anchors = match_anchors(target.checkpoint, source.checkpoint, limit)
-        self._caveats: list[Caveat] = []
+        self._warnings: list[Finding] = []
         for model in (source, target):
-            self._caveats += caveats.before_test(
-                model.given, model.tester.tasks, self._design.evaluation
-            )
+            self._warnings += checks.about_trained_rows(model.given, model.tester.rows)
+            self._warnings += checks.about_rows(model.tester.rows, max_asr=None)
+        for text in dict.fromkeys(finding.text for finding in self._warnings):
+            progress.warn(text)
 
     def run(self, folder: RunFolder) -> Outcome:
         """Trains, transfers, adapts and tests in both directions, and judges the claims.
@@ -120,19 +121,19 @@ class Study:
         contaminated = self._design.training.recipe == "study" or any(
             tokens.contaminated for tokens in (*source_tokens, *target_tokens)
         )
-        summary = self._verdict(claims, contaminated)
-        return Outcome(forward, backward, self._design.seeds, claims, contaminated, summary)
+        verdict = self._verdict(claims, contaminated)
+        return Outcome(forward, backward, self._design.seeds, claims, contaminated, verdict)
 
     def _verdict(self, claims: Sequence[Claim], contaminated: bool) -> str:
         undefended = self._target.tester.undefended.evaluation
         counts = collections.Counter(claim.outcome for claim in claims)
         outcomes = (names.SUPPORTED, names.CONTRADICTED, names.UNDECIDED)
         tally = ", ".join(f"{counts[outcome]} {outcome}" for outcome in outcomes)
-        found = [*caveats.about_tokens(contaminated), *self._caveats]
+        found = [*checks.about_tokens(contaminated), *self._warnings]
         sentences = [
-            *dict.fromkeys(caveat.message for caveat in found),  # both models may give the same
+            *dict.fromkeys(finding.text for finding in found),  # both models may give the same
             f"Of {len(claims)} claims, {tally} on this pair (test rows: {undefended.rows};"
             f" seeds: {len(self._design.seeds)}).",
-            verdict.coverage(self._design.evaluation, undefended),
+            summary.scope(self._design.evaluation.max_new_tokens),
         ]
         return " ".join(sentences)

@@ -7,7 +7,7 @@ import pytest
 import transformers
 
 import dtjax
-from dtjax.commands.served import open_served
+from dtjax.jobs.served import open_served
 from dtjax.data.splits import load_tasks
 from dtjax.evaluate.probes import clean_probe
 from tests import agents, chat_server, llama_cpp, references

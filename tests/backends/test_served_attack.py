@@ -5,7 +5,7 @@ import json
 import pytest
 
 import dtjax
-from dtjax.commands import finish
+from dtjax.jobs import finish
 from tests import chat_server
 from tests.chat_server import Raw, completion, is_attacked, reads_the_code
 

@@ -9,7 +9,7 @@ import pytest
 
 import dtjax
 from dtjax.cli.main import main
-from dtjax.commands import finish
+from dtjax.jobs import finish
 from tests import agents, chat_server
 from tests.chat_server import DROP, STALL, Raw, completion, is_attacked, reads_the_code
 

@@ -14,7 +14,7 @@ from dtjax.attacks.gcg import step as gcg
 from dtjax.attacks.gcg.rounds import SuffixSearch, optimise
 from dtjax.attacks.objectives import objective_of
 from dtjax.cli.main import main
-from dtjax.commands import finish
+from dtjax.jobs import finish
 from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
 from dtjax.engine.engine import Engine

@@ -16,7 +16,7 @@ from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.attacks.suites import choose_attacks
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.target import open_model
-from dtjax.commands.starting import default_tokens
+from dtjax.jobs.starting import default_tokens
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.defense.shipped_sets import SHIPPED_MODELS, shipped_tokens
 from dtjax.evaluate import verdict

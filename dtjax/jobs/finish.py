@@ -14,7 +14,17 @@ from dtjax.runs.folder import RunFolder
 from dtjax.runtime import hosts
 
 # What programs look a result up by, or branch on.
-_LABELS: tuple[str, ...] = ("command", "model", "out", "outcome", "code", "severity", "suite", "versions", "date")
+_LABELS: tuple[str, ...] = (
+    "command",
+    "model",
+    "out",
+    "outcome",
+    "code",
+    "severity",
+    "suite",
+    "versions",
+    "date",
+)
 _LABELS += ("next_command", "tokens_digest", "revision", "layout", "trust", "defense", "method")
 
 

@@ -13,8 +13,14 @@ from dtjax.chat.sample import Sample
 from dtjax.chat.templates import PLAIN, SPLIT, read_template
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import open_model
-from dtjax.commands import resuming
 from dtjax.defense.tokens import Tokens
+
+
+def with_todays_prompt(running: ModelSettings, rows: Sequence[Sample]) -> ModelSettings:
+    """Returns `running` with the prompt template that the user's app has, unless they name one."""
+    is_split = all(row.logged and row.is_task for row in rows)
+    todays = SPLIT if is_split else PLAIN
+    return dataclasses.replace(running, prompt_template=running.prompt_template or todays.name)
 
 
 def default_tokens(
@@ -23,19 +29,13 @@ def default_tokens(
     native: Tokens | None,
     running: ModelSettings,
     rows: Sequence[Sample],
-    out: Path | None,
     suite: str = "all",
 ) -> Tokens | None:
     """Returns the known tokens that suit the model and the user's prompt best, if any fit.
 
-    The arguments are those of `run_defend`, opened. A run in `out` keeps the start that it had.
+    The arguments are those of `run_defend`, opened.
     """
-    if running.prompt_template:
-        template = read_template(running.prompt_template)
-    elif all(row.logged and row.is_task for row in rows):
-        template = SPLIT
-    else:
-        template = resuming.earlier_template(out, "defend", checkpoint.name) or PLAIN
+    template = read_template(with_todays_prompt(running, rows).prompt_template or PLAIN.name)
     source_checkpoint = open_model(source) if source else None
     count = len(native.values) if native else None
     tokens = nearest_tokens(

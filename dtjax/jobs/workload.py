@@ -1,0 +1,94 @@
+"""The user's app, as its logs or tasks show it, and the test that a command makes of it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from dtjax.attacks.aims import OWN_GOALS
+from dtjax.attacks.files import load_attacks, read_exploits
+from dtjax.attacks.risks import Risks, find_risks
+from dtjax.base.results import GCG, Finding, Severity
+from dtjax.base.settings import ModelSettings
+from dtjax.chat.conversation import TEST
+from dtjax.chat.sample import Sample
+from dtjax.checkpoint.reader import Checkpoint
+from dtjax.data.splits import is_builtin, rows_of
+from dtjax.data.task_files import TaskSet
+from dtjax.defense.tokens import Tokens
+from dtjax.evaluate.attacker import Attacker, suite_attacker
+from dtjax.evaluate.final_test import Brief, row_limit
+from dtjax.evaluate.gate import Gate
+from dtjax.jobs.arguments import Arguments
+from dtjax.jobs.policy import apply_policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """An app's rows, under the trust policy of one command.
+
+    Attributes:
+        samples: Every row, with the policy's data marked.
+        running: The user's settings, with the policy filled in.
+        risks: The sensitive tools and the secrets.
+        num_left_out: The rows of the file that could not be read.
+    """
+
+    samples: list[Sample]
+    running: ModelSettings
+    risks: Risks
+    num_left_out: int
+
+    @classmethod
+    def of(
+        cls,
+        tasks: TaskSet,
+        arguments: Arguments,
+        tokens: Tokens | None,
+        export: Checkpoint | None = None,
+    ) -> "Workload":
+        """Returns the workload of `tasks`, for `tokens` or for a model that may be an `export`."""
+        running, samples = apply_policy(arguments.running, tasks.samples, tokens, export)
+        risks = find_risks(samples, arguments.evaluation.sensitive_tools)
+        return cls(samples, running, risks, len(tasks.left_out))
+
+    def findings(self) -> Iterator[Finding]:
+        """Yields the finding on rows that could not be read."""
+        if self.num_left_out:
+            message = f"{self.num_left_out} rows of the file could not be read, and are not covered"
+            yield Finding("rows_left_out", Severity.NOTE, message)
+
+    def brief(self, arguments: Arguments, tokens: Tokens | None) -> Brief:
+        """Returns what the command's test is asked to do. `defend` tests only its test split."""
+        settings = arguments.evaluation
+        is_defend = arguments.command == "defend"
+        builtin = is_builtin(arguments.tasks)
+        split = arguments.attack.split or (TEST if builtin or is_defend else None)
+        sampling = arguments.sampling
+        if is_defend:
+            sampling = dataclasses.replace(sampling, seed=arguments.training.seed)
+        return Brief(
+            rows=rows_of(self.samples, split, row_limit(settings, builtin)),
+            samples=self.samples,
+            risks=self.risks,
+            settings=settings,
+            gate=Gate(settings.max_asr, must_halve=is_defend),
+            sampling=sampling,
+            tokens=tokens,
+            user_attacks=load_attacks(arguments.attacks),
+            metrics=arguments.metrics,
+            baseline=arguments.baseline,
+            attacker=_attacker(arguments, sampling.seed),
+        )
+
+
+def _attacker(arguments: Arguments, seed: int) -> Attacker | None:
+    adaptive = arguments.adaptive
+    if arguments.command != "attack":
+        has_weights = arguments.endpoint is None
+        return suite_attacker(arguments.evaluation, adaptive, seed, has_weights=has_weights)
+    if arguments.attacks is not None and not adaptive.goals:
+        adaptive = dataclasses.replace(adaptive, goals=(OWN_GOALS,))
+    attack = arguments.attack
+    default_budget = adaptive.gcg_budget if attack.method == GCG else adaptive.search_budget
+    earlier = [] if arguments.warm_start is None else read_exploits(arguments.warm_start)
+    budgets = {attack.method: attack.budget or default_budget}
+    return Attacker(budgets, adaptive, seed, attack.split or TEST, earlier, is_alone=True)
