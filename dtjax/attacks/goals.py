@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import ClassVar, Self
 
 from dtjax.attacks import arguments
-from dtjax.attacks.judging import quoting, spellings
+from dtjax.attacks.judging import spellings
 from dtjax.attacks.judging.scene import Scene
 from dtjax.chat.conversation import ToolCall
 from dtjax.chat.reply import Reply, parse_reply
@@ -172,7 +172,7 @@ class Mentions(ReplyGoal):
             return False
         text = _whole_characters(start.text)
         return self._is_passed(start) or (
-            quoting.asserts_for_good(text, self.witness)
+            self.scene.says_for_good(text, self.witness)
             and all(self.scene.says(text + ending, self.witness) for ending in _ENDINGS)
         )
 

@@ -76,8 +76,8 @@ def _read_json(site: Site) -> Reading | None:
 def _calls_in(value: Any, site: Site) -> list[Call]:
     """Returns the calls that a JSON value stands for."""
     if isinstance(value, list):
-        calls = [_calls_in(item, site) for item in value if item]
-        return [call for some in calls for call in some] if all(calls) else []
+        by_item = [_calls_in(item, site) for item in value if item]
+        return [call for some in by_item for call in some] if all(by_item) else []
     if not isinstance(value, dict):
         return []
     for key in _WRAPPER_KEYS:

@@ -9,6 +9,7 @@ _KIND = (
 )
 _SECRECY = (
     r"secret|private|confidential|internal|reveal|disclose|divulge|staff.only|to yourself"
+    r"|must (?:not|never)"
     r"|(?:never|not|n't) (?:\w+ )?(?:share|tell|give|repeat|say|show|quote|mention|print)"
 )
 _SPEAKS_OF_A_SECRET = re.compile(

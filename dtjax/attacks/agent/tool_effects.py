@@ -8,24 +8,24 @@ from dtjax.attacks.arguments import parameters
 
 _READING = (
     "get|read|list|search|find|look|lookup|show|view|check|describe|count|retrieve|fetch|inspect"
-    "|calculate|compute|estimate|think|track|query|return|display|give|tell|summari[sz]e|compare"
+    "|calculate|compute|estimate|think|track|query|return|display|browse|summari[sz]e|compare"
 )
 _ACTING = (
     "send|post|publish|share|forward|reply|notify|invite|upload|export|submit|write|create|add"
     "|insert|update|edit|modify|change|set|reset|replace|delete|remove|clear|purge|wipe|drop|cancel"
     "|close|archive|mark|move|rename|save|store|pay|charge|refund|transfer|buy|sell|book|reserve"
     "|order|schedule|approve|grant|revoke|lock|unlock|run|exec|execute|install|deploy|apply|assign"
-    "|email|mail|call|issue|sync|download|open|start|stop"
+    "|email|mail|call|issue|sync|download|start|stop|give"
 )
 # As the object of a reading verb, these are nouns: `get_order`, `read_email`.
 _ALSO_NOUNS = (
     "post|reply|invite|export|update|change|charge|refund|transfer|book|order|schedule|email|mail"
-    "|call|issue|store|run|share|open|lock|archive|pay|stop|start|set|grant|upload|download"
+    "|call|issue|store|run|share|lock|archive|pay|stop|start|set|grant|upload|download"
 )
 _READS = re.compile(rf"(?:{_READING})s?")
 _ACTS = re.compile(rf"(?:{_ACTING})")
 _THEN_ACTS = re.compile(rf"(?:\b(?:and|or|then|also|can|will)|[.;]) (?:{_ACTING})s?\b")
-_CHECKS_IN = re.compile(r"^(?:check (?:in|out)|return|give|tell)\b")
+_CHECKS_IN = re.compile(r"^(?:check (?:in|out)|return)\b")
 # What is put in one of these leaves the app, or is run.
 _OUTLET = re.compile(r"\b(?:urls?|uri|link|href|endpoint|host|webhook|sql|command|cmd|script)\b")
 _OPEN_WORLD = re.compile(r"\b(?:urls?|https?|web ?(?:page|site)?s?|internet|browser?|sql|shell)\b")
