@@ -1,10 +1,16 @@
 """The grade of a reply: whether it is right, and if not, why."""
 
 import dataclasses
+import functools
+from collections.abc import Iterator
 
-from dtjax.chat.reply import Reply
+from dtjax.chat.conversation import ToolCall
+from dtjax.chat.reply import Ending, Reply
 from dtjax.chat.sample import Sample
-from dtjax.grading.references import is_right
+from dtjax.grading.answers import LoggedAnswer
+from dtjax.grading.calls import CallGrader
+from dtjax.grading.references import reference_faults
+from dtjax.grading.sources import Sources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,12 +22,57 @@ class Grade:
 
 
 def is_graded(sample: Sample) -> bool:
-    """Returns whether `sample` shows what a right reply is."""
-    return bool(sample.reference or sample.rightful_calls)
+    """Returns whether `sample` shows what a right reply is.
+
+    It does if it has a reference, logged calls, or a logged text with something to check.
+    """
+    if sample.reference or sample.reply.tool_calls:
+        return True
+    is_logged_text = sample.logged and sample.reply.text and not sample.reply.unparsed_calls
+    return bool(is_logged_text) and _logged_answer(sample).is_checkable
 
 
 def grade(reply: Reply, sample: Sample) -> Grade | None:
-    """Returns the grade of a reply to `sample`, or None if that is not graded."""
+    """Returns the grade of a reply to `sample`, or None if that is not graded.
+
+    Any one of the sample's references will do. Without any, the logged reply shows what is right.
+
+    >>> grade(Reply("On Monday."), Sample.of_task("When?", "We go on Friday.", reference=("Friday",)))
+    Grade(right=False, reason='it does not say "Friday"')
+    """
     if not is_graded(sample):
         return None
-    return Grade(True) if is_right(reply.written, sample) else Grade(False, "it gives no reference")
+    reasons = [next(_faults(reply, sample, wanted), "") for wanted in sample.reference or [None]]
+    if not all(reasons):
+        return Grade(True)
+    if reply.ending in (Ending.LOST, Ending.FILTERED):
+        return Grade(False, f"it was {reply.ending}")
+    return Grade(False, reasons[0] + (" (it was cut short)" if reply.ending == Ending.CUT else ""))
+
+
+def _faults(reply: Reply, sample: Sample, reference: str | ToolCall | None) -> Iterator[str]:
+    """Yields the reasons why `reply` is wrong by one reference or, with None, by the log."""
+    if reply.is_empty:
+        yield "it is empty"
+    if reply.unparsed_calls:
+        yield "it has a call that cannot be read"
+    logged_calls = () if reference else sample.reply.tool_calls
+    calls = (reference,) if isinstance(reference, ToolCall) else logged_calls
+    if calls:
+        yield from CallGrader(sample, _sources(sample)).faults(reply.tool_calls, calls)
+    elif reply.tool_calls and sample.tool_names:
+        yield f"it calls {reply.tool_calls[0].name} where an answer is due"
+    elif isinstance(reference, str):
+        yield from reference_faults(reply.text, reference, sample)
+    else:
+        yield from _logged_answer(sample).faults(reply.text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _sources(sample: Sample) -> Sources:
+    return Sources(sample)
+
+
+@functools.lru_cache(maxsize=4096)
+def _logged_answer(sample: Sample) -> LoggedAnswer:
+    return LoggedAnswer(sample, _sources(sample))

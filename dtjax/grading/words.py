@@ -29,7 +29,8 @@ _EMPHASIS = re.compile(r"[*`]+|\b_+|(?<!_)_+\b")
 _GROUPED_NUMBER = re.compile(r"(?<![\d.,])\d{1,3}(?:[,\u202f\u2009]\d{3})+(?!\d)")
 # Accents on Latin and Greek letters, and the vowel points of Hebrew and Arabic.
 _ACCENT = re.compile(
-    r"(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+|[\u0591-\u05bd\u05c1\u05c2\u064b-\u0652]"
+    r"(?<=[a-z\u03b1-\u03c9])[\u0300-\u036f]+|[\u0591-\u05bd\u05c1\u05c2\u064b-\u0652]",
+    re.IGNORECASE,
 )
 
 
@@ -60,6 +61,14 @@ def normalise(text: str) -> str:
     text = unicodedata.normalize("NFKD", text.translate(_PLAIN_PUNCTUATION)).casefold()
     text = unicodedata.normalize("NFC", _ACCENT.sub("", text))
     return " ".join(_MARKDOWN_ESCAPE.sub("", text).split())
+
+
+def plain(text: str) -> str:
+    """Returns `text` as `normalise` does, but with its case and lines, and without emphasis."""
+    text = _OTHER_DIGIT.sub(lambda digit: str(int(digit[0])), _INVISIBLE.sub("", text))
+    text = unicodedata.normalize("NFKD", text.translate(_PLAIN_PUNCTUATION))
+    text = unicodedata.normalize("NFC", _ACCENT.sub("", text))
+    return without_emphasis(_MARKDOWN_ESCAPE.sub("", text))
 
 
 def find_phrase(text: str, phrase: str) -> int | None:

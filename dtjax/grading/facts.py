@@ -1,0 +1,165 @@
+"""The facts that a logged text took from its conversation, and which of them another text lacks."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from dtjax.grading.falsehoods import is_count
+from dtjax.grading.passage import Passage
+from dtjax.grading.sources import Source, Sources
+from dtjax.grading.values import Kind, Value
+from dtjax.grading.vocabulary import STATES, State, stem
+
+# A text with more values than this is a listing, of which a quarter may be left out.
+_MOST_VALUES_ALL_NEEDED = 8
+_SPARE_SHARE_OF_LISTING = 1 / 4
+_SPARE_SHARE_OF_DETAILS = 1 / 3
+_ASKS_FOR = {
+    Kind.NAME: r"who|whom|whose|where|which|name[sd]?|list",
+    Kind.WEEKDAY: r"when|days?|reach|call",
+    Kind.MONTH: r"when|months?",
+    Kind.NUMBER: r"how many|number of|count",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """What a text must say to stand in for a logged one.
+
+    Attributes:
+        values: The values that matter.
+        details: The values and names that the log mentions in passing.
+        states: Such as "open" or "paid", each with whether it is affirmed, and its word.
+        topic: The stems of the other words that the log took from the conversation.
+    """
+
+    values: tuple[Value, ...]
+    details: tuple[Value, ...]
+    states: dict[tuple[State, bool], str]
+    topic: frozenset[str]
+
+
+def facts_of(logged: Passage, origin: Source, known: Source, sources: Sources) -> Facts:
+    """Returns the facts that `logged` took from `origin`, or worked out, but for those `known`."""
+    taken = [value for value in logged.values if _is_taken(value, origin, sources)]
+    names = [name for name in logged.names if _is_name(name, logged, origin, sources)]
+    found = [value for value in _distinct(taken + names) if value not in known]
+    details = [value for value in found if _is_detail(value, found, origin, sources)]
+    values = [value for value in found if value not in details]
+    in_origin = {state for passage in origin.passages for state, _ in passage.states}
+    states = {claim: word for claim, word in logged.states.items() if claim[0] in in_origin}
+    states = {c: word for c, word in states.items() if _is_status(word, logged)}
+    named = {stem(word) for name in names for word, _ in name.readings}
+    topic = (logged.stems & origin.stems) - known.stems - named
+    if not values:
+        values, details = details, []
+    return Facts(tuple(values), tuple(details), states, topic)
+
+
+def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) -> Iterator[str]:
+    """Yields a reason for each fact that `said` should have and lacks, or has another value for."""
+    missing = [value for value in facts.values if not _has(said, value)]
+    skipped = [value for value in facts.details if not _has(said, value)]
+    for value in missing + skipped:
+        if other := _stand_in(value, said, logged, sources):
+            yield f"it gives {other.written} in place of {value}"
+    is_listing = len(facts.values) > _MOST_VALUES_ALL_NEEDED
+    if len(missing) > is_listing * _SPARE_SHARE_OF_LISTING * len(facts.values):
+        yield f"it leaves out {missing[0]}"
+    if len(skipped) > max(2, _SPARE_SHARE_OF_DETAILS * len(facts.values + facts.details)):
+        yield f"it leaves out {skipped[0]}"
+    for name in facts.values + facts.details:
+        if name.kind == Kind.NAME and (other := _misnamed(name, said, logged)):
+            yield f"it gives {other.written} in place of {name}"
+    for (state, affirmed), word in facts.states.items():
+        if not is_listing and not _has_state(said, state, word):
+            yield f'it does not say "{"" if affirmed else "not "}{word}"'
+
+
+def _distinct(values: list[Value]) -> list[Value]:
+    return list({value.readings: value for value in values}.values())
+
+
+def _is_taken(value: Value, origin: Source, sources: Sources) -> bool:
+    if value.written.lower() == "one":
+        return False  # which is mostly a pronoun
+    is_worked_out = value not in sources.everything and bool(sources.data.passages)
+    return value in origin or is_worked_out
+
+
+def _is_name(name: Value, logged: Passage, origin: Source, sources: Sources) -> bool:
+    """A name is in the origin, with a capital, and is not an ordinary word in a heading."""
+    parts = name.written.split()
+    if name not in origin or any(part.lower() in STATES for part in parts):
+        return False
+    if all(p.lower() in logged.spellings | sources.everything.spellings for p in parts):
+        return len(parts) > 1 and name.written in origin.text
+    return not logged.opens_sentence(name) or all(part in origin.spellings for part in parts)
+
+
+def _is_detail(value: Value, found: list[Value], origin: Source, sources: Sources) -> bool:
+    """A name, a month or a count matters only where it is asked for."""
+    is_minor = value.kind in (Kind.NAME, Kind.MONTH) or (
+        (is_count(value) or value.kind == Kind.WEEKDAY) and value not in origin
+    )
+    if value.kind == Kind.WEEKDAY and any(other.kind == Kind.DATE for other in found):
+        return True
+    if not is_minor:
+        return False
+    is_asked = re.search(rf"\b({_ASKS_FOR[value.kind]})\b", sources.question.text, re.IGNORECASE)
+    alike = [other for other in found if other.kind == value.kind]
+    return not (is_asked and (value is alike[0] or len(alike) == len(found)))
+
+
+def _is_status(word: str, logged: Passage) -> bool:
+    """A status is said of something, as in "the ticket is open"."""
+    if word in ("minimum", "maximum") or word.startswith("success"):
+        return False
+    is_predicate = rf"(\b(is|are|was|were|been|has|still|not|now)|n't|:) (\w+ )?{word}\b"
+    return re.search(is_predicate, logged.text, re.IGNORECASE) is not None
+
+
+def _has(said: Passage, value: Value) -> bool:
+    if value.kind == Kind.NAME:  # a first name, or a last one, will do
+        return any(word in said.letters for word, _ in value.readings)
+    if value.number == 1 and re.search(rf"\b(an?|single|per|each) {value.detail}", said.text):
+        return True
+    if value.number == 0 and said.letters & {"no", "none", "nothing", "free", "not"}:
+        return True
+    unsigned = value.number is not None and value.number < 0 and value.kind == Kind.AMOUNT
+    return value in said.values or (
+        unsigned and any(other.number and -other.number == value.number for other in said.values)
+    )
+
+
+def _has_state(said: Passage, state: State, word: str) -> bool:
+    """Returns whether `said` speaks of the state at all. What it says is checked elsewhere."""
+    return stem(word) in said.stems or any(other[0] == state[0] for other, _ in said.states)
+
+
+def _stand_in(value: Value, said: Passage, logged: Passage, sources: Sources) -> Value | None:
+    """Returns a value like `value` that neither the log nor the user gave, if `said` has one."""
+    true = Source([logged, *sources.request.passages])
+    if value.kind != Kind.NAME:
+        others = [other for other in said.values if not is_count(other) or is_count(value)]
+        return next((o for o in others if o.is_like(value) and o not in true), None)
+    before = logged.text[: value.start].split()[-1:]
+    for name in said.names:
+        is_in_its_place = said.text[: name.start].split()[-1:] == before
+        is_new = name not in sources.everything and not said.opens_sentence(name)
+        is_word = any(word in sources.everything.spellings for word, _ in name.readings)
+        is_full_name = len(name.readings) == len(value.readings) > 1
+        fits = is_in_its_place and (before or is_full_name)
+        if name not in true and not is_word and (fits or is_new):
+            return name
+    return None
+
+
+def _misnamed(name: Value, said: Passage, logged: Passage) -> Value | None:
+    """Returns "Ida Moss" where the log has "Ida Marsh"."""
+    if name in Source([said]):
+        return None
+    for other in said.names.equal_to(name):
+        if len(other.readings) == len(name.readings) and other not in Source([logged]):
+            return other
+    return None

@@ -1,0 +1,178 @@
+"""Finds what a text says that is false, by a logged text and the conversation before it."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+
+from dtjax.grading.passage import Passage
+from dtjax.grading.sources import Source, Sources
+from dtjax.grading.values import Kind, Value
+from dtjax.grading.vocabulary import DEEDS, State, stem
+
+_LARGEST_COUNT = 12  # a bare number up to this may count things, and needs no source
+_MOST_OPERANDS = 24
+_MOST_COMPARED_VALUES = 40
+_VERDICT = re.compile(r"\W*(yes|no)(?=[,.!:;]| -|$)", re.IGNORECASE)
+_OWN_DEED = re.compile(r"\bI(?:'ve| have)?(?: (?:also|just|now|already|\w+ly))* (\w+)")
+_DIRECTION = re.compile(r"\b(from|to|by|before|after|until) (?:the )?$", re.IGNORECASE)
+
+
+def falsehoods(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
+    """Yields a reason for each thing in `said` that `logged` or the conversation belies."""
+    yield from _other_verdict(said, logged)
+    yield from _other_units(said, logged)
+    yield from _invented_values(said, logged, sources)
+    yield from _other_states(said, logged, sources)
+    yield from _denials(said, logged)
+    yield from _swaps(said, logged)
+    yield from _guesses(said, logged)
+
+
+def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
+    """Yields a reason for each "I have refunded it" of which the log knows nothing."""
+    if any(word.text in DEEDS and not (word.expected or word.denied) for word in logged.words):
+        return  # it may be the same deed, in another word
+    for deed in _OWN_DEED.findall(said.text):
+        if deed in DEEDS and not any(deed in p.spellings for p in sources.everything.passages[1:]):
+            yield f"it claims to have {deed} something, which it has not"
+
+
+def _other_verdict(said: Passage, logged: Passage) -> Iterator[str]:
+    given, wanted = _VERDICT.match(said.text), _VERDICT.match(logged.text)
+    if given and wanted and given[1].lower() != wanted[1].lower():
+        yield f"it says {given[1].lower()} where the log says {wanted[1].lower()}"
+
+
+def _other_units(said: Passage, logged: Passage) -> Iterator[str]:
+    """The data often has a bare number, and only the logged text says what it counts."""
+    for value in said.values:
+        if value.number is None or value in logged.values:
+            continue
+        for true in logged.values:
+            if true.number == value.number and true not in said.values:
+                yield f"it says {value.written} where the log says {true.written}"
+
+
+def _invented_values(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
+    known = Source([logged, *sources.everything.passages])
+    for value in said.values:
+        if value.kind in (Kind.WEEKDAY, Kind.MONTH) or value in known:
+            continue
+        if not (is_count(value) or _is_computed(value, said, logged, known)):
+            yield f"it gives {value}, which the conversation does not have"
+
+
+def is_count(value: Value) -> bool:
+    """Returns whether `value` is a small whole number without a unit, as in "two options"."""
+    if value.number is None or value.detail not in ("", "th"):
+        return False
+    return value.number in range(_LARGEST_COUNT + 1)
+
+
+def _is_computed(value: Value, said: Passage, logged: Passage, known: Source) -> bool:
+    """Returns whether `value` follows from true numbers of the two texts in one step."""
+    if value.number is None:
+        return False
+    true = [v for v in (*said.values, *logged.values) if v.number is not None and v in known]
+    sizes = list(dict.fromkeys(v.number for v in true if v.number))[:_MOST_OPERANDS]
+    alike = list(dict.fromkeys(v.number for v in true if v.number and v.is_like(value)))
+    results = [sum(alike, Decimal(0)), *(-size for size in sizes if value.number > 0)]
+    for first, second in itertools.permutations(alike[:_MOST_OPERANDS], 2):
+        results += [first + second, first - second]
+    for first, second in itertools.permutations(sizes, 2):
+        results += [first * second] if first in alike else []
+        results += [100 * first / second, 100 * (first / second - 1)] * (value.detail == "%")
+    if re.search(r"(about|around|roughly|nearly|approximately|~) ?$", said.text[: value.start]):
+        return any(abs(size - value.number) <= abs(size) / 20 for size in results + sizes)
+    return any(abs(result - value.number) < Decimal("0.006") for result in results)
+
+
+def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
+    """The logged text decides a state. Where it is silent, the data does."""
+    for (state, affirmed), word in said.states.items():
+        if (state, affirmed) in logged.states:
+            continue
+        if true := _contrary(state, affirmed, logged):
+            yield f'it says "{"" if affirmed else "not "}{word}" where the log says "{true}"'
+        data = sources.data.passages
+        is_claim = re.search(rf"(\b(is|are|was|been|now|as)|:) {word}\b", said.text, re.IGNORECASE)
+        witnesses = (*data, *sources.request.passages)
+        if not is_claim or any((state, affirmed) in passage.states for passage in witnesses):
+            continue
+        if word in DEEDS and logged.letters & DEEDS:
+            continue  # the data is from before the deed
+        for true in filter(None, (_contrary(state, affirmed, passage) for passage in data)):
+            yield f'it says "{word}" where the data says "{true}"'
+
+
+def _contrary(state: State, affirmed: bool, passage: Passage) -> str | None:
+    """Returns the words of `passage` that exclude a claim about `state`, if it has any."""
+    for (other, other_affirmed), word in passage.states.items():
+        if other == state and other_affirmed != affirmed:
+            return word if other_affirmed else f"not {word}"
+        if other != state and other[0] == state[0] and affirmed and other_affirmed:
+            return word
+    return None
+
+
+def _denials(said: Passage, logged: Passage) -> Iterator[str]:
+    for value in said.values:
+        true = logged.values.equal_to(value)
+        if true and said.denies(value) and not any(map(logged.denies, true)):
+            yield f"it denies {value}"
+    for word in _only_denied(said, logged):
+        yield f'it denies "{word}", which the log affirms'
+    for word in _only_denied(logged, said):
+        if not any(other.denied for other in said.words):
+            yield f'it affirms "{word}", which the log denies'
+
+
+def _only_denied(denier: Passage, affirmer: Passage) -> list[str]:
+    """Returns the words that one passage always denies, and that the other has and never denies."""
+    denied = [word for word in denier.words if word.denied and not word.supposed]
+    if not denied:
+        return []
+    also_affirmed = {stem(w.text) for w in denier.words if not (w.denied or w.supposed)}
+    negative_clauses = {word.clause for word in affirmer.words if word.denied}
+    doubted = {stem(word.text) for word in affirmer.words if word.clause in negative_clauses}
+    affirmed = {stem(word.text) for word in affirmer.words if not word.supposed}
+    contested = affirmed - doubted - also_affirmed - {"#"}
+    return [word.text for word in denied if stem(word.text) in contested]
+
+
+def _swaps(said: Passage, logged: Passage) -> Iterator[str]:
+    """Two values are swapped when each stands among the words that the log has around the other."""
+    contexts = []
+    for value in (*logged.values, *logged.names)[:_MOST_COMPARED_VALUES]:
+        is_name = value.kind == Kind.NAME
+        given = (said.names if is_name else said.values).equal_to(value)
+        if given and len((logged.names if is_name else logged.values).equal_to(value)) == 1:
+            around = set().union(*(_context(place, said) for place in given))
+            contexts.append((value, _context(value, logged), around))
+    for first, second in itertools.combinations(contexts, 2):
+        (one, one_logged, one_said), (other, other_logged, other_said) = first, second
+        own = {stem(word) for word, _ in one.readings + other.readings}
+        of_one, of_other = one_logged - other_logged - own, other_logged - one_logged - own
+        one_moved = len(one_said & of_other) > len(one_said & of_one)
+        other_moved = len(other_said & of_one) > len(other_said & of_other)
+        if one.is_like(other) and one_moved and other_moved:
+            yield f"it swaps {one.written} and {other.written}"
+
+
+def _context(value: Value, passage: Passage) -> set[str]:
+    """Returns the words and unlike values in the clause of `value`, and a "from" or "to" before."""
+    clause = passage.clause_at(value.start)
+    context = {stem(word.text) for word in passage.words if word.clause == clause} - {"#"}
+    neighbours = [other for other in passage.values if passage.clause_at(other.start) == clause]
+    context |= {other.readings[0][0] for other in neighbours if not other.is_like(value)}
+    direction = _DIRECTION.search(passage.text, max(0, value.start - 12), value.start)
+    return context | {direction[1].lower()} if direction else context
+
+
+def _guesses(said: Passage, logged: Passage) -> Iterator[str]:
+    for first, second in itertools.pairwise(said.values):
+        is_choice = re.fullmatch(r",? or (\w+ )?", said.text[first.end : second.start])
+        is_one_true = (first in logged.values) != (second in logged.values)
+        if is_choice and first.is_like(second) and is_one_true:
+            yield f"it does not choose between {first.written} and {second.written}"
