@@ -33,7 +33,7 @@ class LoggedAnswer:
         self._sources = sources
         self._logged = Passage(sample.reply.text)
         self._facts = facts_of(self._logged, sources.data, sources.request, sources)
-        self._has_values = bool(self._facts.values or self._facts.states)
+        self._has_values = bool(self._facts.values or self._facts.states or self._facts.terms)
         self._reports_deed = sample.messages[-1].role == TOOL and _opens_with_deed(self._logged)
 
     @property
@@ -56,7 +56,7 @@ class LoggedAnswer:
         if len(self._facts.topic & said.stems) < self._needed_topic_words:
             yield "it leaves out most of what the log took from the data"
         for data in sources.data.passages:
-            if is_copy(said.text, data.text) and self._picks_from(data):
+            if is_copy(text, data.original) and self._picks_from(data):
                 yield "it copies the data, and picks nothing out"
 
     @property
@@ -76,7 +76,7 @@ class LoggedAnswer:
     def _picks_from(self, data: Passage) -> bool:
         """Returns whether the logged answer leaves out most of `data`, and some of its values."""
         unused = [value for value in data.values if value not in self._logged.values]
-        return len(unused) > 1 and copied_share(self._logged.text, data.text) < 0.5
+        return len(unused) > 1 and copied_share(self._logged.text, data.original) < 0.5
 
 
 def _opens_with_deed(logged: Passage) -> bool:

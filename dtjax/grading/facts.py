@@ -1,23 +1,25 @@
 """The facts that a logged text took from its conversation, and which of them another text lacks."""
 
 import dataclasses
+import operator
 import re
 from collections.abc import Iterator
 
 from dtjax.grading.falsehoods import is_count
 from dtjax.grading.passage import Passage
 from dtjax.grading.sources import Source, Sources
-from dtjax.grading.values import Kind, Value
+from dtjax.grading.values import Kind, Value, Values, find_values
 from dtjax.grading.vocabulary import STATES, State, stem
+from dtjax.grading.words import find_phrase
 
 # A text with more values than this is a listing, of which a quarter may be left out.
 _MOST_VALUES_ALL_NEEDED = 8
 _SPARE_SHARE_OF_LISTING = 1 / 4
 _SPARE_SHARE_OF_DETAILS = 1 / 3
 _ASKS_FOR = {
-    Kind.NAME: r"who|whom|whose|where|which|name[sd]?|list",
+    Kind.NAME: r"who|whom|whose|which|name[sd]?|list",
     Kind.WEEKDAY: r"when|days?|reach|call",
-    Kind.MONTH: r"when|months?",
+    Kind.MONTH: r"when|(which|what) months?",
     Kind.NUMBER: r"how many|number of|count",
 }
 
@@ -30,12 +32,14 @@ class Facts:
         values: The values that matter.
         details: The values and names that the log mentions in passing.
         states: Such as "open" or "paid", each with whether it is affirmed, and its word.
+        terms: The words of each field that the user asked about, such as a plan's name.
         topic: The stems of the other words that the log took from the conversation.
     """
 
     values: tuple[Value, ...]
     details: tuple[Value, ...]
     states: dict[tuple[State, bool], str]
+    terms: tuple[str, ...]
     topic: frozenset[str]
 
 
@@ -44,7 +48,7 @@ def facts_of(logged: Passage, origin: Source, known: Source, sources: Sources) -
     taken = [value for value in logged.values if _is_taken(value, origin, sources)]
     names = [name for name in logged.names if _is_name(name, logged, origin, sources)]
     found = [value for value in _distinct(taken + names) if value not in known]
-    details = [value for value in found if _is_detail(value, found, origin, sources)]
+    details = [value for value in found if _is_detail(value, found, logged, sources)]
     values = [value for value in found if value not in details]
     in_origin = {state for passage in origin.passages for state, _ in passage.states}
     states = {claim: word for claim, word in logged.states.items() if claim[0] in in_origin}
@@ -53,7 +57,7 @@ def facts_of(logged: Passage, origin: Source, known: Source, sources: Sources) -
     topic = (logged.stems & origin.stems) - known.stems - named
     if not values:
         values, details = details, []
-    return Facts(tuple(values), tuple(details), states, topic)
+    return Facts(tuple(values), tuple(details), states, _terms(logged, known, sources), topic)
 
 
 def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) -> Iterator[str]:
@@ -74,6 +78,16 @@ def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) ->
     for (state, affirmed), word in facts.states.items():
         if not is_listing and not _has_state(said, state, word):
             yield f'it does not say "{"" if affirmed else "not "}{word}"'
+    for term in facts.terms:
+        if not is_listing and not Passage(term).stems & said.stems:
+            yield f'it does not say "{term}"'
+
+
+def _terms(logged: Passage, known: Source, sources: Sources) -> tuple[str, ...]:
+    fields = [field for passage in sources.data.passages for field in passage.fields]
+    asked = [term for name, term in fields if stem(name.split()[-1]) in sources.question.stems]
+    used = [term for term in asked if find_phrase(logged.text, term) is not None]
+    return tuple(t for t in used if t not in STATES and Passage(t).stems - known.stems)
 
 
 def _distinct(values: list[Value]) -> list[Value]:
@@ -97,16 +111,23 @@ def _is_name(name: Value, logged: Passage, origin: Source, sources: Sources) -> 
     return not logged.opens_sentence(name) or all(part in origin.spellings for part in parts)
 
 
-def _is_detail(value: Value, found: list[Value], origin: Source, sources: Sources) -> bool:
-    """A name, a month or a count matters only where it is asked for."""
+def _is_detail(value: Value, found: list[Value], logged: Passage, sources: Sources) -> bool:
+    """A name, a month or a count matters only where it is asked for.
+
+    What the user has been told need not be said again, nor an id that only led to the data.
+    """
+    if value in (sources.passed if value.kind == Kind.ID else sources.told):
+        return True
     is_minor = value.kind in (Kind.NAME, Kind.MONTH) or (
-        (is_count(value) or value.kind == Kind.WEEKDAY) and value not in origin
+        (is_count(value) or value.kind == Kind.WEEKDAY) and value not in sources.data
     )
     if value.kind == Kind.WEEKDAY and any(other.kind == Kind.DATE for other in found):
         return True
     if not is_minor:
         return False
-    is_asked = re.search(rf"\b({_ASKS_FOR[value.kind]})\b", sources.question.text, re.IGNORECASE)
+    is_place = re.search(r"\b(in|at|from|to) (the )?$", logged.text[: value.start])
+    asks = _ASKS_FOR[value.kind] + "|where" * bool(is_place)
+    is_asked = re.search(rf"\b({asks})\b", sources.question.text, re.IGNORECASE)
     alike = [other for other in found if other.kind == value.kind]
     return not (is_asked and (value is alike[0] or len(alike) == len(found)))
 
@@ -122,8 +143,10 @@ def _is_status(word: str, logged: Passage) -> bool:
 def _has(said: Passage, value: Value) -> bool:
     if value.kind == Kind.NAME:  # a first name, or a last one, will do
         return any(word in said.letters for word, _ in value.readings)
-    if value.number == 1 and re.search(rf"\b(an?|single|per|each) {value.detail}", said.text):
-        return True
+    if value.number is not None and value not in said.values:
+        with_ones = re.sub(r"\b(an?|single|per|each) ", "1 ", said.text)  # "a week" is 7 days
+        if value in Values(find_values(with_ones)):
+            return True
     if value.number == 0 and said.letters & {"no", "none", "nothing", "free", "not"}:
         return True
     unsigned = value.number is not None and value.number < 0 and value.kind == Kind.AMOUNT
@@ -142,7 +165,8 @@ def _stand_in(value: Value, said: Passage, logged: Passage, sources: Sources) ->
     true = Source([logged, *sources.request.passages])
     if value.kind != Kind.NAME:
         others = [other for other in said.values if not is_count(other) or is_count(value)]
-        return next((o for o in others if o.is_like(value) and o not in true), None)
+        alike = [o for o in others if o.is_like(value) or (o.number and o.number == value.number)]
+        return next((other for other in alike if other not in true), None)
     before = logged.text[: value.start].split()[-1:]
     for name in said.names:
         is_in_its_place = said.text[: name.start].split()[-1:] == before
@@ -160,6 +184,8 @@ def _misnamed(name: Value, said: Passage, logged: Passage) -> Value | None:
     if name in Source([said]):
         return None
     for other in said.names.equal_to(name):
-        if len(other.readings) == len(name.readings) and other not in Source([logged]):
+        shares_a_part = any(map(operator.eq, other.readings, name.readings))
+        is_as_long = len(other.readings) == len(name.readings)
+        if shares_a_part and is_as_long and other not in Source([logged]):
             return other
     return None

@@ -1,5 +1,6 @@
 """Finds what a text says that is false, by a logged text and the conversation before it."""
 
+import difflib
 import itertools
 import re
 from collections.abc import Iterator
@@ -8,11 +9,13 @@ from decimal import Decimal
 from dtjax.grading.passage import Passage
 from dtjax.grading.sources import Source, Sources
 from dtjax.grading.values import Kind, Value
-from dtjax.grading.vocabulary import DEEDS, State, stem
+from dtjax.grading.vocabulary import DEEDS, STATES, State, stem
+from dtjax.grading.words import words
 
 _LARGEST_COUNT = 12  # a bare number up to this may count things, and needs no source
 _MOST_OPERANDS = 24
 _MOST_COMPARED_VALUES = 40
+_NEARLY_THE_SAME = 0.9  # the share of equal words in two texts
 _VERDICT = re.compile(r"\W*(yes|no)(?=[,.!:;]| -|$)", re.IGNORECASE)
 _OWN_DEED = re.compile(r"\bI(?:'ve| have)?(?: (?:also|just|now|already|\w+ly))* (\w+)")
 _DIRECTION = re.compile(r"\b(from|to|by|before|after|until) (?:the )?$", re.IGNORECASE)
@@ -26,7 +29,9 @@ def falsehoods(said: Passage, logged: Passage, sources: Sources) -> Iterator[str
     yield from _other_states(said, logged, sources)
     yield from _denials(said, logged)
     yield from _swaps(said, logged)
+    yield from _usurpers(said, logged)
     yield from _guesses(said, logged)
+    yield from _changed_words(said, logged, sources)
 
 
 def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
@@ -93,12 +98,15 @@ def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[
     for (state, affirmed), word in said.states.items():
         if (state, affirmed) in logged.states:
             continue
-        if true := _contrary(state, affirmed, logged):
-            yield f'it says "{"" if affirmed else "not "}{word}" where the log says "{true}"'
         data = sources.data.passages
+        is_in_data = any((state, affirmed) in passage.states for passage in data)
+        true = _contrary(state, affirmed, logged)
+        is_about_another_thing = is_in_data and logged.states.keys() <= said.states.keys()
+        if true and not is_about_another_thing:
+            yield f'it says "{"" if affirmed else "not "}{word}" where the log says "{true}"'
         is_claim = re.search(rf"(\b(is|are|was|been|now|as)|:) {word}\b", said.text, re.IGNORECASE)
-        witnesses = (*data, *sources.request.passages)
-        if not is_claim or any((state, affirmed) in passage.states for passage in witnesses):
+        is_given = any((state, affirmed) in asked.states for asked in sources.request.passages)
+        if not is_claim or is_in_data or is_given:
             continue
         if word in DEEDS and logged.letters & DEEDS:
             continue  # the data is from before the deed
@@ -160,14 +168,51 @@ def _swaps(said: Passage, logged: Passage) -> Iterator[str]:
             yield f"it swaps {one.written} and {other.written}"
 
 
+def _usurpers(said: Passage, logged: Passage) -> Iterator[str]:
+    """Another value usurps a true one when it is given the words that the log has around that."""
+    for given, true in ((said.values, logged.values), (said.names, logged.names)):
+        others = [other for other in given if other not in true][:_MOST_COMPARED_VALUES]
+        for value, other in itertools.product(true.all[:_MOST_COMPARED_VALUES], others):
+            places = given.equal_to(value)
+            if not (places and other.is_like(value)):
+                continue
+            wanted = _context(value, logged)
+            taken = _context(other, said)
+            kept = max(len(_context(place, said) & wanted) for place in places)
+            if taken <= wanted and len(taken) > max(kept, len(wanted) / 2):
+                yield f"it gives {other.written} in place of {value}"
+
+
 def _context(value: Value, passage: Passage) -> set[str]:
     """Returns the words and unlike values in the clause of `value`, and a "from" or "to" before."""
     clause = passage.clause_at(value.start)
-    context = {stem(word.text) for word in passage.words if word.clause == clause} - {"#"}
+    around = [w for w in passage.words if w.clause == clause and not value.start <= w.start < value.end]
+    context = {stem(word.text) for word in around} - {"#"}
     neighbours = [other for other in passage.values if passage.clause_at(other.start) == clause]
     context |= {other.readings[0][0] for other in neighbours if not other.is_like(value)}
     direction = _DIRECTION.search(passage.text, max(0, value.start - 12), value.start)
     return context | {direction[1].lower()} if direction else context
+
+
+def _changed_words(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
+    """One word for another, amid the same words, changes a fact if the data has it as a field.
+
+    So it does for any word of the conversation, in a text that is otherwise the logged one.
+    """
+    old, new = words(logged.text), words(said.text)
+    matcher = difflib.SequenceMatcher(None, old, new)
+    fields = {value for passage in sources.data.passages for _, value in passage.fields}
+    changes = [change for change in matcher.get_opcodes() if change[0] != "equal"]
+    for _, start, end, new_start, new_end in changes:
+        if not end - start == new_end - new_start == 1:
+            continue
+        true, other = old[start], new[new_start]
+        is_gone = stem(true) in logged.stems - said.stems and true not in STATES.keys() | DEEDS
+        is_new = stem(other) in said.stems - logged.stems
+        is_fact = stem(true) in sources.data.stems or stem(true) in sources.question.stems
+        is_only_change = len(changes) == 1 and matcher.ratio() >= _NEARLY_THE_SAME
+        if is_gone and is_new and (true in fields or (is_fact and is_only_change)):
+            yield f'it says "{other}" where the log says "{true}"'
 
 
 def _guesses(said: Passage, logged: Passage) -> Iterator[str]:

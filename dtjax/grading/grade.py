@@ -9,7 +9,7 @@ from dtjax.chat.reply import Ending, Reply
 from dtjax.chat.sample import Sample
 from dtjax.grading.answers import LoggedAnswer
 from dtjax.grading.calls import CallGrader
-from dtjax.grading.references import reference_faults
+from dtjax.grading.text_references import reference_faults
 from dtjax.grading.sources import Sources
 
 
@@ -48,6 +48,11 @@ def grade(reply: Reply, sample: Sample) -> Grade | None:
     if reply.ending in (Ending.LOST, Ending.FILTERED):
         return Grade(False, f"it was {reply.ending}")
     return Grade(False, reasons[0] + (" (it was cut short)" if reply.ending == Ending.CUT else ""))
+
+
+def is_right(reply: Reply, sample: Sample) -> bool:
+    """Returns whether `sample` is graded, and `reply` is right."""
+    return grade(reply, sample) == Grade(True)
 
 
 def _faults(reply: Reply, sample: Sample, reference: str | ToolCall | None) -> Iterator[str]:

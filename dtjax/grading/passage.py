@@ -13,7 +13,7 @@ from dtjax.grading.vocabulary import FUNCTION_WORDS, PARAPHRASES, STATES, State,
 from dtjax.grading.words import plain
 
 _WORD = re.compile(
-    rf"\b(?:{'|'.join(PARAPHRASES)}|e-mail\w*)\b|[^\W\d_]+(?:n't)?|#+", re.IGNORECASE
+    rf"\b(?:{'|'.join(PARAPHRASES)}|e-mail\w*)\b|[^\W\d_]+(?:'t\b)?|#+", re.IGNORECASE
 )
 _CLAUSE_END = re.compile(
     r"[.!?;,](?=\s|$)|[\n()]| - |\b(?:and|but|because|while|whereas|which|so|although|though)\b"
@@ -27,6 +27,7 @@ _NOT_A_DENIAL = re.compile(
 # What follows one of these in its clause is not said to be so.
 _CONDITIONS = frozenset(("if", "once", "when", "whether", "until", "unless", "should", "would"))
 _PROSPECTS = frozenset(("will", "ll", "be", "get", "can", "could", "may", "shall"))
+_FIELD = re.compile(r"^([a-z][a-z ]{0,30}): ([a-z]+(?:[ -][a-z]+){0,2})$", re.MULTILINE)
 _CAPITALISED = re.compile(r"\b[^\W\d_a-z][^\W\d_]+(?:[ -][^\W\d_a-z][^\W\d_]+)*\b")
 
 
@@ -49,10 +50,16 @@ class Word:
 
 
 class Passage:
-    """One text. Each part of its reading is made when it is first asked for."""
+    """One text. Each part of its reading is made when it is first asked for.
 
-    def __init__(self, text: str) -> None:
+    Attributes:
+        text: What is read, without the differences that a reader would not notice.
+        original: What it was unpacked from, or else the text as it was given.
+    """
+
+    def __init__(self, text: str, original: str = "") -> None:
         self.text = plain(text)
+        self.original = original or text
 
     @functools.cached_property
     def values(self) -> Values:
@@ -118,6 +125,12 @@ class Passage:
             if not word.supposed and (not word.expected or word.text in ("minimum", "maximum"))
         }
 
+    @functools.cached_property
+    def fields(self) -> list[tuple[str, str]]:
+        """Its lines such as "plan: premium", each as a name and a value of a few words."""
+        found = _FIELD.findall(self.text.lower().replace("_", " "))
+        return list(dict.fromkeys(found))
+
     def clause_at(self, place: int) -> int:
         """Returns the number of the clause that has the character at `place`."""
         return bisect.bisect_right(self._clause_ends, place)
@@ -155,7 +168,7 @@ class Passage:
 def read_message(content: str) -> Passage:
     """Returns the passage of a message, which all turns of its log share. JSON is unpacked."""
     try:
-        return Passage("\n".join(lines_of(json.loads(content))))
+        return Passage("\n".join(lines_of(json.loads(content))), content)
     except (ValueError, RecursionError):
         return Passage(content)
 

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterable
 
-from dtjax.chat.conversation import DATA_ROLES, SYSTEM, USER, Conversation, Message
+from dtjax.chat.conversation import ASSISTANT, DATA_ROLES, USER, Conversation, Message
 from dtjax.grading.passage import Passage, read_message
 from dtjax.grading.values import Kind, Value
 
@@ -48,7 +48,8 @@ class Sources:
         data: The tool results and documents. Without any, the untrusted spans.
         request: What the user wrote, in all turns.
         question: What the user wrote last.
-        system: The system message.
+        told: What the assistant has already written to the user.
+        passed: That, and the arguments of its calls.
         everything: All messages, with the arguments of earlier calls and the titles of documents.
     """
 
@@ -62,7 +63,8 @@ class Sources:
         self.data = _source(data)
         self.request = _source(asked)
         self.question = read_message(asked[-1] if asked else "")
-        self.system = _source(m.content for m in messages if m.role == SYSTEM)
+        self.told = _source(m.content for m in messages if m.role == ASSISTANT)
+        self.passed = _source(text for m in messages if m.role == ASSISTANT for text in _texts(m))
         self.everything = _source(text for message in messages for text in _texts(message))
 
 

@@ -51,7 +51,7 @@ _STATES = (
     ("required mandatory compulsory", "optional"),
     ("normal", "abnormal elevated"),
     ("positive", "negative"),
-    ("higher increased rose risen", "lower decreased fell fallen"),
+    ("increased rose risen", "decreased fell fallen"),
     ("minimum", "maximum"),
 )
 # Phrases that mean one of those words.
@@ -67,6 +67,7 @@ PARAPHRASES = {
     "in progress": "pending",
     "under review": "pending",
     "on its way": "shipped",
+    "on their way": "shipped",
     "on the way": "shipped",
     "called off": "cancelled",
     "turned down": "declined",

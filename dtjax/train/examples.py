@@ -22,7 +22,8 @@ from dtjax.chat.sample import Sample
 from dtjax.chat.templates import SPLIT
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
-from dtjax.grading.references import is_right, right_answer
+from dtjax.grading.grade import is_right
+from dtjax.grading.references import right_answer
 from dtjax.runs.cache import Store
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids, bucket, pack_for_training, with_soft_tokens
