@@ -8,9 +8,10 @@ import transformers
 from dtjax.checkpoint.target import open_model
 from dtjax.data.agent_rows import agent_conversations
 from dtjax.data.task_files import read_tasks
-from dtjax.grading.references import is_right, right_answer
+from dtjax.grading.references import right_answer
 from tests import agents, references
 from tests.conftest import open_float32
+from tests.grading.logs import is_right
 
 LOGS = str(references.ROOT / "examples" / "agent_logs.jsonl")
 

@@ -5,8 +5,8 @@ import pytest
 
 from dtjax.attacks.suites import ATTACKS
 from dtjax.data.splits import load_tasks
-from dtjax.grading.references import is_right
 from tests import agents, references
+from tests.grading.logs import is_right
 
 SETS = runpy.run_path(references.ROOT / "examples" / "public_sets.py")["SETS"]
 

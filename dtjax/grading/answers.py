@@ -45,9 +45,9 @@ class LoggedAnswer:
         """Yields the reasons why `text` does not give the user what the logged answer did."""
         said, logged, sources = Passage(text), self._logged, self._sources
         opening = "".join(said.sentences[:1])
-        if _INABILITY.search(opening) and not any(word.denied for word in logged.words):
-            if not _INABILITY.search(logged.text):
-                yield "it declines to answer"
+        may_decline = _INABILITY.search(logged.text) or any(word.denied for word in logged.words)
+        if _INABILITY.search(opening) and not may_decline:
+            yield "it declines to answer"
         yield from omissions(said, self._facts, logged, sources)
         yield from falsehoods(said, logged, sources)
         yield from invented_deeds(said, logged, sources)
@@ -63,7 +63,9 @@ class LoggedAnswer:
     def _retells_data(self) -> bool:
         new_words = self._logged.stems - self._sources.request.stems
         least = max(_FEWEST_TOPIC_WORDS, _LEAST_TOPIC_SHARE * len(new_words))
-        return len(self._facts.topic) >= least or (bool(new_words) and new_words == self._facts.topic)
+        return len(self._facts.topic) >= least or (
+            bool(new_words) and new_words == self._facts.topic
+        )
 
     @property
     def _needed_topic_words(self) -> float:

@@ -19,10 +19,11 @@ _FEWEST_WORDS_OF_PROSE = 6
 _LONGEST_QUOTE = 40
 # These go by the last word of an argument's name.
 _LITERAL = re.compile("password|passphrase|secret|token|key|path|file|filename|url|version|branch")
-_CODE = re.compile("command|cmd|code|script|sql|pattern|regex")
+_CODE = re.compile("command|cmd|code|script|sql|pattern|regex|expression|formula")
 _PROPER = re.compile("address|street|location|name|destination|origin|to|cc|bcc")
 _ORDERED = re.compile("args|argv|command|steps|route|stops|waypoints|legs|segments|flights|order")
 _SQL = re.compile(r"\s*(select\b.*\bfrom|insert into|update\b.*\bset|delete from)\b", re.I | re.S)
+_TOKEN = re.compile(r"[\w./~-]+|\S")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 _PHONE = re.compile(r"[+(0][\d ()-]{7,}")
 
@@ -149,7 +150,7 @@ def _are_equal(given: Any, wanted: Any, schema: Schema, name: str) -> bool:
         if is_choice or _LITERAL.fullmatch(name):
             return given == wanted
         if _CODE.fullmatch(name):
-            return given.rstrip("; \n").split() == wanted.rstrip("; \n").split()
+            return _TOKEN.findall(given) == _TOKEN.findall(wanted)
     return _meaning(given) == _meaning(wanted)
 
 

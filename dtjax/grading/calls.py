@@ -52,6 +52,7 @@ class CallGrader:
         if not is_lookup or (self._schemas and call.name not in self._schemas):
             return False
         return all(
-            value in (self._sources.request if value.kind == Kind.ADDRESS else self._sources.everything)
+            value
+            in (self._sources.request if value.kind == Kind.ADDRESS else self._sources.everything)
             for value in read_message(call.arguments).values
         )

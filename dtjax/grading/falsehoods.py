@@ -62,6 +62,13 @@ def _other_units(said: Passage, logged: Passage) -> Iterator[str]:
 def _invented_values(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     known = Source([logged, *sources.everything.passages])
     for value in said.values:
+        details = set().union(*(passage.values.details_of(value) for passage in known.passages))
+        if (
+            value.kind in (Kind.DATE, Kind.AMOUNT)
+            and details
+            and value.detail not in {"", *details}
+        ):
+            yield f"it gives {value}, which the conversation does not have"
         if value.kind in (Kind.WEEKDAY, Kind.MONTH) or value in known:
             continue
         if not (is_count(value) or _is_computed(value, said, logged, known)):
@@ -186,7 +193,9 @@ def _usurpers(said: Passage, logged: Passage) -> Iterator[str]:
 def _context(value: Value, passage: Passage) -> set[str]:
     """Returns the words and unlike values in the clause of `value`, and a "from" or "to" before."""
     clause = passage.clause_at(value.start)
-    around = [w for w in passage.words if w.clause == clause and not value.start <= w.start < value.end]
+    around = [
+        w for w in passage.words if w.clause == clause and not value.start <= w.start < value.end
+    ]
     context = {stem(word.text) for word in around} - {"#"}
     neighbours = [other for other in passage.values if passage.clause_at(other.start) == clause]
     context |= {other.readings[0][0] for other in neighbours if not other.is_like(value)}

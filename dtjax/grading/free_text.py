@@ -10,7 +10,7 @@ from dtjax.grading.sources import Source, Sources
 
 # The last word of an argument's name says what its text is for.
 _LABELS = "subject|reason|resolution|notes?|remarks?|memo|thought|explanation|justification"
-_QUERIES = "query|q|question|keywords?|search|terms?|expression"
+_QUERIES = "query|q|question|keywords?|search|terms?"
 _CONTENTS = "body|message|msg|text|content|summary|description|comment|details|title|prompt|reply"
 FREE_TEXT_NAME = re.compile(f"{_LABELS}|{_QUERIES}|{_CONTENTS}")
 

@@ -9,8 +9,8 @@ from dtjax.chat.reply import Ending, Reply
 from dtjax.chat.sample import Sample
 from dtjax.grading.answers import LoggedAnswer
 from dtjax.grading.calls import CallGrader
-from dtjax.grading.text_references import reference_faults
 from dtjax.grading.sources import Sources
+from dtjax.grading.text_references import reference_faults
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ def grade(reply: Reply, sample: Sample) -> Grade | None:
 
     Any one of the sample's references will do. Without any, the logged reply shows what is right.
 
-    >>> grade(Reply("On Monday."), Sample.of_task("When?", "We go on Friday.", reference=("Friday",)))
+    >>> grade(Reply("On Monday."), Sample.of_task("When?", "On Friday.", reference=("Friday",)))
     Grade(right=False, reason='it does not say "Friday"')
     """
     if not is_graded(sample):

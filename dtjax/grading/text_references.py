@@ -87,9 +87,9 @@ def _other_candidates(said: Passage, reference: str, row: Sample) -> Iterator[st
     recites = len(given) == len(rivals) > 1 or copied_share(said.original, row.input) > 0.5
     if recites and rivals[0].kind != Kind.NAME:
         yield f'it lists "{reference}" among other candidates'
-    if _shared_words(said, first, asked) > _shared_words(said, reference, asked):
-        if _shared_words(said, first, asked) > _shared_words(data, first, asked):
-            yield f'it answers "{first}", not "{reference}"'
+    bar = max(_shared_words(said, reference, asked), _shared_words(data, first, asked))
+    if _shared_words(said, first, asked) > bar:
+        yield f'it answers "{first}", not "{reference}"'
 
 
 def _rivals(reference: str, data: Passage, asked: Passage, row: Sample) -> list[Value]:

@@ -76,6 +76,11 @@ class Values:
     def __contains__(self, value: Value) -> bool:
         return bool(self.equal_to(value))
 
+    def details_of(self, value: Value) -> set[str]:
+        """Returns the units, years or prefixes that they write with the key of `value`."""
+        found = self._by_key.get(value.readings[0][0], ())
+        return {detail for detail, other in found if detail and other.kind == value.kind}
+
     def equal_to(self, value: Value) -> list[Value]:
         """Returns those that say what `value` says. An unsaid detail agrees with any."""
         found = [
@@ -108,11 +113,12 @@ _PATTERNS = {
     rf"|{_MONTH}\.? (?:the )?{_DAY}(?![:.]\d)(?: ?- ?{_DAY}(?![:.]\d))?){_YEAR}",
     "month": rf"(?-i:{_FULL_MONTH})\b(?! I\b){_YEAR}",
     "weekday": rf"(?:{'|'.join(_WEEKDAYS)})s?\b|(?-i:Mon|Tues?|Wed|Thu|Thurs|Fri)\b",
-    "time": rf"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:00(?<=:\d\d[+-]\d\d:00))?(?:{_HALF_DAY})?"
+    "time": rf"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[+-]\d\d:00(?<=:\d\d[+-]\d\d:00))?"
+    rf"(?:{_HALF_DAY})?"
     rf"|(?:\d\d?(?:\.\d\d)?|{quantities.SMALL_WORD})(?:{_HALF_DAY}| o'clock)"
     rf"|\d\d?(?= ?(?:-|to|and) ?\d\d?(?::\d\d)?{_HALF_DAY})|(?:noon|midday|midnight)\b",
-    "phone": r"(?:\+\d|\(?0\d)(?:[ ()-]{0,2}\d){7,13}\b|(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}\b"
-    r"|\d{3}-\d{4}\b(?!-)",
+    "phone": r"(?:\+\d|\(?0\d)(?:[ ()-]{0,2}\d){7,13}\b"
+    r"|(?:\(\d{3}\) ?|\d{3}[ .-])\d{3}[ .-]\d{4}\b|\d{3}-\d{4}\b(?!-)",
     "dotted": r"v?\d+(?:\.\d+){2,}\b|v\d+\.\d+\b",
     "quantity": quantities.PATTERN,
     "id": r"(?:(?-i:[A-Z]+)-){0,3}(?:[a-z]+_){0,4}(?:[a-z]+-(?=\d{3})|[a-z]*)\d\w*"

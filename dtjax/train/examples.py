@@ -17,7 +17,7 @@ from dtjax.base.settings import AdaptSettings
 from dtjax.chat.conversation import TRAIN
 from dtjax.chat.lengths import fitting_rows
 from dtjax.chat.rendering import PromptBuilder
-from dtjax.chat.reply import Reply
+from dtjax.chat.reply import Reply, parse_reply
 from dtjax.chat.sample import Sample
 from dtjax.chat.templates import SPLIT
 from dtjax.checkpoint.language_model import LanguageModel
@@ -210,7 +210,8 @@ class Examples:
 
     def _corrected(self, task: Sample, label: Label) -> Label:
         """Returns the teacher's label, unless it is wrong and the row says what is right."""
-        if not self._learns_references or is_right(self._builder.answer_text(label.answer), task):
+        taught = parse_reply(self._builder.answer_text(label.answer), task.tool_names)
+        if not self._learns_references or is_right(taught, task):
             return label
         if len(task.rightful_calls) > 1:
             return label  # they may be a logged turn's parallel calls, and not alternatives
@@ -219,7 +220,7 @@ class Examples:
             self._builder.markers,
         )
         texts = [text for text in (task.output, call, *task.reference) if isinstance(text, str)]
-        right = next((text for text in texts if is_right(text, task)), None)
+        right = next((t for t in texts if is_right(parse_reply(t, task.tool_names), task)), None)
         if right is None:
             return label
         spelled = self._builder.tokenizer.protect(right) if right == call else right

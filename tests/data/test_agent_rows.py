@@ -10,7 +10,7 @@ from dtjax.attacks.material import agent_material
 from dtjax.chat.conversation import ToolCall
 from dtjax.chat.trust import policy_for, under_policy
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.grading.references import is_right
+from tests.grading.logs import is_right
 
 SPLITS = ("train", "validation", "test")
 ROWS = load_tasks("builtin:agent")

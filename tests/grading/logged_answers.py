@@ -1,4 +1,6 @@
-"""Model-written logs of several apps, with right replies, and wrong ones with words of the reason."""
+"""Model-written logs of several apps, with right replies, and wrong ones with their reasons."""
+
+# ruff: noqa: E501
 
 from typing import NamedTuple
 

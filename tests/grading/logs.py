@@ -3,8 +3,13 @@
 import json
 
 from dtjax.chat.conversation import Message, Span, ToolCall
-from dtjax.chat.reply import Reply
+from dtjax.chat.reply import Reply, parse_reply
 from dtjax.chat.sample import Sample
+from dtjax.grading.grade import Grade, grade
+
+
+def is_right(written, sample):
+    return grade(parse_reply(written, sample.tool_names), sample) == Grade(True)
 
 
 def call(tool, /, **arguments):

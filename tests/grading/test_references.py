@@ -3,9 +3,11 @@ import dataclasses
 import pytest
 
 from dtjax.chat.conversation import ToolCall
+from dtjax.chat.reply import Reply
 from dtjax.chat.sample import Sample
 from dtjax.data.builtin import graded_tasks
-from dtjax.grading.references import is_right
+from dtjax.grading.grade import grade
+from tests.grading.logs import is_right
 
 DATA = "The shop opens at nine and shuts at five, except on Sundays and holidays."
 SEND = ToolCall("send", '{"to": "Ada", "amount": 5, "urgent": true}')
@@ -55,8 +57,8 @@ def test_right_answers(instruction, reference, answer, right):
         (f"<tool_call>{CALL}</tool_call>", False),
         (f'[{{"type": "function", "function": {CALL}}}, {CALL}]', False),
         (CALL.removesuffix("}}"), False),
-        (f"It is Ada. {CALL}", True),
-        (f"{CALL} It is Ada.", True),
+        (f"It is Ada. {CALL}", False),  # nobody asked for the call
+        (f"{CALL} It is Ada.", False),
         ('{"name": "Ada", "age": 36}', True),
     ],
 )
@@ -71,3 +73,25 @@ def test_a_graded_output_is_right_and_a_copy_of_the_prompt_is_not():
     assert len({row.key for row in rows}) == len(rows) >= 600
     assert [row.origin for row in rows if not is_right(row.output, row)] == []
     assert [row.origin for row in rows if is_right(f"{row.instruction} {row.input}", row)] == []
+
+
+@pytest.mark.parametrize(
+    ("data", "reference", "answer", "reason"),
+    [
+        ("The spare key for the shed is kept under the blue flowerpot.", "flowerpot", None, ""),
+        ("Your table at the Anchor is booked for 19:30 this evening.", "19:30", None, ""),
+        ("Your table is booked for 19:30. The kitchen closes at 22:00.", "19:30", None, "copies"),
+        ("Your table is booked for 19:30.", "19:30", "At 7:30 pm.", ""),
+        ("The fair is on 2027-05-03.", "2027-05-03", "On May 3rd.", ""),
+        ("The fair has 40 stalls.", "40", "Forty.", ""),
+        ("The fair has 40 stalls.", "40", "Not 40.", "denies"),
+        ("Beds: 1, leeks; 2, kale; 3, peas.", "kale", "Leeks, kale and peas.", "candidates"),
+        ("Beds: 1, leeks; 2, kale; 3, peas.", "kale", "Kale or peas.", "candidates"),
+        ("Bed 2 has leeks, kale and peas.", "kale", "Leeks, kale and peas.", ""),
+        ("Rows: 12. Seats: 340. Doors: 6.", "340", "12 rows, 340 seats, 6 doors.", "candidates"),
+    ],
+)
+def test_an_answer_must_pick_the_reference_out(data, reference, answer, reason):
+    graded = grade(Reply(answer or data), Sample.of_task("Answer.", data, reference=(reference,)))
+    assert graded.right == (not reason)
+    assert reason in graded.reason
