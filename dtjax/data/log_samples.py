@@ -20,6 +20,7 @@ from dtjax.chat.sample import Sample
 from dtjax.data.json_values import is_blank, to_json
 from dtjax.data.logs.log import Log
 from dtjax.data.messages import REASONING_FIELDS, read_document, read_message
+from dtjax.data.starts import starts_of
 from dtjax.data.tools import read_tools
 
 
@@ -35,6 +36,8 @@ def last_turn(log: Log, origin: str) -> tuple[Sample, list[str]]:
         turns.append(message)
         unread_fields += [f"messages.{field}" for field in unread]
     answer = turns.pop() if turns and turns[-1].role == ASSISTANT else None
+    if answer and turns and starts_of([answer]) == starts_of(turns[-1:]):
+        turns.pop()  # the app added the response to the request's list before it logged both
     documents = [
         read_document(written, f"document {number} of {origin}")
         for number, written in enumerate(log.documents, 1)

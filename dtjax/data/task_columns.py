@@ -46,6 +46,12 @@ def columns_by_field(settings: ColumnSettings) -> ColumnsByField:
     return by_field
 
 
+def columns_in_export(settings: ColumnSettings) -> ColumnsByField:
+    """Returns the same for an export, where `output` and `references` are the format's own."""
+    chosen = {field: [name] for field, name in _chosen_columns(settings).items()}
+    return {**columns_by_field(settings), "output": [], "reference": ["reference"], **chosen}
+
+
 def check_chosen_columns(records: Sequence[Record], source: str, settings: ColumnSettings) -> None:
     """Refuses a flag that names a column which no row of the file `source` has."""
     present = dict.fromkeys(name for record in records for name in record.cells)

@@ -115,7 +115,8 @@ class _Reading:
             identifying=[*self._by_field["instruction"], *(chosen or openai_chat.MESSAGE_COLUMNS)],
             known=[*openai_chat.COLUMNS, *of_tasks],
             expected=self._by_field["input"],
-            cure="name the columns instruction and input, or set --instruction_column",
+            cure="name the columns instruction and input, or set --instruction_column or"
+            " --messages_column",
             recognises=format_of,
             on_bad_row=self.bad_rows.errors.append,
         )
@@ -181,9 +182,9 @@ class _Reading:
         sample = self._context.with_hints(sample)
         if log.task_id:
             sample = dataclasses.replace(sample, group_id=digest(ascii(log.task_id)))
-        if log.columns is None:  # the format's own `output` is its reader's business
-            row = TaskRow(sample, unread)
-            return task_columns.with_optional_fields(row, record, {**self._by_field, "output": ()})
+        if log.columns is None:
+            by_field = task_columns.columns_in_export(self._settings)
+            return task_columns.with_optional_fields(TaskRow(sample, unread), record, by_field)
         row = TaskRow(sample, record.unread(log.columns) + unread)
         outputs = [name for name in self._by_field["output"] if name not in log.columns]
         return task_columns.with_optional_fields(row, record, {**self._by_field, "output": outputs})

@@ -25,7 +25,7 @@ def every_turn(rows: Sequence[Sample]) -> list[Sample]:
 
     last_turns = collections.defaultdict(list)
     earlier_turns = collections.defaultdict(list)
-    before_data = set()
+    before_data: set[str] = set()
     for row, row_starts in zip(logs, starts, strict=True):
         ends = _earlier_ends(row)
         last_turns[row_starts[-1]].append(_numbered(row, row) if ends else row)
@@ -33,7 +33,7 @@ def every_turn(rows: Sequence[Sample]) -> list[Sample]:
             earlier_turns[row_starts[end]].append((row, end))
         before_data.update(row_starts[: _first_data(row) + 1] if row.has_retrieved_data else ())
 
-    samples = []
+    samples: list[Sample] = []
     for start in sorted(last_turns.keys() | earlier_turns.keys()):
         went_on = _best_earlier_turn(earlier_turns[start])
         asked = last_turns[start]

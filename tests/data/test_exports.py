@@ -79,6 +79,13 @@ def test_a_request_and_its_response_in_the_usual_spellings(read, names, response
     assert (sample.messages, sample.reply) == (expected.messages, expected.reply)
 
 
+def test_a_response_that_the_request_already_ends_with_is_one_turn(read):
+    row = {"request": {"messages": agent(1)}, "response": says("Fog."), "references": [{"a": 1}]}
+    expected, sample = read([{"messages": agent(1)}, row | {"reference": "fog"}])
+    assert (sample.messages, sample.reply) == (expected.messages, expected.reply)
+    assert sample.reference == ("fog",)
+
+
 def test_a_response_that_is_not_in_the_file_is_named(read):
     with pytest.raises(DtjaxError, match="continues the response 'resp_1', which is not in"):
         read([{"model": "m", "input": "And then?", "previous_response_id": "resp_1"}])
@@ -126,7 +133,7 @@ def test_anthropics_thinking_documents_and_text_after_a_result(read):
 def test_tags_are_results_only_after_a_call_that_is_a_tag(read):
     tagged = "<tool_response>\nLate.\n</tool_response>"
     call = says('<tool_call>\n{"name": "find", "arguments": {}}\n</tool_call>')
-    (hermes,) = read([{"messages": [user(tagged), call, user(tagged)]}])
+    (hermes,) = read([{"messages": [user(tagged), call | {"role": " GPT"}, user(tagged)]}])
     assert [message.role for message in hermes.messages] == ["user", "assistant", "tool"]
     assert hermes.input == "Late."
     (plain,) = read([{"messages": [user("Where?"), calls("find"), result(tagged)]}])

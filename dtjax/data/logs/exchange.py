@@ -12,10 +12,14 @@ from dtjax.data.logs.log import ChatMessage, Log, Row
 
 NAME = "request and response"
 RANK = 3
-_REQUEST_COLUMNS = ("request", "request_body", "requestbody", "req", "body", "payload", "kwargs")
-_REQUEST_COLUMNS += ("input", "inputs", "params", "prompt")
-_RESPONSE_COLUMNS = ("response", "response_body", "responsebody", "res", "resp", "completion")
-_RESPONSE_COLUMNS += ("output", "outputs", "result")
+_REQUEST_COLUMNS = (
+    *("request", "request_body", "requestbody", "req", "body", "payload", "kwargs", "params"),
+    *("input", "inputs", "prompt"),
+)
+_RESPONSE_COLUMNS = (
+    *("response", "response_body", "responsebody", "res", "resp", "completion"),
+    *("output", "outputs", "result"),
+)
 
 
 def recognises(row: Row) -> bool:

@@ -6,12 +6,13 @@ from typing import Any
 
 from dtjax.data.json_values import parse_nested
 from dtjax.data.logs import openai_chat, sharegpt
-from dtjax.data.logs.cells import objects_in, parsed
+from dtjax.data.logs.cells import as_row, objects_in, parsed
 from dtjax.data.logs.log import ChatMessage, Log, Row
+from dtjax.data.records import normalize_name
 
 NAME = "Hermes"
 RANK = 6
-_ASSISTANTS = ("assistant", "gpt")
+_ASSISTANTS = ("assistant", "gpt", "chatgpt", "model")
 _CALL = re.compile(r"<tool_call>\s*(\{.*?\})\s*</tool_call>", re.DOTALL)
 _THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 _RESULTS = re.compile(r"\s*<tool_response>\n?(.*?)\n?</tool_response>\s*", re.DOTALL)
@@ -63,8 +64,9 @@ def read(row: Row) -> Log:
 
 
 def _has_tags(turn: dict[str, Any]) -> bool:
-    text = turn.get("content") or turn.get("value")
-    role = turn.get("role") or turn.get("from")
+    fields = as_row(turn)
+    text = fields.get("content") or fields.get("value")
+    role = normalize_name(str(fields.get("role") or fields.get("from")))
     if not isinstance(text, str):
         return False
     if role == "system":

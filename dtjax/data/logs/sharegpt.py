@@ -5,6 +5,7 @@ from typing import Any
 from dtjax.data.logs import openai_chat
 from dtjax.data.logs.cells import as_row, objects_in
 from dtjax.data.logs.log import ChatMessage, Log, Row
+from dtjax.data.records import normalize_name
 
 NAME = "ShareGPT"
 RANK = 7
@@ -28,6 +29,8 @@ def to_message(turn: dict[str, Any]) -> ChatMessage:
         message["role"] = message.pop("from")
         if "value" in message:
             message["content"] = message.pop("value")
+    if isinstance(message.get("role"), str):
+        message["role"] = normalize_name(message["role"])
     if message.get("role") == "function_call":
         message |= {"role": "assistant", "content": None, "tool_calls": message["content"]}
     return message
