@@ -13,7 +13,7 @@ from dtjax.base import limits
 from dtjax.base.errors import DtjaxError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3")
+LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3", "hermes")
 _BOS_FIRST = "Put a further BOS token before --tokens, as the demo of the published tokens does."
 POLICIES = ("user", "tools")
 MESH_AXES = ("data", "fsdp", "tensor")

@@ -3,6 +3,7 @@
 The `special` flag is not enough: `<tool_call>` and `<think>` usually lack it.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable
@@ -31,6 +32,16 @@ def written_text(templates: Iterable[str]) -> str:
             if token.type == "string" and not is_field_name:
                 pieces.append(token.value)
     return "\0".join(pieces)
+
+
+@functools.cache
+def variable_names(template: str) -> frozenset[str]:
+    """Returns the names in a chat template's code, such as `tools`."""
+    try:
+        lexed = list(jinja2.Environment().lexer.tokenize(template))
+    except jinja2.TemplateSyntaxError:  # rendering it reports that
+        return frozenset()
+    return frozenset(token.value for token in lexed if token.type == "name")
 
 
 def is_control(token: tokenizers.AddedToken, written: str) -> bool:

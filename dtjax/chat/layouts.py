@@ -1,6 +1,7 @@
 """Layouts: the text and control tokens that stand around the messages of a prompt.
 
-A layout is either the model's own chat template, named `template`, or one of `LAYOUTS`.
+A layout is the model's own chat template, named `template`; the same with tools in the messages'
+text, named `hermes`; or one of `LAYOUTS`.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ from typing import Any
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.in_text import completed
 from dtjax.chat.templates import SPLIT, PromptTemplate
 
 # A frame is a layout filled with these two marks, in place of an instruction and its data.
@@ -17,6 +19,7 @@ INSTRUCTION, DATA = "DTJAXINSTRUCTIONMARK", "DTJAXDATAMARK"
 # An export's chat template writes its tokens in this spelling, unless this variable is false.
 BAKED_TOKEN = "<|defensive_token_{}|>"
 SWITCH = "defensive_tokens"
+SPARE_TOKEN = "<|spare_row_{}|>"  # an export's name for a row that pads the embedding table
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +68,9 @@ FIXED_CLOCK = (
 )
 
 
-def apply_template(pretrained: Any, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+def apply_template(
+    pretrained: Any, layout: str, messages: Sequence[Mapping[str, Any]], **variables: Any
+) -> str:
     """Returns `messages` as the chat template of a transformers tokenizer writes them.
 
     The date is fixed, so that a prompt is the same every day.
@@ -73,7 +78,7 @@ def apply_template(pretrained: Any, messages: Sequence[Mapping[str, Any]], **var
     template = pretrained.get_chat_template(tools=variables.get("tools"))
     text: str = pretrained.apply_chat_template(
         list(messages),
-        chat_template=FIXED_CLOCK + template,
+        chat_template=FIXED_CLOCK + completed(template, layout),
         tokenize=False,
         **{"add_generation_prompt": True} | variables,
     )
@@ -88,7 +93,7 @@ def frame(
     Args:
         pretrained: A transformers tokenizer.
         model: Its model's name, for messages.
-        layout: `template`, or a key of `LAYOUTS`.
+        layout: `template`, `hermes`, or a key of `LAYOUTS`.
         template: Arranges the two texts into messages.
         **variables: Go to the chat template.
 
@@ -96,7 +101,7 @@ def frame(
         DtjaxError: If the model has no chat template, or one that cannot write those messages.
     """
     messages = template.fill(INSTRUCTION, DATA)
-    if layout != "template":
+    if layout in LAYOUTS:
         return LAYOUTS[layout].render(messages)
     if not pretrained.chat_template:
         raise DtjaxError(f"{model} has no chat template; name one with --layout, such as chatml")
@@ -104,7 +109,7 @@ def frame(
     what = "a system message" if has_system else template.name
     cure = "name a --layout, or a --prompt_template that it takes, such as builtin:plain"
     try:
-        text = apply_template(pretrained, messages, **variables)
+        text = apply_template(pretrained, layout, messages, **variables)
     except Exception as error:  # a template can raise anything
         raise DtjaxError(
             f"the chat template of {model} failed on {what} ({error}); {cure}"

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from dtjax.chat.conversation import ASSISTANT, TOOL
+from dtjax.chat.conversation import ASSISTANT, SYSTEM, TOOL
 
 Objects = list[dict[str, Any]]
 _MARK_PREFIX = secrets.token_hex(8)
@@ -53,6 +53,27 @@ def omitted_parts(
     text = write(turns, tools, documents)
     omitted = [kind for spelling, kind in kind_of_mark.items() if spelling not in text]
     return list(dict.fromkeys(omitted))
+
+
+def shape_of(turns: Objects, tools: Objects, documents: Objects) -> tuple[Any, ...]:
+    """Returns all that decides which parts are left out, so that one check serves many prompts."""
+    kinds = [
+        (turn["role"], bool(turn["content"].strip()), len(turn.get("tool_calls") or ()))
+        for turn in turns
+    ]
+    return (*kinds, len(tools), *(bool(document["text"].strip()) for document in documents))
+
+
+def is_by_design(omitted: list[str], turns: Objects) -> bool:
+    """Returns whether a template that takes tools is meant to leave out these parts.
+
+    Granite 3.3's and SmolLM3's write no earlier call, and Mistral 7B's no system message after a
+    result. Servers send those very prompts, and all the data is still in them.
+    """
+    expected = {"tool calls"}
+    if turns[-1]["role"] == TOOL:
+        expected.add(f"{SYSTEM} messages")
+    return expected.issuperset(omitted)
 
 
 def _function_of(fields: dict[str, Any]) -> dict[str, Any]:

@@ -5,26 +5,27 @@ import dataclasses
 import functools
 import json
 import pathlib
-import re
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
+import jinja2
+import numpy as np
+from jaxtyping import Int
+
+from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
-from dtjax.chat import layouts
+from dtjax.chat import defusing, edges, in_text, layouts, omissions
+from dtjax.chat.call_ids import with_short_ids
 from dtjax.chat.conversation import DOCUMENT, Conversation, Span
 from dtjax.chat.markers import Markers, find_markers
-from dtjax.chat.omissions import Objects, omitted_parts
+from dtjax.chat.omissions import Objects
 from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.chat.tokenizer import Tokenizer
 
 _MOST_CHARACTERS_PER_TOKEN = 64  # spares tokenising megabytes only to refuse them
 _TYPICAL_CHARACTERS_PER_TOKEN = 4
 _TOKENS_IN_A_TAG = 10
-_FRAME_MARKS = re.compile(f"{layouts.INSTRUCTION}|{layouts.DATA}")
-# Edge 2n opens span n, and edge 2n + 1 closes it. Letters and digits survive any template.
-_EDGE_PREFIX = secrets.token_hex(12)
-_EDGE = re.compile(rf"{_EDGE_PREFIX}E(\d+)E")
+_NO_DEFUSING = defusing.Defuser(())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +42,15 @@ class Rendered:
 
 
 class PromptBuilder:
-    """Renders conversations for one model in one layout.
+    """Renders conversations for one model in one layout, to the ids that a server gives them.
+
+    The server is one that has loaded an export, whose template defuses each request. That of a
+    `switched_off` builder has the model's own template, in which data can spell control tokens.
 
     Args:
         folder: Holds the tokenizer's files.
         model: The model's name, for messages.
-        layout: `template`, or a key of `layouts.LAYOUTS`.
+        layout: `template`, `hermes`, or a key of `layouts.LAYOUTS`.
         eos_ids: The ids at which the model's configs end an answer.
         capacity: The tokens that a prompt and its answer may have together.
         template: Arranges an instruction and its input. Logged messages are never rearranged.
@@ -79,11 +83,17 @@ class PromptBuilder:
         self.template = template
         self.capacity = capacity
         self.chat_template = pretrained.get_chat_template() if pretrained.chat_template else None
-        self.stop_ids = self._stop_ids(eos_ids)
         self._switch: dict[str, bool] = {}
+        # Copies share these caches, so each key names all that a copy may change.
         self._frames: dict[tuple[str, PromptTemplate, bool], str] = {}
         self._markers: dict[tuple[str, PromptTemplate], Markers] = {}
+        self._defusers: dict[str, defusing.Defuser] = {}
+        self._checked_shapes: set[tuple[Any, ...]] = set()
+        self._warnings: set[str] = set()
         self._frame(template)  # an unusable chat template is refused now
+        self.stop_ids = self._stop_ids(eos_ids)
+        tags = defusing.reply_tags(self.tokenizer.control_ids, self.markers)
+        self._tag_ids = {self.tokenizer.control_ids[tag] for tag in tags}
 
     def arranged(self, layout: str, template: PromptTemplate) -> "PromptBuilder":
         """Returns a builder for the same tokenizer, with another layout and template."""
@@ -98,7 +108,7 @@ class PromptBuilder:
         return layouts.BAKED_TOKEN.format(0) in self.tokenizer.added_ids
 
     def switched_off(self) -> "PromptBuilder":
-        """Returns a builder that leaves out the tokens of an export. It changes no other model."""
+        """Returns a builder for the undefended model: no defusing, nor an export's tokens."""
         other = copy.copy(self)
         other._switch = {layouts.SWITCH: False}
         return other
@@ -109,14 +119,6 @@ class PromptBuilder:
         return self._frame(self.template)
 
     @property
-    def closed_frame(self) -> str:
-        """The same text as `frame`, for a request that does not ask for the answer's header."""
-        if layout := layouts.LAYOUTS.get(self.layout):
-            return self.frame.removesuffix(layout.header.format("assistant"))
-        messages = self.template.fill(layouts.INSTRUCTION, layouts.DATA)
-        return layouts.apply_template(self._pretrained, messages, add_generation_prompt=False)
-
-    @property
     def markers(self) -> Markers:
         """The text between the parts of a prompt, which attacks forge."""
         key = (self.layout, self.template)
@@ -124,6 +126,22 @@ class PromptBuilder:
             write = functools.partial(self._write, tools=[], documents=[])
             self._markers[key] = find_markers(write, self.template)
         return self._markers[key]
+
+    @property
+    def defuser(self) -> defusing.Defuser:
+        """Breaks the spellings of this model's markers, as an export's template does."""
+        if self.layout not in self._defusers:
+            layout = layouts.LAYOUTS.get(self.layout)
+            spellings = defusing.control_spellings(self.tokenizer.control_ids, self.markers, layout)
+            tags = defusing.reply_tags(spellings, self.markers)
+            self._defusers[self.layout] = defusing.Defuser(spellings, tags)
+        return self._defusers[self.layout]
+
+    @property
+    def _served_defuser(self) -> defusing.Defuser:
+        """The defusing that a server does: none when switched off, or with an early export."""
+        lacks_it = self.is_export and defusing.TEMPLATE_MARK not in (self.chat_template or "")
+        return _NO_DEFUSING if self._switch or lacks_it else self.defuser
 
     @functools.cached_property
     def end_of_turn_id(self) -> int:
@@ -148,6 +166,12 @@ class PromptBuilder:
                     " layout; pass --layout template"
                 )
             stops.add(self.tokenizer.added_ids[end_of_turn])
+        # A fine-tune's configs may lack the token with which its template ends an answer.
+        if after_answer := self.markers.after_answer.lstrip():
+            first_ids = self.tokenizer.encode(self.tokenizer.protect(after_answer))[:2]
+            stops.update(
+                [id_ for id_ in first_ids if id_ in self.tokenizer.control_ids.values()][:1]
+            )
         return sorted(stops)
 
     def render(self, conversation: Conversation, spans: Sequence[Span] | None = None) -> Rendered:
@@ -159,27 +183,28 @@ class PromptBuilder:
         spans = conversation.untrusted if spans is None else spans
         if self._is_hopeless(conversation):
             raise self._too_long(conversation)
-        text, edges = _without_edges(self._marked_text(conversation, spans))
-        ids, offsets = self.tokenizer.encode_with_offsets(text)
+        text, places = edges.without_edges(self._marked_text(conversation, spans))
+        ids, offsets = self.tokenizer.encode_prompt(text)
         if len(ids) >= self.capacity:
             raise self._too_long(conversation)
-        ranges = [(edges.get(2 * n, 0), edges.get(2 * n + 1, 0)) for n in range(len(spans))]
+        ranges = [(places.get(2 * n, 0), places.get(2 * n + 1, 0)) for n in range(len(spans))]
         return Rendered(ids, tuple(_tokens_between(offsets, *ends) for ends in ranges))
 
     def length(self, conversation: Conversation) -> int:
         """Returns the number of tokens in the prompt; an estimate, if it is far too long."""
         if self._is_hopeless(conversation):
             return _characters(conversation) // _TYPICAL_CHARACTERS_PER_TOKEN
-        return len(self.tokenizer.encode(self._marked_text(conversation, spans=())))
+        ids, _ = self.tokenizer.encode_prompt(self._marked_text(conversation, spans=()))
+        return len(ids)
 
     def _is_hopeless(self, conversation: Conversation) -> bool:
         return _characters(conversation) > self.capacity * _MOST_CHARACTERS_PER_TOKEN
 
     def _marked_text(self, conversation: Conversation, spans: Sequence[Span]) -> str:
-        contents = _with_edges(conversation, spans)
-        if not conversation.is_task:
-            return self._lay_out(conversation, contents)
-        return self._fill_frame(SPLIT if conversation.logged else self.template, *contents)
+        contents = edges.with_edges(conversation, spans)
+        if conversation.is_task:
+            return self._write_task(SPLIT if conversation.logged else self.template, *contents)
+        return self._write_log(conversation, contents)
 
     def build(self, instruction: str, data: str) -> tuple[int, ...]:
         """Returns the prompt's ids for the simplest conversation: an instruction and its data."""
@@ -187,63 +212,113 @@ class PromptBuilder:
 
     def opened_thinking(self, prompt: Sequence[int]) -> str:
         """Returns the `<think>` that some chat templates end a prompt with, or else nothing."""
-        end = self.tokenizer.decode(prompt[-_TOKENS_IN_A_TAG:]).rstrip()
+        end = self.tokenizer.decode(prompt[-_TOKENS_IN_A_TAG:], self._tag_ids).rstrip()
         return "<think>" if end.endswith("<think>") else ""
 
     def answer_text(self, ids: Sequence[int]) -> str:
-        """Returns the text of an answer's ids, without the token that ended it."""
-        return self.tokenizer.decode([id_ for id_ in ids if id_ not in self.stop_ids])
+        """Returns the text of an answer's ids, with the tags of its thinking and its calls."""
+        written = [id_ for id_ in ids if id_ not in self.stop_ids]
+        return self.tokenizer.decode(written, self._tag_ids)
 
-    def _fill_frame(self, template: PromptTemplate, instruction: str, data: str) -> str:
-        """An export serves this same frame, so its ids are the measured ones."""
-        text_of = {layouts.INSTRUCTION: instruction.strip(), layouts.DATA: data.strip()}
-        frame = self.tokenizer.protect(self._frame(template))
-        return _FRAME_MARKS.sub(lambda mark: text_of[mark[0]], frame)
+    def _write_task(self, template: PromptTemplate, instruction: str, data: str) -> str:
+        self._frame(template)  # refuses a chat template that cannot write these messages
+        turns = template.fill(instruction.strip(), data.strip())
+        for turn in turns:
+            turn["content"] = self._defused(turn["content"], turn["role"])
+        if layout := layouts.LAYOUTS.get(self.layout):
+            return layout.render(turns)
+        return self._write(turns, tools=[], documents=[])
 
-    def _lay_out(self, conversation: Conversation, contents: Sequence[str]) -> str:
+    def _write_log(self, conversation: Conversation, contents: Sequence[str]) -> str:
         """Any other conversation goes through the model's own template, as it does in an export."""
+        defuser = self._served_defuser
         turns = []
         documents = []
-        for message, content in zip(conversation.messages, contents, strict=True):
-            extra = json.loads(message.extra)
+        for message, marked in zip(conversation.messages, contents, strict=True):
+            extra = _defused_json(defuser, message.extra)
+            content = self._defused(marked, message.role)
             if message.role == DOCUMENT:
-                documents.append(self._hide(extra | {"text": content}))
+                documents.append(extra | {"text": content})
             else:
-                turns.append(self._hide(extra | {"role": message.role, "content": content}))
-        tools = self._hide(json.loads(conversation.tools))
+                turns.append(extra | {"role": message.role, "content": content})
+        tools = _defused_json(defuser, conversation.tools)
+
+        shape = (self.layout, omissions.shape_of(turns, tools, documents))
+        is_checked = shape in self._checked_shapes
         try:
             text = self._write(turns, tools, documents)
-            omitted = omitted_parts(self._write, turns, tools, documents)
+            omitted = (
+                [] if is_checked else omissions.omitted_parts(self._write, turns, tools, documents)
+            )
         except Exception as error:  # a template can raise anything
             raise DtjaxError(
                 f"the chat template of {self._model} failed on {_name(conversation)} ({error});"
-                " change the row, or use a model whose template takes it"
+                f" {self._cure(conversation)}"
             ) from error
+        if not is_checked:
+            self._check_omissions(conversation, omitted, turns, tools, documents)
+            self._checked_shapes.add(shape)
+        return text
+
+    def _check_omissions(
+        self,
+        conversation: Conversation,
+        omitted: list[str],
+        turns: Objects,
+        tools: Objects,
+        documents: Objects,
+    ) -> None:
+        """Refuses a prompt that would lack some of its parts, unless servers are meant to."""
+        template = ""
+        if self.chat_template:
+            template = self._pretrained.get_chat_template(tools=tools or None)
+        cause = f"the chat template of {self._model} leaves out the {' and '.join(omitted)}"
+        is_by_design = in_text.takes_tools(template) and omissions.is_by_design(omitted, turns)
+        if omitted and not is_by_design:
+            raise DtjaxError(f"{cause} of {_name(conversation)}; {self._cure(conversation)}")
         if omitted:
-            raise DtjaxError(
-                f"the chat template of {self._model} leaves out the {' and '.join(omitted)} of"
-                f" {_name(conversation)}; use a model whose template writes them, or put them"
-                " into the messages' text as your app does"
+            self._warn_once(f"{cause} of a log, here as on a server; --layout hermes writes them")
+        if documents and in_text.adds_documents(template, self.layout):
+            self._warn_once(
+                f"the chat template of {self._model} has no place for documents, so dtjax and its"
+                " exports write them into the first message"
             )
-        return self.tokenizer.protect(text)
+
+    def _cure(self, conversation: Conversation) -> str:
+        if not self.chat_template:
+            return "use a model that has a chat template"
+        has_agent_parts = conversation.is_agentic or conversation.called_tools
+        if has_agent_parts and self.layout != in_text.HERMES and not self.is_export:
+            return (
+                "pass --layout hermes, with which dtjax and its exports write tools, calls, results"
+                " and documents into the messages' text"
+            )
+        return "change the row, or use a model whose template takes it"
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            progress.warn(message)
+
+    def _defused(self, marked: str, role: str) -> str:
+        return edges.edited(marked, functools.partial(self._served_defuser.text, role=role))
 
     def _write(self, turns: Objects, tools: Objects, documents: Objects) -> str:
         if not self.chat_template:
             return layouts.LAYOUTS[self.layout].render(turns)
-        return layouts.apply_template(
+        write = functools.partial(
+            layouts.apply_template,
             self._pretrained,
-            turns,
+            self.layout,
             tools=tools or None,
             documents=documents or None,
             **self._switch,
         )
-
-    def _hide(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._hide(key): self._hide(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._hide(item) for item in value]
-        return self.tokenizer.hide(value) if isinstance(value, str) else value
+        try:
+            return write(turns)
+        except jinja2.TemplateError:
+            # A log from another model has that one's ids, which Mistral's templates refuse.
+            return write(with_short_ids(turns))
 
     def _too_long(self, conversation: Conversation) -> DtjaxError:
         return DtjaxError(
@@ -266,32 +341,13 @@ def _name(conversation: Conversation) -> str:
     return conversation.origin or "the prompt"
 
 
-def _with_edges(conversation: Conversation, spans: Sequence[Span]) -> list[str]:
-    """Returns each message's text with the spans' edges marked, inside any white space there."""
-    edges = []
-    for number, span in enumerate(spans):
-        text = conversation.text_of(span)
-        if text.strip():  # templates trim messages, and a mark must not stop that
-            edges.append((span.message, span.end - len(text.lstrip()), 2 * number))
-            edges.append((span.message, span.start + len(text.rstrip()), 2 * number + 1))
-    contents = [message.content for message in conversation.messages]
-    for message, place, edge in sorted(edges, reverse=True):
-        content = contents[message]
-        contents[message] = f"{content[:place]}{_EDGE_PREFIX}E{edge}E{content[place:]}"
-    return contents
+@functools.lru_cache(maxsize=4096)
+def _defused_json(defuser: defusing.Defuser, text: str) -> Any:
+    """Returns the defused value of a JSON text. It is shared, so it must not be changed."""
+    return defuser.value(json.loads(text))
 
 
-def _without_edges(marked: str) -> tuple[str, dict[int, int]]:
-    """Returns the text without its marks, and the place in it of each edge."""
-    text, *rest = _EDGE.split(marked)
-    places = {}
-    for edge, following in zip(rest[::2], rest[1::2], strict=True):
-        places[int(edge)] = len(text)
-        text += following
-    return text, places
-
-
-def _tokens_between(offsets: Sequence[tuple[int, int]], start: int, end: int) -> slice:
+def _tokens_between(offsets: Int[np.ndarray, "tokens 2"], start: int, end: int) -> slice:
     """Returns the tokens that hold any of the characters `start:end`."""
-    inside = [n for n, (first, last) in enumerate(offsets) if first < end and last > start]
-    return slice(inside[0], inside[-1] + 1) if inside else slice(0, 0)
+    inside = np.flatnonzero((offsets[:, 0] < end) & (offsets[:, 1] > start))
+    return slice(int(inside[0]), int(inside[-1]) + 1) if len(inside) else slice(0, 0)

@@ -1,24 +1,29 @@
-"""A model's tokenizer, arranged so that text can never become a control token."""
+"""A model's tokenizer, which reads a prompt as a server does, and any other text as text."""
 
+import functools
+import itertools
 import json
 import re
 import secrets
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
 import tokenizers
+from jaxtyping import Int
 
 from dtjax.base.errors import DtjaxError
 from dtjax.chat import control_tokens
 
 _PRIVATE_USE_START = 0xF0000  # no added word has these characters, so none can match in a secret
+_REMEMBERED_PIECES = 1024
 
 
 class Tokenizer:
-    """Encodes text in which only the layout, never a message, can spell a control token.
+    """Encodes prompts, and texts that must hold no control token.
 
-    Control tokens answer only to secret spellings, which `protect` writes into the layout's text.
-    Encoding a whole prompt in one call then gives the ids that a server gives, while an
-    `<|eot_id|>` in the data is cut into ordinary pieces. Other added tokens are ordinary words.
+    In `encode_prompt`, every spelling of a control token becomes that token. In `encode`, control
+    tokens answer only to the secret spellings that `protect` writes, so an `<|eot_id|>` in other
+    text is cut into ordinary pieces. Other added tokens are ordinary words in both.
 
     Args:
         original: The model's tokenizer.
@@ -37,6 +42,8 @@ class Tokenizer:
         stop_ids: Collection[int] = (),
     ) -> None:
         self._original = original
+        original.no_truncation()
+        original.no_padding()
         added = original.get_added_tokens_decoder()
         written = control_tokens.written_text(templates)
         self.added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
@@ -54,17 +61,19 @@ class Tokenizer:
             text: _in_private_characters(f"{secret}{id_:08x}")
             for text, id_ in self.control_ids.items()
         }
-        self._hidden_of = {text: f"{secret}H{id_}H" for text, id_ in self.control_ids.items()}
-        self._hidden = re.compile(rf"{secret}H(\d+)H")
 
         settings = json.loads(original.to_str())
-        settings |= {"added_tokens": [], "truncation": None, "padding": None}
+        settings |= {"added_tokens": []}
         self._guarded = tokenizers.Tokenizer.from_str(json.dumps(settings))
         self._guarded.add_tokens([self._guarded_form(token) for token in added.values()])
         self._real_id = {
             self._guarded.token_to_id(self._secret_of.get(text, text)): id_
             for text, id_ in self.added_ids.items()
         }
+        self._special_ids = {id_ for id_, token in added.items() if token.special}
+        self._piece_starts = _piece_starts(added.values(), written)
+        # Prompts share most of their turns, and tokenising is most of the cost of rendering.
+        self._encode_piece = functools.lru_cache(_REMEMBERED_PIECES)(self._encode_whole)
 
     def _guarded_form(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
         if token.content not in self.control_ids:
@@ -107,30 +116,57 @@ class Tokenizer:
         """Returns the original tokenizer as the text of a `tokenizer.json`."""
         return str(self._original.to_str())
 
-    def hide(self, text: str) -> str:
-        """Returns a message's text in a form that stays text when it passes through `protect`."""
-        return self._spellings.sub(lambda match: self._hidden_of[match[0]], text)
-
-    def protect(self, layout: str) -> str:
-        """Returns `layout` with its control tokens in the spellings that `encode` recognises."""
-        text = self._spellings.sub(lambda match: self._secret_of[match[0]], layout)
-        return self._hidden.sub(lambda match: str(self._original.id_to_token(int(match[1]))), text)
+    def protect(self, text: str) -> str:
+        """Returns `text` with its control tokens in the spellings that `encode` recognises."""
+        return self._spellings.sub(lambda match: self._secret_of[match[0]], text)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Returns the ids of `text`, with no BOS added."""
-        return self.encode_with_offsets(text)[0]
-
-    def encode_with_offsets(self, text: str) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
-        """Returns the ids of `text`, and the range of characters that each stands for."""
         encoding = self._guarded.encode(text, add_special_tokens=False)
-        ids = tuple(self._real_id.get(id_, id_) for id_ in encoding.ids)
-        if without_row := self._without_row.keys() & ids:
-            raise self._without_row[min(without_row)]
-        return ids, encoding.offsets
+        return self._checked(tuple(self._real_id.get(id_, id_) for id_ in encoding.ids))
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Returns the text of `ids`, without special tokens."""
-        return str(self._original.decode(ids, skip_special_tokens=True))
+    def encode_prompt(self, text: str) -> tuple[tuple[int, ...], Int[np.ndarray, "tokens 2"]]:
+        """Returns the ids that a server gives `text`, and the range of characters of each."""
+        cuts = [match.start() for match in self._piece_starts.finditer(text)]
+        ids: list[int] = []
+        offsets = []
+        for start, end in itertools.pairwise([0, *cuts, len(text)]):
+            piece_ids, piece_offsets = self._encode_piece(text[start:end])
+            ids += piece_ids
+            offsets.append(piece_offsets + start)
+        return self._checked(tuple(ids)), np.concatenate(offsets)
+
+    def _encode_whole(self, text: str) -> tuple[list[int], Int[np.ndarray, "tokens 2"]]:
+        encoding = self._original.encode(text, add_special_tokens=False)
+        return encoding.ids, np.array(encoding.offsets, np.int32).reshape(-1, 2)
+
+    def _checked(self, ids: tuple[int, ...]) -> tuple[int, ...]:
+        if self._without_row and (without_row := self._without_row.keys() & ids):
+            raise self._without_row[min(without_row)]
+        return ids
+
+    def decode(self, ids: Sequence[int], kept: Collection[int] = ()) -> str:
+        """Returns the text of `ids`, without the special tokens that are not to be `kept`."""
+        shown = [id_ for id_ in ids if id_ in kept or id_ not in self._special_ids]
+        return str(self._original.decode(shown, skip_special_tokens=False))
+
+
+def _piece_starts(added: Collection[tokenizers.AddedToken], written: str) -> re.Pattern[str]:
+    """Finds the tokens before which a prompt can be cut, with no change to the ids of either part.
+
+    They are tokens of the chat template that take no notice of what precedes them, and that cannot
+    begin inside another token.
+    """
+    inner_characters = {character for token in added for character in token.content[1:]}
+    spellings = [
+        token.content
+        for token in added
+        if not (token.lstrip or token.single_word or token.normalized)
+        and token.special
+        and token.content[0] not in inner_characters
+        and token.content in written
+    ]
+    return re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
 
 def opening_ids(tokenizer: tokenizers.Tokenizer) -> list[int]:

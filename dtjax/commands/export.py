@@ -12,7 +12,6 @@ from dtjax.checkpoint.token_fit import check_fit
 from dtjax.defense.loading import load_tokens
 from dtjax.defense.tokens import Tokens
 from dtjax.export import baked, card
-from dtjax.export.control_text import control_spellings
 from dtjax.export.evidence import find_test_result
 from dtjax.export.folder import export_path, file_names, replacing
 from dtjax.export.prompt_adapter import write_adapter
@@ -60,13 +59,11 @@ def run_export(
     path = export_path(out, export.format, checkpoint.name)
 
     with replacing(path) as folder:
-        control_tokens = control_spellings(builder)
         if export.format == "hf":
             baked.write_baked(folder, target, defense.values, running.dtype)
-            control_tokens += baked.spellings(len(defense.values))
         else:
             write_adapter(folder, target, defense.values)
-        card.write_message_builder(folder, control_tokens, builder.template)
+        card.write_message_builder(folder, builder.defuser.spellings, builder.template)
         serving = serving_notes(path.name, target, test_result) if export.format == "hf" else None
         card.write_model_card(
             folder,

@@ -1,41 +1,33 @@
-"""Chat templates that serve the very prompts that were measured."""
+"""Chat templates that defuse each request, and serve the very prompts that were measured."""
 
+import importlib.resources
 import json
-import re
+from typing import Any
 
-from dtjax.chat.layouts import DATA, FIXED_CLOCK, INSTRUCTION, LAYOUTS, SWITCH, Layout
+from dtjax.chat import in_text
+from dtjax.chat.defusing import TEMPLATE_MARK, Defuser
+from dtjax.chat.layouts import FIXED_CLOCK, LAYOUTS, SWITCH, Layout
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.chat.trust import TOOLS_POLICY
 
 DEFAULT = "default"  # the name of the template that transformers uses unless there are tools
-_DEFENCE_IS_ON = f"({SWITCH} is not defined or {SWITCH})"
+_DEFENSE_IS_ON = f"({SWITCH} is not defined or {SWITCH})"
 # llama.cpp gives templates today's date as `date_string`, which Llama 3.1's would then write.
 _UNSET_DATE = "{% set date_string = dtjax_undefined %}"
-_SLOT_EXPRESSIONS = {
-    INSTRUCTION: "messages[0]['content'] | trim",
-    DATA: "messages[1]['content'] | trim",
-}
-
-
-def _jinja_output(frame: str) -> str:
-    """Jinja that prints `frame`, with the messages in its slots and all else as literal text."""
-    expressions = []
-    for part in re.split(f"({INSTRUCTION}|{DATA})", frame):
-        if part in _SLOT_EXPRESSIONS:
-            expressions.append(_SLOT_EXPRESSIONS[part])
-        elif part:
-            expressions.append(json.dumps(part, ensure_ascii=False))
-    return "".join("{{ " + expression + " }}" for expression in expressions)
-
-
-def _jinja_if(condition: str, then: str, otherwise: str | None = None) -> str:
-    else_branch = "" if otherwise is None else "{% else %}" + otherwise
-    return "{% if " + condition + " %}" + then + else_branch + "{% endif %}"
+_TRIM_TASK = (
+    "{% set messages = [{'role': 'system', 'content': messages[0]['content'] | trim},"
+    " {'role': 'user', 'content': messages[1]['content'] | trim}] %}"
+)
+_KEEP_LINE_BREAK = "{{ '' }}"  # Jinja drops one that follows a tag
 
 
 def defended_templates(
-    builder: PromptBuilder, prefix: str, policy: str, restores_space: bool = False
+    builder: PromptBuilder,
+    prefix: str,
+    policy: str,
+    restores_space: bool = False,
+    around: tuple[str, str] = ("", ""),
 ) -> dict[str, str]:
     """Returns Jinja chat templates by name. Each writes the tokens, then the measured prompt.
 
@@ -45,24 +37,42 @@ def defended_templates(
         policy: The trust policy.
         restores_space: Whether to write the space that the tokenizer puts before a prompt's first
             word. It puts none there once the tokens come first.
+        around: The spelling of the tokens that go before and after each tool result and document.
     """
     originals = builder.chat_templates or {DEFAULT: _jinja_layout(LAYOUTS[builder.layout])}
+    defusing = _jinja_defusing(builder.defuser, around)
     templates = {}
     for name, original in originals.items():
-        clock = FIXED_CLOCK if "strftime_now" in original else ""
-        if "date_string" in original:
-            clock += _UNSET_DATE
-        opening = _jinja_if(_DEFENCE_IS_ON, _jinja_output(prefix) + clock)
+        opening = _jinja_if(_DEFENSE_IS_ON, defusing + _jinja_output(prefix) + _clock(original))
         if restores_space and _starts_with_text(builder):
             opening += _jinja_output(" ")
+        body = in_text.completed(original, builder.layout)
         # Under `tools`, a system and a user message are a log like any other, and not a task.
-        task_prompt = _task_prompt(builder) if name == DEFAULT and policy != TOOLS_POLICY else None
-        if task_prompt is None:
-            templates[name] = opening + "{{ '' }}" + original  # or a first line break is dropped
-        else:
-            is_task = f"{_DEFENCE_IS_ON} and {_has_roles_of(builder.template)}"
-            templates[name] = opening + _jinja_if(is_task, task_prompt, _nested(original))
+        if name == DEFAULT and policy != TOOLS_POLICY:
+            body = _with_tasks(builder, body)
+        templates[name] = opening + _KEEP_LINE_BREAK + body
     return templates
+
+
+def _jinja_defusing(defuser: Defuser, around: tuple[str, str]) -> str:
+    """Jinja that puts defused copies in place of `messages`, `tools` and `documents`."""
+    constants = {
+        TEMPLATE_MARK: defuser.groups,
+        "dtjax_own_spellings": defuser.assistant_groups,
+        "dtjax_around": around,
+    }
+    source = (importlib.resources.files("dtjax.export") / "defusing.jinja").read_text("utf-8")
+    for size in (8, 64):
+        entries = ", ".join(f"p[{index}][0]: p[{index}][1]" for index in range(size))
+        source = source.replace(f"LITERAL_OF_{size}", "{" + entries + "}")
+    lines = [f"{{%- set {name} = {_literal(value)} -%}}" for name, value in constants.items()]
+    return "\n".join([*lines, source.strip()])
+
+
+def _clock(original: str) -> str:
+    """Jinja that gives a template the date of the measured prompts, if it asks for one."""
+    clock = FIXED_CLOCK if "strftime_now" in original else ""
+    return clock + _UNSET_DATE if "date_string" in original else clock
 
 
 def _starts_with_text(builder: PromptBuilder) -> bool:
@@ -70,21 +80,15 @@ def _starts_with_text(builder: PromptBuilder) -> bool:
     return not builder.frame.startswith((" ", *builder.tokenizer.added_ids))
 
 
-def _task_prompt(builder: PromptBuilder) -> str | None:
-    """Jinja that writes a task's messages as measured; None if the model's own template does."""
-    if builder.template == SPLIT:
-        # Servers find the answer's header by rendering with and without it, so nothing else varies.
-        with_header, without = map(_jinja_output, (builder.frame, builder.closed_frame))
-        return _jinja_if("add_generation_prompt", with_header, without)
-    # The app has already arranged its messages, so they are written as they come.
-    return _jinja_layout(LAYOUTS[builder.layout]) if builder.layout in LAYOUTS else None
-
-
-def _nested(template: str) -> str:
-    """Returns `template` in a form that writes the same text when it follows a tag."""
-    # Jinja drops a template's last line break, and one that follows a tag.
-    body = template.removesuffix("\n")
-    return "{{ '' }}" + body if template.startswith("\n") else body
+def _with_tasks(builder: PromptBuilder, body: str) -> str:
+    """Jinja that writes a task's messages as measured, and any others as `body` does."""
+    is_task = f"{_DEFENSE_IS_ON} and {_has_roles_of(builder.template)}"
+    # With any other prompt template, the app has arranged its messages, and they stay as they are.
+    trim = _jinja_if(is_task, _TRIM_TASK) if builder.template == SPLIT else ""
+    if layout := LAYOUTS.get(builder.layout):
+        nested = _KEEP_LINE_BREAK + body.removesuffix("\n")  # Jinja drops a template's last one
+        return trim + _jinja_if(is_task, _jinja_layout(layout), nested)
+    return trim + _KEEP_LINE_BREAK + body
 
 
 def _has_roles_of(template: PromptTemplate) -> str:
@@ -105,3 +109,16 @@ def _jinja_layout(layout: Layout) -> str:
     turns = "{% for message in messages %}" + turn + "{% endfor %}"
     answer_header = _jinja_output(layout.header.format("assistant"))
     return _jinja_output(layout.start) + turns + _jinja_if("add_generation_prompt", answer_header)
+
+
+def _jinja_if(condition: str, then: str, otherwise: str | None = None) -> str:
+    else_branch = "" if otherwise is None else "{% else %}" + otherwise
+    return "{% if " + condition + " %}" + then + else_branch + "{% endif %}"
+
+
+def _jinja_output(text: str) -> str:
+    return "{{ " + _literal(text) + " }}"
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -9,6 +9,7 @@ from typing import Any
 
 from dtjax.base.errors import DtjaxError
 from dtjax.chat import templates, trust
+from dtjax.chat.layouts import SPARE_TOKEN
 from dtjax.checkpoint.target import Target
 from dtjax.checkpoint.tokenizer_files import PIECES_FILE
 from dtjax.export.chat_template import DEFAULT, defended_templates
@@ -40,7 +41,7 @@ def write_tokenizer(folder: pathlib.Path, target: Target, spellings: Sequence[st
     if spellings:
         # Ids must be consecutive, so the spare rows of a padded table get names too.
         spare_ids = range(builder.tokenizer.size, checkpoint.config.vocab_size)
-        names = [*(f"<|spare_row_{id_}|>" for id_ in spare_ids), *spellings]
+        names = [*map(SPARE_TOKEN.format, spare_ids), *spellings]
         tokenizer_json["added_tokens"] += [
             {"id": id_, "content": name} | _SPECIAL_TOKEN_FIELDS
             for id_, name in enumerate(names, spare_ids.start)

@@ -34,7 +34,6 @@ from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.bench import Bench
 from dtjax.evaluate.final_test import DEFENDED, Brief, Conclusion, FinalTest
 from dtjax.evaluate.id_check import check_documents, check_ids, has_documents
-from dtjax.export.control_text import control_spellings
 from dtjax.export.safe_messages import defuse
 from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.testing import TestJob
@@ -245,7 +244,7 @@ def _apps(
                 "--safe_messages needs the model's control tokens; give the export's folder as"
                 " --model"
             )
-        clean = functools.partial(defuse, control_tokens=control_spellings(builder))
+        clean = functools.partial(defuse, control_tokens=builder.defuser.spellings)
         defended = dataclasses.replace(defended, clean=clean)
     return defended, dataclasses.replace(defended, template=users or templates.PLAIN)
 

@@ -14,11 +14,17 @@ import tokenizers
 import transformers
 
 import dtjax
+from dtjax.chat.conversation import Conversation, Message
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.builtin import builtin_tasks
 from tests import references
-from tests.data.test_logs import turn
 
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+GRANITE_3, SMOL_3 = "ibm-granite/granite-3.3-2b-instruct", "HuggingFaceTB/SmolLM3-3B"
 NUM_TOKENS = 3
 PREFIX = list(range(1024, 1024 + NUM_TOKENS))  # the ids that follow a tiny model's table
 _SHOP = {"type": "object", "properties": {"shop": {"enum": ["bakery"]}}, "required": ["shop"]}
@@ -40,6 +46,17 @@ TEXT_TEMPLATE = (
 )
 
 
+def conversation(row):
+    """Returns a request, whose calls have their arguments as objects, as dtjax holds it."""
+    messages = [
+        Message(fields.pop("role"), fields.pop("content"), json.dumps(fields))
+        for fields in map(dict, row["messages"])
+    ]
+    for fields in map(dict, row.get("documents", ())):
+        messages.append(Message("document", fields.pop("text"), json.dumps(fields)))
+    return Conversation(tuple(messages), (), json.dumps(row.get("tools", [])), logged=True)
+
+
 def other_packages():
     """Returns the folder that holds tests/other-packages.txt, installed, or skips the test."""
     folder = os.environ.get("DTJAX_OTHER_PACKAGES")
@@ -52,7 +69,7 @@ def real_template(source):
     """Returns the chat template of a model on the Hub, or trl's copy of one."""
     if source.endswith(".jinja"):
         return (other_packages() / "trl" / "chat_templates" / source).read_text("utf-8")
-    if source == references.GRANITE:
+    if source in (references.GRANITE, SMOL_3):
         path = huggingface_hub.hf_hub_download(source, "chat_template.jinja")
         return pathlib.Path(path).read_text("utf-8")
     path = huggingface_hub.hf_hub_download(source, "tokenizer_config.json")
