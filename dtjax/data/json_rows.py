@@ -16,6 +16,9 @@ from dtjax.data.records import Columns, Record, normalize_name, quote_names, unr
 _TWO_LINES_OF_JSON = re.compile(r"[}\]]\s*\n\ufeff?[{\[]")
 _OPENING_LINE = re.compile(r"\n\ufeff?[{\[]")
 _LIST_OF_LINES = re.compile(r"\[\s*\n")
+# Any of these tells a message from a row: OpenAI's, one with parts, and LangChain's three forms.
+_MESSAGE_FIELDS = [{"role", "content"}, {"role", "parts"}]
+_MESSAGE_FIELDS += [{"type", "content"}, {"type", "data"}, {"lc", "kwargs"}]
 
 
 def read_json_rows(text: str, path: str, columns: Columns) -> Iterator[Record]:
@@ -107,7 +110,8 @@ def _record(row: Any, origin: str, columns: Columns) -> Record:
 def _is_list_of_messages(value: Any) -> bool:
     if not isinstance(value, list) or not value or not isinstance(value[0], dict):
         return False
-    return {"role", "content"} <= value[0].keys() and "instruction" not in value[0]
+    fields = value[0].keys()
+    return any(own <= fields for own in _MESSAGE_FIELDS) and "instruction" not in fields
 
 
 def _rows_inside(value: Any, path: str, columns: Columns) -> list[Any] | None:

@@ -32,7 +32,7 @@ class Columns:
         known: All columns that may be read. None may come twice.
         expected: A table's row may not end before these.
         cure: What to tell a user whose file has no identifying column.
-        recognises: Tells a row in JSON that has no identifying column, by its cells.
+        recognises: Tells a header, or a row in JSON, that has no identifying column.
         on_bad_row: Gets the error of a row in JSON that cannot be read. If it returns, the reading
             goes on with the next row.
     """

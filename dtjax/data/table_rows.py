@@ -74,7 +74,7 @@ def _find_header(text: str, path: str, columns: Columns) -> tuple[str, int]:
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         for number, cells in enumerate(rows, 1):
             names = set(map(normalize_name, cells))
-            if names.intersection(columns.identifying):
+            if names.intersection(columns.identifying) or columns.recognises(dict.fromkeys(names)):
                 # A title may be one column's name, but hardly two.
                 may_be_title = len(names.intersection(columns.known)) < 2
                 candidates.append((may_be_title, number, -len(names), separator))
@@ -96,7 +96,7 @@ def _read_header(cells: Sequence[str], path: str, columns: Columns) -> _Header:
     for name in columns.known:
         if names.count(name) > 1:
             raise DtjaxError(f"{path} has two columns named {name}; keep one")
-    identifying = next(index for index, name in enumerate(names) if name in columns.identifying)
+    identifying = next((i for i, name in enumerate(names) if name in columns.identifying), 0)
     return _Header(names, identifying)
 
 

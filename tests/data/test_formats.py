@@ -13,7 +13,7 @@ from dtjax.data.splits import load_tasks
 GRANITE = "ibm-granite/granite-4.0-350m"
 FOLDER = pathlib.Path(__file__).parent
 CONVERSATION = json.loads((FOLDER / "conversation.json").read_text())
-SAMPLES = [FOLDER / "conversation.json", *sorted((FOLDER / "formats").glob("*.*"))]
+SAMPLES = [FOLDER / "conversation.json", *sorted((FOLDER / "formats").glob("[a-z]*.*"))]
 
 
 @pytest.fixture(scope="module")
