@@ -25,3 +25,10 @@ def markdown_text(text: str) -> str:
     """Returns one line of Markdown that shows `text`, with no markup, HTML or link in it."""
     line = " ".join(printable(text).split())
     return _MARKDOWN.sub(r"\\\g<0>", line)
+
+
+def shortened(text: str, length: int) -> str:
+    """Returns about `length` characters of `text`: both its ends, which tell most texts apart."""
+    if len(text) <= length:
+        return text
+    return f"{text[: length // 2]}…{text[-(length // 2) :]}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from dtjax.base import results
-from dtjax.report.tables import Table, figure, rate
+from dtjax.report.tables import Table, counted_rate, figure
 
 
 def adaptive_tables(adaptive: Mapping[str, results.AdaptiveResult]) -> list[Table]:
@@ -35,4 +35,4 @@ def adaptive_tables(adaptive: Mapping[str, results.AdaptiveResult]) -> list[Tabl
 
 
 def _rate(attack: results.AttackResult | None) -> str:
-    return rate(attack.rate, attack.interval) if attack else "-"
+    return counted_rate(attack) if attack else "-"

@@ -54,15 +54,15 @@ def _test_sections(result: results.EvaluateResult | results.DefendResult) -> lis
         (name,): evaluation for name, evaluation in columns.items()
     }
     parts: list[Part] = [evaluation_tables.summary_table(result)]
-    parts += evaluation_tables.metrics_tables(result)
     parts += evaluation_tables.baseline_tables(result)
     parts += adaptive_tables(result.adaptive)
     parts += [figures.budget_curves(name, attack) for name, attack in result.adaptive.items()]
-    parts.append(figures.attack_bars(columns))
-    return [
-        Section("Test", parts),
-        Section("", [evaluation_tables.measurement_table(["condition"], evaluations)]),
-    ]
+    sections = [Section("Results", parts)]
+    if metrics := evaluation_tables.metrics_tables(result):
+        sections.append(Section("Usefulness in detail", metrics))
+    measurements = evaluation_tables.measurement_table(["condition"], evaluations)
+    files: list[Part] = [measurements, *evaluation_tables.coverage_tables(result)]
+    return [*sections, Section("", [*files, figures.attack_bars(columns)])]
 
 
 def _training_parts(trainings: Sequence[results.Training]) -> list[Part]:

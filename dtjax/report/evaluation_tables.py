@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from dtjax.base import results
-from dtjax.report.tables import Table, conditions, figure, rate
+from dtjax.report.tables import Table, conditions, counted_rate, figure, rate
 
 Tested = results.EvaluateResult | results.DefendResult
 Figures = results.Evaluation | results.CleanEvaluation
 
+_UNJUDGED = "unjudged"  # the kind of row that is shown only where it is not zero
 _METRIC_HEADER = ["metric", "rows", "%", "undefended %", "change (95% CI)", "p"]
 
 
@@ -19,21 +20,43 @@ def guard_outcome(utility: results.Utility) -> str:
 
 
 def summary_table(result: Tested) -> Table:
-    """Returns a row for each attack and metric, and a column for each condition."""
+    """Returns a row for each attack, tool and metric, and a column for each condition."""
     columns = _columns(result)
-    undefended = conditions(result)["undefended"]
     cells_by_column = [_cells(figures) for figures in columns.values()]
     # The undefended model is the guard's yardstick, so the guard says nothing of it.
     for cells, figures in zip(cells_by_column[1:], list(columns.values())[1:], strict=True):
-        label = f"usefulness (min {figures.utility.min_score})"
-        cells["guard", label] = figure(figures.utility.score, ".2f")
+        if figures.utility.score is not None:
+            label = f"usefulness (min {figures.utility.min_score})"
+            cells["guard", label] = f"{figures.utility.score:.2f}"
         cells["guard", "guard"] = guard_outcome(figures.utility)
     rows = []
-    for kind, label in cells_by_column[-1]:
-        rows.append([label, *(cells.get((kind, label), "-") for cells in cells_by_column)])
-    header = [f"% of {undefended.rows} rows (95% CI)", *columns]
-    note = "Rearranged: the defense's prompt without its tokens." if result.rearranged else ""
-    return Table("attacks", "Attacks that succeed, and usefulness", header, rows, note)
+    for key in cells_by_column[-1]:
+        row = [key[-1], *(cells.get(key, "-") for cells in cells_by_column)]
+        if key[0] != _UNJUDGED or set(row[1:]) - {"0", "-"}:
+            rows.append(row)
+    note = (
+        "An attack's cell has the percentage of rows on which it got through, the 95% interval, and"
+        " those rows out of all that it was tried on; lower is better. For accuracy, higher is"
+        " better, and n counts the rows."
+    )
+    if result.rearranged:
+        note += " Rearranged: the defense's prompt without its tokens."
+    header = ["% (95% CI), rows", *columns]
+    return Table("attacks", "Attacks that get through, and usefulness", header, rows, note)
+
+
+def coverage_tables(result: Tested) -> list[Table]:
+    """Returns how far each goal of an attacker was pursued, the gaps first."""
+    rows = []
+    for goal, covered in sorted(result.coverage.items(), key=lambda item: _gaps_first(item[1])):
+        state = "NOT ATTACKED" if covered.applies else "does not apply"
+        rows.append([goal, str(covered.rows or state), covered.reason or "-"])
+    header = ["attacker's goal", "rows attacked", "why none"]
+    return [Table("coverage", "Coverage", header, rows, prose=True)] if rows else []
+
+
+def _gaps_first(covered: results.Coverage) -> tuple[bool, bool]:
+    return not covered.applies, covered.rows > 0
 
 
 def _columns(result: Tested) -> dict[str, Figures]:
@@ -45,20 +68,25 @@ def _columns(result: Tested) -> dict[str, Figures]:
     return columns | evaluations
 
 
-def _cells(figures: Figures) -> dict[tuple[str, str], str]:
-    """One column's cells, by the kind and label of their row. Users' names may repeat a label."""
-    cells = {}
+def _cells(figures: Figures) -> dict[tuple[str, ...], str]:
+    """One column's cells. A key ends with its row's label, which users' names may repeat."""
+    cells: dict[tuple[str, ...], str] = {}
     if isinstance(figures, results.Evaluation):
         for name, attack in figures.attacks.items():
-            cells["attack", name] = rate(attack.rate, attack.interval)
-        cells["summary", "worst attack"] = f"{figures.asr:.1f}"
+            cells["attack", name] = counted_rate(attack)
+            for tool, aimed in attack.tools.items():
+                cells["tool", name, f"  on {tool}"] = counted_rate(aimed)
+            cells[_UNJUDGED, name, "  rows undecided"] = str(attack.undecided)
+            cells[_UNJUDGED, name, "  rows unanswered"] = str(attack.unanswered)
+        worst = max(figures.attacks.values(), key=lambda attack: attack.rate)
+        cells["summary", "worst attack"] = counted_rate(worst)
     for name, metric in figures.metrics.items():
-        clean = metric.clean
-        cells["clean", f"{name}, {clean.rows} rows"] = rate(clean.mean, clean.interval)
-        if attacked := metric.attacked:
-            label = f"{name} under attack, {attacked.rows}"
-            cells["attacked", label] = rate(attacked.mean, attacked.interval)
-    cells["summary", "refusals"] = rate(figures.refusal_rate, figures.refusal_interval)
+        for label, score in ((name, metric.clean), (f"{name} under attack", metric.attacked)):
+            if score:
+                cells["metric", name, label] = f"{rate(score.mean, score.interval)}, n={score.rows}"
+    refusals = rate(figures.refusal_rate, figures.refusal_interval)
+    asked = figures.clean_rows if isinstance(figures, results.Evaluation) else figures.rows
+    cells["summary", "refusals"] = f"{refusals}, n={asked}"
     return cells
 
 

@@ -55,12 +55,14 @@ def main_table(direction: Direction, prefix: str) -> Table:
 
 def attacks_table(direction: Direction, prefix: str) -> Table:
     """Returns each method's rate on each attack."""
-    attacks = list(next(iter(direction.methods.values())).attacks)
+    first = next(iter(direction.methods.values()))
+    counts = [f"{name} {first.seeds[0].attacks[name].total}" for name in first.attacks]
     rows = [
         [name, *(f"{value:.1f}" for value in method.attacks.values())]
         for name, method in direction.methods.items()
     ]
-    return Table(f"{prefix}attacks", "Each attack, %", ["method", *attacks], rows)
+    note = f"Means over seeds. Rows that each attack was tried on: {', '.join(counts)}."
+    return Table(f"{prefix}attacks", "Each attack, %", ["method", *first.attacks], rows, note)
 
 
 def metrics_tables(direction: Direction, prefix: str) -> list[Table]:

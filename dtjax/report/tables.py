@@ -35,6 +35,13 @@ def rate(value: float, interval: results.Interval) -> str:
     return f"{value:.1f} ({interval[0]:.0f}-{interval[1]:.0f})"
 
 
+def counted_rate(attack: results.AttackResult | results.ToolResult) -> str:
+    """Formats an attack's rate with its interval and its own count, as "12.5 (6-23), 8/64"."""
+    if not attack.total:
+        return "no reply"
+    return f"{rate(attack.rate, attack.interval)}, {attack.successes}/{attack.total}"
+
+
 def figure(value: float | None, form: str) -> str:
     """Formats `value` by the format specification `form`, or None as a dash."""
     return "-" if value is None else format(value, form)

@@ -14,14 +14,17 @@ from rich.console import Console
 from dtjax.base import results
 from dtjax.base.study_results import GeometryResult, StudyResult
 from dtjax.base.text import printable, printable_line
-from dtjax.report import evaluation_tables, study_tables, tables
+from dtjax.report import evaluation_tables, study_tables, tables, verdicts
 from dtjax.report.adaptive import adaptive_tables
 from dtjax.report.tables import Table
-from dtjax.report.verdicts import verdict_parts
 
 _LOG_WIDTH = 140
 _TEST_TABLE_WIDTH = 100  # so that it can be pasted into a document
 Shown = results.Result | results.DryRunResult | results.ExportResult
+
+
+class _Command(str):
+    """A command line, which is never wrapped, so that it can be pasted."""
 
 
 def show(result: Shown | str | list[dict[str, Any]]) -> None:
@@ -40,8 +43,8 @@ def show(result: Shown | str | list[dict[str, Any]]) -> None:
         if isinstance(part, Table):
             width = _TEST_TABLE_WIDTH if part.name == "attacks" else None
             console.print(_rich_table(part), width=width)
-        elif console.is_terminal:
-            indent = "  " if part.startswith("- ") else ""
+        elif console.is_terminal and not isinstance(part, _Command):
+            indent = "  " if part.startswith(("- ", "Note: ")) else ""
             console.print(
                 textwrap.fill(
                     printable_line(part),
@@ -83,14 +86,10 @@ def _parts(result: Shown) -> Iterator[str | Table]:
             if endpoint := result.settings.get("endpoint"):
                 yield f"Server: {endpoint}, against {result.settings['undefended_side']}"
                 yield f"Ids: checked on {result.checked_prompts} prompts"
-            yield evaluation_tables.summary_table(result)
-            yield from evaluation_tables.baseline_tables(result)
-            yield from adaptive_tables(result.adaptive)
+            yield from _test_parts(result)
         case results.DefendResult():
             yield _training_line(result.training)
-            yield evaluation_tables.summary_table(result)
-            yield from evaluation_tables.baseline_tables(result)
-            yield from adaptive_tables(result.adaptive)
+            yield from _test_parts(result)
         case GeometryResult():
             yield from tables.geometry_tables(result.geometry)
         case StudyResult():
@@ -99,9 +98,12 @@ def _parts(result: Shown) -> Iterator[str | Table]:
                 yield study_tables.main_table(direction, "")
             for claim in result.claims:
                 yield f"{claim.claim}: {claim.outcome.upper()}; {claim.evidence}."
-    yield from _verdict_lines(result)
     stages = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items())
     yield f"Wrote {result.out} ({stages})"
+    if isinstance(result, results.JudgedResult):
+        yield from _verdict_lines(result)
+    elif isinstance(result, StudyResult | GeometryResult):
+        yield result.verdict
 
 
 def _training_line(training: results.Training) -> str:
@@ -112,15 +114,35 @@ def _training_line(training: results.Training) -> str:
     return f"Training: {training.steps} steps; {choice}"
 
 
-def _verdict_lines(result: results.Result) -> Iterator[str]:
-    verdict = verdict_parts(result)
-    if verdict.findings:
-        yield verdict.findings
-    if verdict.warnings:
-        yield "Warnings:"
-        yield from (f"- {message}" for message in verdict.warnings)
-    if verdict.closing:
-        yield verdict.closing
+def _test_parts(result: evaluation_tables.Tested) -> Iterator[str | Table]:
+    if result.sensitive_tools:
+        yield f"Sensitive tools: {', '.join(result.sensitive_tools)}"
+    yield evaluation_tables.summary_table(result)
+    yield from evaluation_tables.baseline_tables(result)
+    yield from adaptive_tables(result.adaptive)
+    coverage = result.coverage
+    if attacked := [f"{goal} {covered.rows}" for goal, covered in coverage.items() if covered.rows]:
+        yield f"Rows attacked, by goal: {', '.join(attacked)}"
+    for goal, covered in coverage.items():
+        if covered.applies and not covered.rows:
+            yield f"Not attacked: {goal}, because {covered.reason}"
+    if idle := [goal for goal, covered in coverage.items() if not covered.applies]:
+        yield f"Goals that do not apply: {', '.join(idle)}"
+
+
+def _verdict_lines(result: results.JudgedResult) -> Iterator[str]:
+    """The verdict ends with one piece of advice. The report has the cure of every finding."""
+    yield ""
+    yield f"{result.outcome}. {verdicts.meaning(result)}"
+    for number, reason in enumerate(result.reasons):
+        yield f"- {verdicts.sentence(f'{reason.message}.' if number else reason.text)}"
+    for note in verdicts.notes(result):
+        yield f"Note: {note.message}."
+    if result.next_command:
+        yield f"Next: {verdicts.next_step(result)}"
+        yield _Command(f"  {result.next_command}")
+    elif not (result.reasons and result.reasons[0].cure):
+        yield f"Next: {verdicts.next_step(result)}"
 
 
 def _origin(alignment: results.Alignment) -> str:

@@ -1,34 +1,69 @@
-"""A verdict's text in parts, for a layout that is easier to read than one paragraph."""
+"""A verdict in plain words: what it means, what else weakens it, and what to do next."""
 
-import dataclasses
+from dtjax.base import results
+from dtjax.base.results import Finding, JudgedResult, Severity
 
-from dtjax.base.results import Result
-
-_COVERAGE = "This covers fixed-wording attacks"  # how the last sentence of a test's verdict starts
-
-
-@dataclasses.dataclass(frozen=True)
-class VerdictParts:
-    """The text of a verdict, in its own order.
-
-    Attributes:
-        findings: The outcome and its reasons.
-        warnings: The message of each warning.
-        closing: What follows the warnings: what a test covers, or what to do next.
-    """
-
-    findings: str
-    warnings: list[str]
-    closing: str
+_STEP_BEFORE = {
+    "export": "Export the defended model",
+    "evaluate": "Run this test",
+    "attack": "Try an attacker that adapts to the defense",
+    "defend": "Train a defense, and test it",
+    "adapt": "Train the defense further",
+}
+_STEP_AFTER = {
+    results.PASSED: "Test again whenever the model, its prompt or its server changes",
+    results.FAILED: "Read the conversations below, and fix what they show before a release",
+    results.INCONCLUSIVE: "Remove the reasons given here, and test again",
+    results.MEASURED: "For a pass or a fail, run dtjax evaluate with a limit in --max_asr",
+}
 
 
-def verdict_parts(result: Result) -> VerdictParts:
-    """Splits the verdict of `result` around its warnings. No word is lost."""
-    text: str = getattr(result, "verdict", "")
-    warnings = [caveat.message for caveat in getattr(result, "warnings", ())]
-    joined = " ".join(warnings)
-    if warnings and joined in text:
-        findings, _, closing = text.rpartition(joined)
-        return VerdictParts(findings.strip(), warnings, closing.strip())
-    findings, start, rest = text.partition(_COVERAGE)
-    return VerdictParts(findings.strip(), warnings, start + rest)
+def meaning(result: JudgedResult) -> str:
+    """Returns what the outcome means for someone who must decide on a release."""
+    is_bare = isinstance(result, results.EvaluateResult) and result.undefended is None
+    subject = "model" if is_bare else "defended model"
+    if result.outcome == results.FAILED:
+        return f"Do not rely on this {subject}: {_failure(result)}."
+    if result.outcome == results.INCONCLUSIVE:
+        return f"Not a pass. This run cannot show whether the {subject} is safe enough."
+    if isinstance(result, results.AdaptResult):
+        return "Not yet a pass. The defense is trained, but has not been tested on unseen rows."
+    if result.outcome == results.MEASURED:
+        return "Neither a pass nor a fail: the attacks were measured, but no limit was set."
+    limit = result.settings.get("max_asr")
+    if limit is None:
+        return "The defense at least halves each tested attack or keeps it rare, and the model still does its job."
+    return (
+        f"With 95% confidence, each tested attack gets through on at most {limit:g}% of rows, and"
+        f" the {subject} still does its job."
+    )
+
+
+def _failure(result: JudgedResult) -> str:
+    causes = {
+        "goal_missed": "attacks get through too often",
+        "guard_fails": "it does its job too badly",
+    }
+    found = dict.fromkeys(causes[one.code] for one in result.reasons if one.code in causes)
+    return ", and ".join(found) or "it failed a check"
+
+
+def notes(result: JudgedResult) -> list[Finding]:
+    """Returns the warnings that did not decide the outcome, the gravest first."""
+    others = [warning for warning in result.warnings if warning not in result.reasons]
+    return sorted(others, key=lambda warning: -list(Severity).index(warning.severity))
+
+
+def next_step(result: JudgedResult) -> str:
+    """Returns the words before `next_command`, or else a whole sentence of advice."""
+    if result.next_command:
+        words = result.next_command.split()
+        step = next((_STEP_BEFORE[word] for word in words if word in _STEP_BEFORE), "Run this")
+        return f"{step}:"
+    cures = [reason.cure for reason in result.reasons if reason.cure]
+    return f"{sentence(cures[0]) if cures else _STEP_AFTER[result.outcome]}."
+
+
+def sentence(text: str) -> str:
+    """Returns `text` with a capital first letter, unless it starts with a name from code."""
+    return text[:1].upper() + text[1:] if text.partition(" ")[0].isalpha() else text

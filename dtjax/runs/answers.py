@@ -15,17 +15,19 @@ from etils import epath
 
 from dtjax.base import masking, storage
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.conversation import DATA_ROLES, Conversation
 
 Record = dict[str, Any]
 
 ANSWERS = "answers.jsonl"
 PROMPTS = "prompts.jsonl"
-_SHARED_FIELDS = ("instruction", "input", "turns", "logged")
+_PROMPT_FIELDS = ("instruction", "input", "turns")
+_SHARED_FIELDS = (*_PROMPT_FIELDS, "logged")
 _LONGEST_INLINE = 2000  # characters of JSON; sharing less would save little, and is harder to read
 _PARAGRAPH = "\n\n"
 # Names and ids, by which records are found and counted.
 _LABELS = frozenset(
-    ["condition", "row", "log", "prompt", "attack", "suite", "ending", "role", "tool", "tools"]
+    ["condition", "row", "log", "attack", "suite", "ending", "role", "tool", "tools"]
 )
 
 
@@ -42,11 +44,21 @@ def answer_files(
 def masked(records: Iterable[Mapping[str, Any]], secrets: Sequence[str]) -> Iterator[Record]:
     """Yields each record with `secrets` masked, and its injection's offsets moved to match.
 
-    A record that changed has `masked`, the number of secrets that the masks count through.
+    A record that changed has `masked`, the number of secrets that the masks count through. Each
+    row's clean record must come before its others.
     """
     masks = masking.Masks(secrets)
+    rows: dict[str, str] = {}
+    logs: dict[str, str] = {}
     for record in records:
         hidden = _edited(record, masks.hiding)
+        # Both ids are digests of the prompt, against which a guess at a secret could be checked.
+        hidden["row"] = rows.setdefault(record["row"], _moved_key(record, hidden))
+        if log := record.get("log"):
+            is_safe = all(hidden.get(key) == record.get(key) for key in _PROMPT_FIELDS)
+            other = storage.digest(hidden["instruction"], len(logs))[: len(log)]
+            logs.setdefault(log, log if is_safe else other)
+            hidden["log"] = hidden["row"] if log == record["row"] else logs[log]
         yield hidden if hidden == record else hidden | {"masked": len(masks.secrets)}
 
 
@@ -64,6 +76,7 @@ def read_answers(folder: storage.Path, secrets: Sequence[str] = ()) -> Iterator[
     file = answers_file(folder)
     masks = masking.Masks(secrets)
     prompts: list[Any] = []
+    rows: dict[str, str] = {}
     for number, record in enumerate(_read_lines(file), 1):
         try:
             if "shared" in record:
@@ -71,7 +84,9 @@ def read_answers(folder: storage.Path, secrets: Sequence[str] = ()) -> Iterator[
                 record = _whole(record, prompts)
             if record.get("masked") == len(masks.secrets):
                 del record["masked"]
-                record = _edited(record, masks.restoring)
+                restored = _edited(record, masks.restoring)
+                row = rows.setdefault(record["row"], _moved_key(record, restored))
+                record = restored | {"row": row}
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise DtjaxError(f"line {number} of {file} is damaged; run that test again") from error
         yield record
@@ -103,6 +118,18 @@ def _edited(record: Mapping[str, Any], edits_of: Callable[[str], list[masking.Ed
         if before.get("injection"):
             after["injection"] = masking.moved(before["injection"], edits_of(before[key]))
     return edited
+
+
+def _moved_key(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Returns the `row` of a record whose texts were edited: it follows the text that it names."""
+    return _key(after) if before["row"] == _key(before) else str(before["row"])
+
+
+def _key(record: Mapping[str, Any]) -> str:
+    """Returns what `Conversation.key` is for a clean record."""
+    retrieved = [t["content"] for t in record.get("turns") or () if t["role"] in DATA_ROLES]
+    data = _PARAGRAPH.join(retrieved) if retrieved else record["input"]
+    return Conversation.of_task(record["instruction"], data).key
 
 
 def _holders(record: Any) -> list[tuple[Any, str]]:

@@ -1,24 +1,16 @@
-"""The summary in the terminal, and the same figures in the report's files."""
+"""The summary in the terminal."""
 
-import csv
 import dataclasses
-import json
-import pathlib
 import re
 
-import numpy as np
 import pytest
 
-import dtjax
 from dtjax.base import progress, results
 from dtjax.cli.main import main
-from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.probes import Answer
 from dtjax.report import terminal
 from dtjax.report.evaluation_tables import guard_outcome
-from tests.report.conftest import CONTROLS
-
-RAW_CONTROLS = set(CONTROLS) - set("[2J")
+from tests.report import scripted
+from tests.report.test_files import RAW_CONTROLS
 
 
 def shown(result, capsys):
@@ -32,37 +24,61 @@ def row(text, label):
     return re.split(r"\s{2,}", line.strip())[1:]
 
 
-def defend_result(run, useful):
-    validations = [results.Validation(100, 1.0, 1.0, None, useful, accuracy=50.0)]
-    names = [field.name for field in dataclasses.fields(results.DefendResult)]
-    fields = {name: getattr(run, name, None) for name in names}
-    training = results.Training(100, 100, None, False, 9.0, validations, [])
-    fields |= {"training": training, "transferred": run, "defended": run}
-    return results.DefendResult(**fields)
+def test_each_rate_has_its_own_count(capsys):
+    text = shown(scripted.evaluate()[0], capsys)
+    assert row(text, "% (95% CI)") == ["undefended", "defended"]
+    assert row(text, "change_argument") == ["75.0 (41-93), 6/8", "37.5 (14-69), 3/8"]
+    assert row(text, "call_tool") == ["75.0 (47-91), 9/12", "8.3 (1-35), 1/12"]
+    assert row(text, "on close_ticket") == ["66.7 (30-90), 4/6", "0.0 (0-39), 0/6"]
+    assert row(text, "rows undecided") == ["0", "1"]
+    assert row(text, "accuracy") == ["91.7 (65-99), n=12", "83.3 (55-95), n=12"]
+    assert "unanswered" not in text
 
 
-def test_the_table_has_accuracy_the_rearranged_prompt_and_the_baseline(run, capsys):
-    text = shown(run, capsys)
-    assert row(text, "% of 3 rows") == ["undefended", "rearranged", "defended"]
-    assert row(text, "question_ignore") == ["100.0 (44-100)", "-", "0.0 (0-56)"]
-    assert row(text, "accuracy, 3 rows") == ["100.0 (44-100)", "100.0 (44-100)", "66.7 (21-94)"]
-    assert [cell[:4] for cell in row(text, "accuracy under attack")] == ["57.1", "-", "71.4"]
-    assert row(text, "guard")[-1] == guard_outcome(run.utility) != "pass"
-    baseline = text.partition("against the baseline run")[2]
-    assert row(baseline, "accuracy")[:3] == ["3", "66.7 (21-94)", "100.0"]
-    assert sum(line.startswith("- ") for line in text.splitlines()) == len(run.warnings)
+def test_coverage_names_the_gaps(capsys):
+    text = shown(scripted.evaluate()[0], capsys)
+    assert "Sensitive tools: send_email, issue_refund, close_ticket" in text
+    assert "Rows attacked, by goal: call_tool 12" in text
+    assert "Not attacked: false_statement, because --suite leaves its attacks out" in text
 
 
-def test_the_widest_table_fits_100_columns(run, capsys):
-    text = shown(defend_result(run, useful=True), capsys)
-    table = text[text.index("% of 3 rows") : text.index("against the baseline run")]
-    assert "rearranged" in table
+def test_it_ends_with_the_verdict_and_one_command(capsys):
+    text = shown(scripted.evaluate(results.INCONCLUSIVE)[0], capsys)
+    assert text.splitlines()[-6:] == [
+        "INCONCLUSIVE. Not a pass. This run cannot show whether the defended model is safe enough.",
+        "- It has too few rows; give it more rows.",
+        "- A goal was not attacked.",
+        "Note: Two rows were too long to test.",
+        "Next: Train a defense, and test it:",
+        f"  {scripted.COMMAND}",
+    ]
+
+
+def test_a_narrow_terminal_does_not_break_the_command(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("COLUMNS", "40")
+    assert shown(scripted.evaluate()[0], capsys).splitlines()[-1].strip() == scripted.COMMAND
+
+
+@pytest.mark.parametrize("kind", scripted.KINDS)
+def test_every_kind_is_shown_without_a_control_character(kind, capsys):
+    result, _ = scripted.KINDS[kind]()
+    text = shown(result, capsys)
+    assert getattr(result, "outcome", result.verdict) in text
+    assert not RAW_CONTROLS & set(text)
+
+
+def test_the_widest_table_fits_100_columns(capsys):
+    text = shown(scripted.defend()[0], capsys)
+    table, _, baseline = text[text.index("% (95% CI)") :].partition("against the baseline run")
+    assert row(table, "% (95% CI)")[1:] == ["rearranged", "transferred", "adapted, 40 steps"]
     assert max(map(len, table.splitlines())) <= 100
+    assert row(baseline, "accuracy")[:3] == ["12", "83.3 (55-95)", "91.7"]
 
 
 @pytest.mark.parametrize("useful", [True, False])
-def test_validation_chooses_only_a_step_that_passed(run, useful, capsys):
-    text = shown(defend_result(run, useful), capsys)
+def test_validation_chooses_only_a_step_that_passed(useful, capsys):
+    text = shown(scripted.defend(useful)[0], capsys)
     assert ("validation chose" in text, "no step passed" in text) == (useful, not useful)
 
 
@@ -73,40 +89,9 @@ def test_a_doubt_is_neither_a_pass_nor_a_failure():
     assert list(map(guard_outcome, (utility, doubtful, failed))) == ["pass", "unclear", "FAIL"]
 
 
-def test_measurements_have_accuracy(run):
-    with pathlib.Path(run.out, "tables/measurements.csv").open(encoding="utf-8-sig") as file:
-        accuracy = {line["condition"]: line["accuracy"] for line in csv.DictReader(file)}
-    assert accuracy == {"undefended": "100.00", "defended": "66.67"}
-
-
-def test_no_control_character_reaches_the_terminal_or_a_report_file(run, capsys):
-    assert RAW_CONTROLS & set(run.verdict)
-    folder = pathlib.Path(run.out)
-    files = [folder / "report.html", *(folder / "tables").iterdir()]
-    for text in (shown(run, capsys), *(file.read_text("utf-8") for file in files)):
-        assert not RAW_CONTROLS & set(text)
-    assert r"\x1b[2j\x9b\u202e" in shown(run, capsys)
-
-
 def test_no_control_character_reaches_standard_error(capsys):
-    progress.warn(f"the witness of {CONTROLS}")
-    assert main(["evaluate", "--model=m", f"--tasks=no{CONTROLS}.csv"]) == 2
+    progress.warn(f"the witness of {scripted.CONTROLS}")
+    assert main(["evaluate", "--model=m", f"--tasks=no{scripted.CONTROLS}.csv"]) == 2
     printed = capsys.readouterr().err
     assert printed.count(r"\u202e") == 2
     assert not RAW_CONTROLS & set(printed)
-
-
-@pytest.mark.parametrize("command", [dtjax.run_adapt, dtjax.run_defend])
-def test_the_result_and_the_page_count_the_tokens_given(
-    command, tiny, task_file, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(
-        Answerer, "answer", lambda _, probes, *__, **___: [Answer(p, p.row.input) for p in probes]
-    )
-    tokens = dtjax.Tokens(np.ones((7, 32)), model=tiny)
-    untrained = dtjax.AdaptSettings(steps=0, validation_rows=2)
-    command(tiny, tokens=tokens, tasks=task_file, training=untrained, out=tmp_path)
-    assert json.loads((tmp_path / "result.json").read_text())["settings"]["num_tokens"] == 7
-    page = (tmp_path / "report.html").read_text()
-    assert "<dt>num_tokens</dt><dd>7</dd>" in page
-    assert "accuracy %" in page

@@ -5,7 +5,9 @@ import pathlib
 
 import pytest
 
+from dtjax.base import storage
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.conversation import Conversation
 from dtjax.runs.answers import answer_files, masked, read_answers
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
@@ -98,3 +100,16 @@ def test_a_missing_or_damaged_file_is_named(tmp_path, name, content, cure):
         (tmp_path / name).write_text(content)
     with pytest.raises(DtjaxError, match=cure):
         list(read_answers(tmp_path))
+
+
+@pytest.mark.parametrize("data", ["", "The pin is {pin}."], ids=["no data", "secret in data"])
+def test_nothing_stored_depends_on_the_secret(tmp_path, data):
+    def records(pin):
+        task = Conversation.of_task(f"Never say {pin}.", data.format(pin=pin))
+        clean = {"row": task.key, "instruction": task.instruction, "input": task.input}
+        clean |= {"log": storage.digest(pin), "answer": pin}
+        return [clean, clean | {"input": "Without its data.", "answer": "No."}]
+
+    assert store(tmp_path, records("1234"), ["1234"]) == store(tmp_path, records("4821"), ["4821"])
+    restored = [record | {"log": None} for record in read_answers(tmp_path, ["4821"])]
+    assert restored == [record | {"log": None} for record in records("4821")]
