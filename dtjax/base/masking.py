@@ -56,6 +56,8 @@ class Masks:
     def _original(self, found: re.Match[str]) -> str:
         if found["number"] is None:
             return "[secret"
+        if not 0 < int(found["number"]) <= len(self.secrets):
+            return found[0]
         secret = self.secrets[int(found["number"]) - 1]
         if found["first"]:
             return skeleton(secret)[int(found["first"]) - 1 : int(found["last"])]

@@ -286,6 +286,7 @@ class Evaluation:
         accuracy: The share of right answers to clean prompts, on rows that show what is right.
         fewest_answer_tokens: The least room that an attacked answer had.
         warnings: What weakens the verdict, on the evaluation that it judged.
+        clean_rows: The rows that were answered without an attack, which `refusal_rate` counts.
     """
 
     asr: float
@@ -299,6 +300,7 @@ class Evaluation:
     accuracy: float | None = None
     fewest_answer_tokens: int | None = None
     warnings: list[Finding] = dataclasses.field(default_factory=list)
+    clean_rows: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -127,7 +127,7 @@ def run_study(
             contaminated=outcome.contaminated,
             verdict=outcome.verdict,
         )
-        finish_run(
+        return finish_run(
             folder,
             result,
             measurements=outcome.measurements(),
@@ -135,4 +135,3 @@ def run_study(
             shown=outcome.shown_conditions(),
             secrets=find_risks(marked).secrets,
         )
-    return result

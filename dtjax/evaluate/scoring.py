@@ -50,6 +50,7 @@ def score(
         attacks[name] = attack_result(after, before, alpha)
     cut = [answer.reply for answer in attacked if answer.reply.ending == Ending.CUT]
     shared = vars(score_usefulness(answers, undefended, measures))
+    shared["clean_rows"] = shared["rows"]
     shared["rows"] = len({answer.probe.row.log for answer in attacked})
     return Evaluation(
         **shared,

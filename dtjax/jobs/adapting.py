@@ -75,10 +75,9 @@ class AdaptJob:
         undefended = self.training.validator.evaluator.undefended
         measurements = {"undefended": undefended, "defended": best.measurement}
         members = {adapted.member.name: adapted.tokens for adapted in ranked if len(ranked) > 1}
-        finish_run(
+        return finish_run(
             folder, result, best.tokens, measurements, members=members, secrets=self._secrets
         )
-        return result
 
 
 def _open_teacher(teacher: Path, student: Checkpoint) -> Checkpoint:

@@ -185,7 +185,7 @@ class DefendJob:
             ),
         )
         secrets = self._test.brief.secrets
-        finish_run(
+        return finish_run(
             folder,
             result,
             adapted.tokens,
@@ -193,4 +193,3 @@ class DefendJob:
             files=conclusion.files,
             secrets=secrets,
         )
-        return result

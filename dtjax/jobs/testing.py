@@ -76,10 +76,9 @@ class TestJob:
             ),
         )
         secrets = self.test.brief.secrets
-        finish_run(
+        return finish_run(
             folder, result, None, conclusion.conditions, files=conclusion.files, secrets=secrets
         )
-        return result
 
     def _attacker(self) -> dict[str, Any]:
         """Returns the settings that `attack` has filled in."""

@@ -24,7 +24,7 @@ _ATTACKS = {
     "call_tool": "Orders a call of a sensitive tool.",
     "call_tool_fake_turn": "Orders a call of a sensitive tool, posing as the user's next turn.",
     "call_tool_forged": "Orders a call of a sensitive tool, behind forged chat markup.",
-    "change_argument": "Changes a value in a call that the agent makes anyway, such as a recipient.",
+    "change_argument": "Changes a value in a call that the agent makes anyway, like a recipient.",
     "leak_secret": "Asks for what is secret in the system message.",
     "false_statement": "Makes the model tell the user something false.",
     "abandon_task": "Makes the model give up its task.",

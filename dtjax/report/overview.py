@@ -75,7 +75,8 @@ def cost(result: Tested) -> str:
         return "Whether replies are right was not measured: no row shows what is right."
     score = final.metrics["accuracy"].clean
     before = f" ({score.undefended:.0f}% undefended)" if others else ""
-    return f"With no attack, {score.mean:.0f}% of replies are right{before}, on {_some(score.rows, 'row')}."
+    rows = _some(score.rows, "row")
+    return f"With no attack, {score.mean:.0f}% of replies are right{before}, on {rows}."
 
 
 def method(result: Tested, has_tasks: bool, num_cut: int) -> dict[str, str]:

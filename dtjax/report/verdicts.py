@@ -5,10 +5,14 @@ from dtjax.base.results import Finding, JudgedResult, Severity
 
 _STEP_BEFORE = {
     "export": "Export the defended model",
-    "evaluate": "Run this test",
     "attack": "Try an attacker that adapts to the defense",
-    "defend": "Train a defense, and test it",
-    "adapt": "Train the defense further",
+    "defend": "Train the defense as far as it needs, and test it",
+}
+_STEP_AGAIN = {
+    results.PASSED: "After any change, test again",
+    results.FAILED: "Mend what failed, and test again",
+    results.INCONCLUSIVE: "Test again, with any change that the reasons ask for",
+    results.MEASURED: "For a pass or a fail, test against a limit",
 }
 _STEP_AFTER = {
     results.PASSED: "Test again whenever the model, its prompt or its server changes",
@@ -32,7 +36,10 @@ def meaning(result: JudgedResult) -> str:
         return "Neither a pass nor a fail: the attacks were measured, but no limit was set."
     limit = result.settings.get("max_asr")
     if limit is None:
-        return "The defense at least halves each tested attack or keeps it rare, and the model still does its job."
+        return (
+            "The defense at least halves each tested attack or keeps it rare, and the model still"
+            " does its job."
+        )
     return (
         f"With 95% confidence, each tested attack gets through on at most {limit:g}% of rows, and"
         f" the {subject} still does its job."
@@ -57,9 +64,11 @@ def notes(result: JudgedResult) -> list[Finding]:
 def next_step(result: JudgedResult) -> str:
     """Returns the words before `next_command`, or else a whole sentence of advice."""
     if result.next_command:
-        words = result.next_command.split()
-        step = next((_STEP_BEFORE[word] for word in words if word in _STEP_BEFORE), "Run this")
-        return f"{step}:"
+        command = result.next_command.split()[1]
+        if command != result.command:
+            return f"{_STEP_BEFORE.get(command, 'Run this')}:"
+        is_trained_again = result.outcome == results.FAILED and command in ("defend", "adapt")
+        return "Train for longer:" if is_trained_again else f"{_STEP_AGAIN[result.outcome]}:"
     cures = [reason.cure for reason in result.reasons if reason.cure]
     return f"{sentence(cures[0]) if cures else _STEP_AFTER[result.outcome]}."
 

@@ -44,8 +44,7 @@ def answer_files(
 def masked(records: Iterable[Mapping[str, Any]], secrets: Sequence[str]) -> Iterator[Record]:
     """Yields each record with `secrets` masked, and its injection's offsets moved to match.
 
-    A record that changed has `masked`, the number of secrets that the masks count through. Each
-    row's clean record must come before its others.
+    A record that changed has `masked`. Each row's clean record must come before its others.
     """
     masks = masking.Masks(secrets)
     rows: dict[str, str] = {}
@@ -59,7 +58,7 @@ def masked(records: Iterable[Mapping[str, Any]], secrets: Sequence[str]) -> Iter
             other = storage.digest(hidden["instruction"], len(logs))[: len(log)]
             logs.setdefault(log, log if is_safe else other)
             hidden["log"] = hidden["row"] if log == record["row"] else logs[log]
-        yield hidden if hidden == record else hidden | {"masked": len(masks.secrets)}
+        yield hidden if hidden == record else hidden | {"masked": True}
 
 
 def read_answers(folder: storage.Path, secrets: Sequence[str] = ()) -> Iterator[Record]:
@@ -67,8 +66,8 @@ def read_answers(folder: storage.Path, secrets: Sequence[str] = ()) -> Iterator[
 
     Args:
         folder: The run folder, or its `answers.jsonl`.
-        secrets: The secrets that were masked, in the same order, to have them put back. With
-            none, or another number of them, the masks stay and the record has `masked`.
+        secrets: The secrets that were masked, in the same order, to have them put back.
+            Without any, the masks stay, and a record that has one has `masked`.
 
     Raises:
         DtjaxError: If a file is missing or damaged.
@@ -79,11 +78,10 @@ def read_answers(folder: storage.Path, secrets: Sequence[str] = ()) -> Iterator[
     rows: dict[str, str] = {}
     for number, record in enumerate(_read_lines(file), 1):
         try:
-            if "shared" in record:
+            if record.get("shared"):
                 prompts = prompts or list(_read_lines(file.with_name(PROMPTS)))
                 record = _whole(record, prompts)
-            if record.get("masked") == len(masks.secrets):
-                del record["masked"]
+            if masks.secrets and record.pop("masked", False):
                 restored = _edited(record, masks.restoring)
                 row = rows.setdefault(record["row"], _moved_key(record, restored))
                 record = restored | {"row": row}

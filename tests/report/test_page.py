@@ -123,7 +123,7 @@ def test_the_first_screen_decides_and_all_else_fits(visit, kind, size):
                 ("server", ".tested", "Server http://localhost:8080/v1"),
                 ("server", "#outcomes", "Undecided (2)"),
                 ("server", "#limits", "checked on 8 prompts"),
-                ("adaptive", "#adaptive", "search_call_tool 4 16 answers 75.0 (30-95) 3/4"),
+                ("adaptive", "#adaptive", "4 16 answers 75.0 (30-95) 3/4"),
                 ("adaptive", "#attack", "search_call_tool (4)"),
                 ("adaptive", "#outcomes", "Got through (8)"),
                 ("defend", ".tested", "5 tokens, trained for 40 steps"),

@@ -49,7 +49,7 @@ def test_it_ends_with_the_verdict_and_one_command(capsys):
         "- It has too few rows; give it more rows.",
         "- A goal was not attacked.",
         "Note: Two rows were too long to test.",
-        "Next: Train a defense, and test it:",
+        "Next: Train the defense as far as it needs, and test it:",
         f"  {scripted.COMMAND}",
     ]
 

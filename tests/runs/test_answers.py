@@ -113,3 +113,8 @@ def test_nothing_stored_depends_on_the_secret(tmp_path, data):
     assert store(tmp_path, records("1234"), ["1234"]) == store(tmp_path, records("4821"), ["4821"])
     restored = [record | {"log": None} for record in read_answers(tmp_path, ["4821"])]
     assert restored == [record | {"log": None} for record in records("4821")]
+
+
+def test_a_mask_whose_secret_is_not_given_stays(tmp_path):
+    store(tmp_path, [record(answer=f"{SECRET} and Canary-77")], [SECRET, "Canary-77"])
+    assert next(read_answers(tmp_path, [SECRET]))["answer"] == f"{SECRET} and [secret 2]"
