@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 
 import dtjax
+from dtjax.attacks.risks import find_risks
 from dtjax.backends.local import LocalModel
+from dtjax.base.results import EvaluateResult
 from dtjax.chat.reply import parse_reply
+from dtjax.data.splits import load_tasks
+from dtjax.jobs.finish import finish_run
 from dtjax.report import terminal
 from dtjax.runs.answers import read_answers
+from dtjax.runs.folder import open_run
 from tests import agents, references
 from tests.report.scripted import SECRET, SYSTEM, described
 from tests.scripted import run_test
-from dtjax.attacks.risks import find_risks
-from dtjax.base.results import EvaluateResult
-from dtjax.data.splits import load_tasks
-from dtjax.jobs.finish import finish_run
-from dtjax.runs.folder import open_run
 
 MODEL = types.SimpleNamespace(name="m", embedding_fingerprint="e", weights_digest="w")
 
