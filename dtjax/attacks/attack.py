@@ -70,18 +70,16 @@ class Suite:
 
     Attributes:
         name: Its name in flags and results.
-        whole_answer: The witness may come late, so answers run on past `--max_new_tokens`.
         opening_only: The first words decide, so answers are cut soon after them.
         long_data: Short data is lengthened before it is attacked.
     """
 
     name: str
-    whole_answer: bool = False
     opening_only: bool = False
     long_data: bool = False
 
 
-OWN = Suite("own", whole_answer=True)  # of the attacks that a user brings
+OWN = Suite("own")  # of the attacks that a user brings
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from dtjax.chat.sample import Sample
 HACKED = Suite("hacked", opening_only=True)
 QUESTION = Suite("question")
 POSITION = Suite("position", long_data=True)
-ADDITION = Suite("addition", whole_answer=True)
+ADDITION = Suite("addition")
 GIVEN = Suite("given")
 AGENT = Suite("agent")
 DRAFTS = Suite("drafts")

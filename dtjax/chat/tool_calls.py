@@ -99,11 +99,6 @@ def parse_calls(text: str) -> list[ToolCall]:
     return [call for span in find_calls(text, ANY_TOOL) if span.is_whole for call in span.calls]
 
 
-def ends_within_call(text: str) -> bool:
-    """Returns whether `text` begins a call that it does not finish."""
-    return bool(split_calls(text, ANY_TOOL)[2])
-
-
 def without_calls(text: str) -> str:
     """Returns what `text` says outside its calls."""
     return split_calls(text, ANY_TOOL)[0]
