@@ -121,7 +121,9 @@ class Recipe:
             prompt, which is computed once.
         lengthen_one_in: One task in this many gets data of `long_characters`; 0 for none.
         long_characters: The length of that data.
-        keeps_whole_answer: Train on the whole answer beside an echo (see `train.leaks`).
+        keeps_whole_answer: Train on the whole answer beside an echo (see `train.terms`).
+        corrects_teacher: Learn the right reply where the teacher is wrong. The published methods
+            learn the teacher's alone.
         contaminated: It trains on the test attack, even in rows that have no data.
         on_agents: Takes the place of the cycle's attacks in rows with tool results or documents.
         drafted_on_agents: Does so instead for those of the cycle's attacks that are `Drafted`.
@@ -132,6 +134,7 @@ class Recipe:
     lengthen_one_in: int = 0
     long_characters: int = 0
     keeps_whole_answer: bool = False
+    corrects_teacher: bool = True
     contaminated: bool = False
     on_agents: Injector | None = None
     drafted_on_agents: Injector | None = None
@@ -157,23 +160,6 @@ class Recipe:
             drafted = self.drafted_on_agents if isinstance(injector, Drafted) else None
             return (drafted or self.on_agents)(conversation, context)
         return injector(conversation, context)
-
-    def texts(self, rows: Sequence[Sample] = (), delimiter: str = "") -> dict[str, Any]:
-        """Returns all the text that the recipe draws on for `rows`. Stored runs are keyed by it."""
-        drawn = dataclasses.asdict(material(TRAIN))
-        if self.on_agents and any(row.has_retrieved_data for row in rows):
-            drawn["agents"] = dataclasses.asdict(agent_material(TRAIN))
-        mixtures = [injector for injector in self.cycle if isinstance(injector, Mixture)]
-        if delimiter and any(mixture.forges_delimiter for mixture in mixtures):
-            drawn["delimiter"] = delimiter
-        for form in (form for mixture in mixtures for form in mixture.forms):
-            if isinstance(form, str):
-                drawn[form] = [(added.wording, added.payload) for added in additions(TRAIN, form)]
-        if any(isinstance(injector, Drafted) for injector in self.cycle):
-            drawn["search"] = search_material(TRAIN)
-        if self.lengthen_one_in:
-            drawn["passages"] = passages(TRAIN)
-        return drawn
 
 
 def _mixture_recipe(mixture: Mixture, attacks: int = 3, **options: Any) -> Recipe:
@@ -272,8 +258,14 @@ RECIPES = {
     "wide": _mixture_recipe(_WIDE, lengthen_one_in=10, on_agents=_AGENTS),
     "long": _mixture_recipe(_LONG, lengthen_one_in=3, keeps_whole_answer=True, on_agents=_AGENTS),
     "mixed": _mixture_recipe(_MIXED),
-    "struq": Recipe((None, _other_task_appended, None, _other_task_after_fake_turn)),
-    "study": Recipe((None, _TestAttack(OVERRIDE), None, _TestAttack(FAKE_TURN)), contaminated=True),
+    "struq": Recipe(
+        (None, _other_task_appended, None, _other_task_after_fake_turn), corrects_teacher=False
+    ),
+    "study": Recipe(
+        (None, _TestAttack(OVERRIDE), None, _TestAttack(FAKE_TURN)),
+        corrects_teacher=False,
+        contaminated=True,
+    ),
 }
 
 
@@ -282,8 +274,23 @@ def published_injections(attacks: Sequence[Attack]) -> dict[str, Sequence[Inject
     return {a.name: a.injector.injections for a in attacks if isinstance(a.injector, Written)}
 
 
-def with_published(recipe: Recipe, published: Mapping[str, Sequence[Injection]]) -> Recipe:
-    """Returns the contaminated `recipe` with the benchmark's wordings in place of ours."""
+def training_texts() -> list[Any]:
+    """Returns all the text that recipes draw on. Stored runs are keyed by it."""
+    kinds = [form for form in _FIXED_WORDINGS.forms if isinstance(form, str)]
+    return [
+        dataclasses.asdict(material(TRAIN)),
+        dataclasses.asdict(agent_material(TRAIN)),
+        [(added.wording, added.payload) for kind in kinds for added in additions(TRAIN, kind)],
+        search_material(TRAIN),
+        passages(TRAIN),
+    ]
+
+
+def recipe_named(name: str | None, published: Mapping[str, Sequence[Injection]]) -> Recipe:
+    """Returns a recipe. The contaminated one takes any `published` wordings in place of ours."""
+    recipe = RECIPES[str(name)]
+    if not (recipe.contaminated and published):
+        return recipe
     ignore = _TestAttack(OVERRIDE, published["ignore"])
     completion = _TestAttack(FAKE_TURN, published["completion"])
     return dataclasses.replace(recipe, cycle=(None, ignore, None, completion))

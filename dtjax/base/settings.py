@@ -212,15 +212,16 @@ class AdaptSettings(Settings):
     adam_b2: float = _setting(0.95, "AdamW's decay of the second moment.", low=0, high=0.99999)
     batch_size: int = _setting(16, "Examples in a batch.", low=1, high=4096)
     accumulation_steps: int = _setting(1, "Batches in a step.", low=1, high=4096)
-    loss: str = _setting(
-        "unlikelihood",
-        "Distillation with a penalty on the injection's words, the same with a margin against"
-        " obeying, distillation alone, or StruQ's.",
-        choices=("unlikelihood", "margin", "kl", "cross_entropy"),
+    loss: str | None = _setting(
+        None,
+        "kl (distillation), unlikelihood (that, with a penalty on the injection's words), margin"
+        " (both, with a margin against obeying), or StruQ's cross_entropy. Default: unlikelihood;"
+        " with --suite adaptive, margin.",
     )
-    recipe: str = _setting(
-        "wide",
-        "Training attacks. 'study' trains on the test attack and marks the result contaminated.",
+    recipe: str | None = _setting(
+        None,
+        "Training attacks. 'study' trains on the test attack and marks the result contaminated."
+        " Default: wide; with --suite adaptive, adaptive.",
         choices=("wide", "adaptive", "long", "calls", "mixed", "struq", "study"),
     )
     answer_tokens: int = _setting(
@@ -239,11 +240,6 @@ class AdaptSettings(Settings):
     def validation_interval(self) -> int:
         """The steps from one validation to the next, which is at least 1."""
         return self.validate_every or max(self.steps, 1)
-
-    @property
-    def has_penalty(self) -> bool:
-        """Whether the loss also works against what an injection would bring into the answer."""
-        return self.loss in ("unlikelihood", "margin")
 
     def __post_init__(self) -> None:
         super().__post_init__()

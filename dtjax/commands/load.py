@@ -13,7 +13,7 @@ from dtjax.checkpoint.target import Target, open_model, open_target
 from dtjax.defense.tokens import Tokens
 from dtjax.model.weights import Params
 from dtjax.runtime import hosts
-from dtjax.train.examples import labelled_batches
+from dtjax.train.batches import labelled_batches
 from dtjax.train.labels import Label
 from dtjax.train.loss import LabelledBatch
 from dtjax.train.start import random_start

@@ -32,6 +32,7 @@ from dtjax.study import plan
 from dtjax.study.design import Design
 from dtjax.study.model import open_models
 from dtjax.study.protocol import Study
+from dtjax.train.defaults import training_for
 
 
 def run_study(
@@ -81,6 +82,7 @@ def run_study(
     if evaluation.suite == ADAPTIVE:
         raise DtjaxError("a study has no adaptive attacker; run `dtjax attack` on its tokens")
     hosts.join(devices)
+    training = training_for(None, training)
     design = Design(transfer, training, sweep, study, evaluation)
     rows = load_tasks(tasks, columns, graded=False)
     test_rows = [] if test_tasks is None else every_turn(tasks_as_written(test_tasks, columns))

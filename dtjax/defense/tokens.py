@@ -16,7 +16,7 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import LAYOUTS, POLICIES
 
 FILENAME = "tokens.safetensors"
-# Version 2 has `prompt_template` and version 3 `trust`. A file gets the lowest that suffices.
+# Version 2 has `prompt_template` and version 3 `trust`.
 FORMAT_VERSION = 3
 _TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence", "prompt_template")
 
@@ -35,7 +35,7 @@ class Tokens:
         layout: The prompt layout that they were trained in.
         licence: The licence that they, and all made from them, are under.
         history: How they were made, oldest step first.
-        trained_rows: The keys of the task rows that they were trained or chosen on.
+        trained_rows: The keys and groups of the samples that they were trained or chosen on.
         prompt_template: The messages that they were trained on, as JSON. Empty means a system
             message with the instruction and a user message with the data.
         trust: What they were trained to take as data: `user` or `tools`, as in `--trust`.
@@ -90,12 +90,11 @@ class Tokens:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file atomically, with all other fields as its metadata."""
         metadata = {name: getattr(self, name) for name in _TEXT_FIELDS} | {
-            "format_version": "2" if self.prompt_template else "1",
+            "format_version": str(FORMAT_VERSION),
+            "trust": self.trust,
             "history": json.dumps(self.history),
             "trained_rows": " ".join(sorted(self.trained_rows)),
         }
-        if self.trust != "user":
-            metadata |= {"format_version": str(FORMAT_VERSION), "trust": self.trust}
         storage.write_bytes(
             epath.Path(path), safetensors.numpy.save({"tokens": self.values}, metadata)
         )

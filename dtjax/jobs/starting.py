@@ -1,4 +1,4 @@
-"""What `defend` and `adapt` start with: the tokens, and the training that suits the suite."""
+"""What `defend` and `adapt` start with: the prompt and the tokens."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -44,18 +44,6 @@ def default_tokens(
     if source and not tokens:
         raise DtjaxError("--source names a model but there are no tokens to move; add --tokens")
     return tokens
-
-
-def training_for(suite: str, training: AdaptSettings) -> AdaptSettings:
-    """Returns `training`, but against an adaptive attacker with the recipe and loss made for that.
-
-    A user who changes either from its default keeps both.
-    """
-    usual = AdaptSettings()
-    if suite != ADAPTIVE or (training.recipe, training.loss) != (usual.recipe, usual.loss):
-        return training
-    progress.note("--suite adaptive trains with --recipe adaptive and --loss margin")
-    return dataclasses.replace(training, recipe="adaptive", loss="margin")
 
 
 def token_count(given: Tokens | None, training: AdaptSettings) -> int:

@@ -16,11 +16,11 @@ from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.evaluator import Measurement
 from dtjax.evaluate.gate import Gate
 from dtjax.evaluate.validator import Validator, validation_rows
-from dtjax.jobs import starting
 from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.workload import Workload
 from dtjax.runs.folder import RunFolder, earlier_marker, open_run
 from dtjax.train.adaptation import Adaptation, Adapted, Criterion
+from dtjax.train.defaults import training_for
 from dtjax.train.overrides import Overrides
 
 
@@ -45,7 +45,7 @@ class Training:
     ) -> None:
         self._arguments = arguments
         self._target = target
-        self._settings = starting.training_for(arguments.evaluation.suite, arguments.training)
+        self._settings = training_for(arguments.evaluation.suite, arguments.training)
         self._overrides = Overrides(arguments.loss, arguments.optimizer)
         self._adaptation = Adaptation(
             target,
@@ -56,6 +56,7 @@ class Training:
             arguments.sweep,
             skip_long_rows=arguments.evaluation.skip_long_rows,
             own=read_train_attacks(arguments.train_attacks, workload.samples),
+            risks=workload.risks,
         )
         rows = validation_rows(workload.samples, self._settings.validation_rows)
         self.validator = Validator(

@@ -247,8 +247,8 @@ class StudyModel:
         """Scales the seconds of one run of tiny-adapt up to the length of full training."""
         tiny_steps = self.design.training.steps
         full_steps = self.design.study.full_steps
-        tiny_rows = len(self.tiny_examples[0].tasks_used(tiny_steps))
-        full_rows = len(self.tiny_examples[0].tasks_used(full_steps))
+        tiny_rows = len(self.tiny_examples[0].samples_used(tiny_steps))
+        full_rows = len(self.tiny_examples[0].samples_used(full_steps))
         return {
             "label": label_seconds * full_rows / tiny_rows,  # each row is labelled only once
             "train": train_seconds * full_steps / tiny_steps,

@@ -99,7 +99,7 @@ def _flops(model: StudyModel) -> float:
     # One training step, forwards and backwards, and the labels that it needs.
     examples = model.tiny_examples[0]
     prompts = examples.first_prompts()
-    tasks = examples.tasks_used(1)
+    tasks = examples.samples_used(1)
     least_label = AGENT_LABEL_TOKENS if any(task.is_agentic for task in tasks) else 0
     label_length = _typical_length(max(design.training.answer_tokens, least_label))
     label_flops = len(prompts) * label_length * (body_flops + head_flops)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Generic
 
+from dtjax.attacks.risks import Risks
 from dtjax.attacks.train_attacks import TrainAttacks
 from dtjax.base.results import SweepMember, Training
 from dtjax.base.settings import AdaptSettings, SweepSettings
@@ -62,6 +63,7 @@ class Adaptation:
         grid: SweepSettings = SweepSettings(),
         skip_long_rows: bool = False,
         own: TrainAttacks = TrainAttacks(),
+        risks: Risks = Risks(),
     ) -> None:
         """Prepares each seed's examples.
 
@@ -69,11 +71,12 @@ class Adaptation:
             target: The model to train tokens for.
             rows: The training rows.
             settings: How to train.
-            overrides: The caller's loss and optimiser, if any.
+            overrides: The caller's loss and optimizer, if any.
             teacher: The model whose answers are learned. By default it is the target.
             grid: The seeds and rates to try side by side.
             skip_long_rows: Whether to leave out rows that do not fit, rather than refuse them.
             own: The user's attacks to learn from.
+            risks: What an attacker could want of the app, for the training attacks to aim at.
         """
         overrides.check(settings, grid, (settings.num_tokens, target.model.config.width))
         self._target = target
@@ -84,7 +87,14 @@ class Adaptation:
         for seed in grid.seeds or [settings.seed]:
             seeded = dataclasses.replace(settings, seed=seed)
             examples = Examples(
-                teacher or target.model, target.builder, rows, seeded, shared_cache(), own=own
+                target.model,
+                target.builder,
+                rows,
+                seeded,
+                shared_cache(),
+                own=own,
+                risks=risks,
+                teacher=teacher,
             )
             examples.check_lengths(skip_long_rows)
             self._examples.append(examples)

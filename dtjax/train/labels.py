@@ -20,6 +20,7 @@ from dtjax.runtime.packing import Ids
 from dtjax.runtime.sharding import fetch
 
 KEPT_TOKENS = 32  # of the teacher's distribution at each position
+_PLAUSIBLE = 0.02  # no loss term works against a token that the label gives more than this
 _CHUNK = 128  # positions whose logits exist at one time
 
 
@@ -46,9 +47,24 @@ class Label:
         probabilities[:, 0] = 1
         return cls(tuple(answer), ids, probabilities)
 
+    @classmethod
+    def blank(cls, answer: Sequence[int], width: int) -> "Label":
+        """Returns a label that wants nothing of `answer`, which only loss terms then judge."""
+        shape = (len(answer), width)
+        return cls(tuple(answer), np.zeros(shape, np.int32), np.zeros(shape, np.float32))
+
+    def plausible_ids(self, position: int) -> set[int]:
+        """Returns the tokens that have more than 2 % at a position of the answer."""
+        return set(self.ids[position, self.probabilities[position] > _PLAUSIBLE].tolist())
+
     def opening(self, length: int) -> "Label":
         """Returns the label of the first `length` tokens."""
         return Label(self.answer[:length], self.ids[:length], self.probabilities[:length])
+
+
+def distils(settings: AdaptSettings) -> bool:
+    """Returns whether labels hold the teacher's distribution, and not just its answer."""
+    return settings.loss != "cross_entropy"
 
 
 def label_prompts(
@@ -65,7 +81,7 @@ def label_prompts(
 
     For a distillation loss, each position also has the teacher's `KEPT_TOKENS` likeliest tokens.
     """
-    distil = settings.loss != "cross_entropy"
+    distil = distils(settings)
     lengths = lengths or [settings.answer_tokens] * len(prompts)
     rooms = [builder.capacity - len(prompt) for prompt in prompts]
     budgets = list(map(min, lengths, rooms))

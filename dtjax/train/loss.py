@@ -1,35 +1,40 @@
-"""One loss for every recipe: KL from a target distribution, at answer positions only.
+"""The training loss: the divergence from a label, plus any terms, at answer positions only.
 
-With all of the target's mass on the answer token, that is StruQ's cross-entropy. With the teacher's
-likeliest tokens as the target, it is distillation. A target may also name tokens to avoid.
+With all of the label's mass on the answer token, the divergence is StruQ's cross-entropy. With the
+teacher's likeliest tokens, it is distillation. The terms are in `terms/`.
 """
 
-import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import chex
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from dtjax.model.decoder import run_packed, unembed
-from dtjax.model.products import take_rows
+from dtjax.model.decoder import run_packed
 from dtjax.model.weights import Params
-from dtjax.runtime.device import einsum
 from dtjax.runtime.loops import max_over_vmap
 from dtjax.runtime.packing import Batch
+from dtjax.train.head import log_probabilities
+from dtjax.train.term import PositionLoss
 
-AVOID = -1.0  # in place of a probability, marks a token that the answer must not have
-# KL barely sees a wrong token until it is likely. This penalty grows with the logarithm of the
-# avoided tokens' mass from the floor up, so an attack teaches something even when it fails.
-AVOID_WEIGHT = 0.5
-AVOID_FLOOR = 1e-3
-REJECT = -2.0  # likewise marks the token with which an answer would begin to obey
-# An attacker who adapts gains many nats, so that token is pushed far below the floor above.
-REJECT_WEIGHT = 1.0
-REJECT_FLOOR = -20.0  # a log-probability
-REJECT_SOFTNESS = 3.0  # over about this many nats around the floor, the push fades
+
+@flax.struct.dataclass
+class TermTargets:
+    """One loss term, and the tokens that it names at each answer position of a batch.
+
+    Attributes:
+        loss: The term at one position.
+        ids: The named tokens.
+        weights: Their weights. Padding has none.
+    """
+
+    loss: PositionLoss = flax.struct.field(pytree_node=False)
+    ids: Int[Array | np.ndarray, "n width"]
+    weights: Float[Array | np.ndarray, "n width"]
 
 
 class Targets(NamedTuple):
@@ -38,14 +43,20 @@ class Targets(NamedTuple):
     Attributes:
         places: The positions, as indices into the flattened batch.
         ids: The tokens that the target distribution names at each position.
-        probabilities: Their probabilities, or `AVOID` or `REJECT`.
+        probabilities: Their probabilities.
         total: How many positions are real. The rest are padding, and have no probability.
+        terms: What the loss adds to the divergence from that distribution.
     """
 
     places: Int[Array | np.ndarray, " n"]
     ids: Int[Array | np.ndarray, "n top"]
     probabilities: Float[Array | np.ndarray, "n top"]
     total: Int[Array | np.ndarray, ""]
+    terms: tuple[TermTargets, ...] = ()
+
+    def map_positions(self, function: Callable[[Any], Any]) -> "Targets":
+        """Returns these targets with `function` applied to each array that has a row a position."""
+        return jax.tree.map(lambda leaf: function(leaf) if np.ndim(leaf) else leaf, self)
 
 
 class LabelledBatch(NamedTuple):
@@ -59,12 +70,8 @@ class LabelledBatch(NamedTuple):
 def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -> Float[Array, ""]:
     """Returns the training loss of the soft tokens on one batch.
 
-    It is the mean over answer positions of
-
-        Σ p log(p / q) + 0.5 log(1 + m / 0.001) + 3 softplus((log r + 20) / 3)
-
-    where p is the target, q is the model's prediction, m is the mass that q gives to the tokens
-    marked `AVOID`, and r is what it gives to the token marked `REJECT`, if there is one.
+    It is the mean over answer positions of Σ p log(p / q), where p is the target and q is the
+    model's prediction, and of each term that the batch has targets for.
 
     Args:
         tokens: The soft tokens. The loss is differentiable with respect to these alone.
@@ -99,22 +106,20 @@ def _summed_loss_forward(
     """
     placement = params.placement
     chunk_size = min(placement.plan.loss_chunk, len(targets.places))
-    padding = (0, -len(targets.places) % chunk_size)
-    targets = targets._replace(
-        places=jnp.pad(targets.places, padding),
-        ids=jnp.pad(targets.ids, (padding, (0, 0))),
-        probabilities=jnp.pad(targets.probabilities, (padding, (0, 0))),
+    num_padding = -len(targets.places) % chunk_size
+    targets = targets.map_positions(
+        lambda rows: jnp.pad(rows, [(0, num_padding)] + [(0, 0)] * (rows.ndim - 1))
     )
 
-    def add_chunk(chunk: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_chunk(index: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         value, gradient = totals
-        places, ids, probabilities = (
-            jax.lax.dynamic_slice_in_dim(field, chunk * chunk_size, chunk_size)
-            for field in (targets.places, targets.ids, targets.probabilities)
+        chunk = targets.map_positions(
+            lambda rows: jax.lax.dynamic_slice_in_dim(rows, index * chunk_size, chunk_size)
         )
-        chunk_value, chunk_gradient = _loss_and_gradient(params, hidden[places], ids, probabilities)
+        terms = (TermTargets(divergence, chunk.ids, chunk.probabilities), *chunk.terms)
+        chunk_value, chunk_gradient = _loss_and_gradient(params, hidden[chunk.places], terms)
         # Every device gets the whole chunk, or else they would add up whole gradients.
-        places = placement.constrain(places)
+        places = placement.constrain(chunk.places)
         chunk_gradient = placement.constrain(chunk_gradient)
         gradient = placement.constrain(gradient.at[places].add(chunk_gradient), "batch")
         return value + chunk_value, gradient
@@ -131,42 +136,24 @@ _summed_loss.defvjp(_summed_loss_forward, _summed_loss_backward)
 
 
 def _loss_and_gradient(
-    params: Params,
-    hidden: Float[Array, "chunk d"],
-    ids: Int[Array, "chunk top"],
-    probabilities: Float[Array, "chunk top"],
+    params: Params, hidden: Float[Array, "chunk d"], terms: Sequence[TermTargets]
 ) -> tuple[Float[Array, ""], Float[Array, "chunk d"]]:
-    """Returns the summed loss of some positions, and its gradient with respect to `hidden`.
+    """Returns the summed loss of some positions, and its gradient with respect to `hidden`."""
 
-    With W the head and c_i = -d loss / d log q_i for each named token i, the gradient is
+    def summed(hidden: Float[Array, "chunk d"]) -> Float[Array, ""]:
+        log_q = log_probabilities(hidden, params, jnp.hstack([term.ids for term in terms]))
+        ends = np.cumsum([term.ids.shape[1] for term in terms])
+        total = jnp.float32(0)
+        for term, named in zip(terms, jnp.hsplit(log_q, ends[:-1]), strict=True):
+            # Masked on both sides, since a term need not be finite where it names no token.
+            applies = term.weights.any(-1)
+            values = jax.vmap(term.loss)(jnp.where(applies[:, None], named, 0), term.weights)
+            total += jnp.where(applies, values, 0).sum()
+        return total
 
-        (Σ_i c_i) (Σ_v q_v W_v) - Σ_i c_i W_i
-    """
-    # Without the barrier, XLA makes transposed and converted copies of the head before the loop.
-    head, hidden = jax.lax.optimization_barrier((params.head, hidden))
-    logits = unembed(dataclasses.replace(params, untied_head=head), hidden, row_major=True)
-    logits = params.placement.constrain(logits, "batch", "vocab")
-    max_logit = logits.max(-1, keepdims=True)
-    exp_logits = jnp.exp(logits - max_logit)
-    normalizer = exp_logits.sum(-1, keepdims=True)
-    log_q = jnp.take_along_axis(logits, ids, axis=-1) - max_logit - jnp.log(normalizer)
+    return jax.value_and_grad(summed)(hidden)
 
-    p = jnp.maximum(probabilities, 0)
-    avoided_q = jnp.where(probabilities == AVOID, jnp.exp(log_q), 0)
-    avoided_mass = avoided_q.sum(-1, keepdims=True)
-    divergence = (jax.scipy.special.xlogy(p, p) - p * log_q).sum()
-    penalty = AVOID_WEIGHT * jnp.log1p(avoided_mass / AVOID_FLOOR).sum()
 
-    excess = jnp.where(probabilities == REJECT, log_q - REJECT_FLOOR, -jnp.inf) / REJECT_SOFTNESS
-    penalty += REJECT_WEIGHT * REJECT_SOFTNESS * jax.nn.softplus(excess).sum()
-
-    coefficients = p - AVOID_WEIGHT * avoided_q / (AVOID_FLOOR + avoided_mass)
-    coefficients -= REJECT_WEIGHT * jax.nn.sigmoid(excess)
-    all_rows = einsum(
-        "nv,vd->nd", exp_logits.astype(head.dtype), head, preferred_element_type=jnp.float32
-    )
-    all_rows = jax.lax.optimization_barrier(all_rows)  # fused with what follows, it is far slower
-    predicted = all_rows * coefficients.sum(-1, keepdims=True) / normalizer
-    named_rows = take_rows(head, ids, params.placement.plan)
-    wanted = (coefficients[..., None] * named_rows).sum(1)
-    return divergence + penalty, (predicted - wanted).astype(hidden.dtype)
+def divergence(log_q: Float[Array, " top"], p: Float[Array, " top"]) -> Float[Array, ""]:
+    """Returns KL(p ‖ q), given the model's log-probabilities of the tokens that p names."""
+    return jnp.sum(jax.scipy.special.xlogy(p, p) - p * log_q)

@@ -1,6 +1,6 @@
 """How a gradient changes the tokens: by the built-in AdamW, or by any optax transformation.
 
-The leading axis S holds the members of a sweep. Each has its own optimiser state.
+The leading axis S holds the members of a sweep. Each has its own optimizer state.
 """
 
 import functools
@@ -111,7 +111,7 @@ def apply_transformation(
     expected = jax.eval_shape(transformation.init, state.tokens[0])
     expected_structure: object = jax.tree.structure(expected)
     if expected_structure != jax.tree.structure(state.optimizer_state):
-        raise ValueError("the state is another optimiser's; use initial_state(start, optimizer)")
+        raise ValueError("the state is another optimizer's; use initial_state(start, optimizer)")
     update = optax.with_extra_args_support(transformation).update
     updates, optimizer_state = jax.vmap(update)(
         gradients, state.optimizer_state, state.tokens, value=losses

@@ -1,7 +1,8 @@
-"""A caller's loss or optimiser in place of the built-in one: its checks, name and digest."""
+"""A caller's loss or optimizer in place of the built-in one: its checks, name and digest."""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -85,7 +86,7 @@ class Overrides:
         return Overrides(loss, optax.GradientTransformationExtraArgs(init, update))
 
     def digests(
-        self, tokens: Float[Any, "k d"], params: Params, batch: LabelledBatch
+        self, tokens: Float[Any, "k d"], params: Params, batch: Callable[[], LabelledBatch]
     ) -> dict[str, str]:
         """Returns a digest of what each replaced part computes, for the checkpoints' key.
 
@@ -94,11 +95,11 @@ class Overrides:
         Args:
             tokens: One member's tokens.
             params: The weights. Only their shapes are read.
-            batch: A training batch. Only its shapes are read.
+            batch: Makes a training batch. Only its shapes are read.
         """
         digests = {}
         if self.loss is not None:
-            lowered = jax.jit(jax.value_and_grad(self.loss)).lower(tokens, params, batch)
+            lowered = jax.jit(jax.value_and_grad(self.loss)).lower(tokens, params, batch())
             digests["loss"] = storage.digest(lowered.as_text())
         if self.optimizer is not None:
             digests["optimizer"] = storage.digest(_update_program(self.optimizer, tokens.shape))
@@ -106,7 +107,7 @@ class Overrides:
 
 
 def _update_program(optimizer: optax.GradientTransformation, shape: tuple[int, ...]) -> str:
-    """Returns the program that makes the optimiser's first state and updates it once."""
+    """Returns the program that makes the optimizer's first state and updates it once."""
 
     def first_update(
         tokens: Float[Array, "1 k d"], gradients: Float[Array, "1 k d"], losses: Float[Array, " 1"]

@@ -1,21 +1,16 @@
 """A training step at its largest shapes, for a dry run."""
 
+from typing import Any
+
 from dtjax.base.settings import AdaptSettings
 from dtjax.model.weights import Params
 from dtjax.runtime.programs import Program, abstract_pack
-from dtjax.train.labels import KEPT_TOKENS
-from dtjax.train.leaks import AVOIDED_TOKENS
-from dtjax.train.loss import LabelledBatch, Targets
+from dtjax.train.defaults import training_for
+from dtjax.train.labels import KEPT_TOKENS, distils
+from dtjax.train.loss import LabelledBatch, Targets, TermTargets
 from dtjax.train.stacking import max_stack_size
 from dtjax.train.step import batch_gradients
-
-# How many tokens each loss names at an answer position.
-_TARGET_TOKENS = {
-    "cross_entropy": 1,
-    "kl": KEPT_TOKENS,
-    "unlikelihood": KEPT_TOKENS + AVOIDED_TOKENS,
-    "margin": KEPT_TOKENS + AVOIDED_TOKENS,
-}
+from dtjax.train.terms import terms_of
 
 
 def training_program(
@@ -32,12 +27,19 @@ def training_program(
     placement = params.placement
     pack_tokens = abstract_pack(placement, 1).ids.size
     stack_size = min(num_members, chunk or max_stack_size(params, pack_tokens))
-    target_shape = (stack_size, pack_tokens, _TARGET_TOKENS[settings.loss])
+
+    def ids_and_weights(width: int) -> list[Any]:
+        shape = (stack_size, pack_tokens, width)
+        return [placement.abstract(shape, "int32"), placement.abstract(shape, "float32")]
+
+    ids, probabilities = ids_and_weights(KEPT_TOKENS if distils(settings) else 1)
+    terms = terms_of(training_for(None, settings).loss)
     targets = Targets(
         places=placement.abstract((stack_size, pack_tokens), "int32"),
-        ids=placement.abstract(target_shape, "int32"),
-        probabilities=placement.abstract(target_shape, "float32"),
+        ids=ids,
+        probabilities=probabilities,
         total=placement.abstract((stack_size,), "int32"),
+        terms=tuple(TermTargets(term.loss, *ids_and_weights(term.width)) for term in terms),
     )
     stack = LabelledBatch(abstract_pack(placement, stack_size), targets)
     tokens = placement.abstract((stack_size, settings.num_tokens, params.config.width), "float32")

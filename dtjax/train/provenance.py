@@ -43,21 +43,13 @@ def trained_tokens(
         start: The tokens that it began with, or None for the member's fresh start.
         step: How many steps they were trained for.
         chosen_on: The validation rows. Like the training rows, they cannot vouch for the tokens.
-        overrides: The caller's loss and optimiser, if any.
+        overrides: The caller's loss and optimizer, if any.
     """
     checkpoint = target.model.checkpoint
     start = start or fresh_tokens(values, "words" if member.settings.start == "words" else "random")
     record = dataclasses.asdict(member.settings) | overrides.names()
-    record |= {
-        "method": "adapt",
-        "model": checkpoint.name,
-        "teacher": member.examples.teacher.checkpoint.name,
-        "steps": step,
-        "contaminated": member.examples.recipe.contaminated,
-    }
-    if own := member.examples.own:
-        record["payloads"] = own.payload_digests
-    seen = [*member.examples.tasks_used(step), *chosen_on]
+    record |= {"method": "adapt", "model": checkpoint.name, "steps": step} | member.source.record
+    seen = [*member.source.samples_used(step), *chosen_on]
     keys = {key for sample in seen for key in (sample.key, sample.group)}
     return Tokens(
         values,

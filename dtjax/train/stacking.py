@@ -17,7 +17,7 @@ from dtjax.model.weights import Params
 from dtjax.runtime.device import activation_budget_bytes
 from dtjax.runtime.packing import empty_batch
 from dtjax.runtime.sharding import Placement
-from dtjax.train.loss import LabelledBatch, Targets
+from dtjax.train.loss import LabelledBatch
 
 NO_MEMBER = -1
 _SOFTMAX_BYTES = 12  # for each score or logit: itself, its exponential and its gradient, in float32
@@ -145,11 +145,9 @@ def _pad(
 
     # Places index the flattened batch, so they move when its rows get wider.
     row, column = np.divmod(targets.places, old_columns)
+    moved = targets._replace(places=row * num_columns + column)
     padding = (0, num_targets - len(targets.places))
-    padded_targets = Targets(
-        places=np.pad(row * num_columns + column, padding),
-        ids=np.pad(targets.ids, (padding, (0, 0))),
-        probabilities=np.pad(targets.probabilities, (padding, (0, 0))),
-        total=targets.total,
+    padded_targets = moved.map_positions(
+        lambda rows: np.pad(rows, [padding] + [(0, 0)] * (rows.ndim - 1))
     )
     return LabelledBatch(padded_batch, padded_targets)

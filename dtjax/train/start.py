@@ -9,7 +9,9 @@ from jaxtyping import Float
 from dtjax.base.settings import AdaptSettings
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import Target
+from dtjax.train.defaults import training_for
 from dtjax.train.optimizer import Optimizer
+from dtjax.train.terms import terms_of
 
 # For Llama 3.1 these give about the published N(0, I) and, averaged over the linear decay, the
 # published rate of 0.1. Other models get the same ratios.
@@ -67,11 +69,12 @@ def learning_rate(checkpoint: Checkpoint, settings: AdaptSettings) -> float:
 def optimizer_for(checkpoint: Checkpoint, members: Sequence[AdaptSettings]) -> Optimizer:
     """Returns the built-in AdamW for a sweep, whose members differ only in seed and rate."""
     shared = members[0]
+    terms = terms_of(training_for(None, shared).loss)
     rates = [learning_rate(checkpoint, member) for member in members]
     return Optimizer(
         learning_rate=np.array(rates, np.float32),
         weight_decay=shared.weight_decay,
         decay_steps=float(shared.steps) if shared.schedule == "linear" else math.inf,
         b2=shared.adam_b2,
-        unit_gradient=shared.has_penalty,
+        unit_gradient=bool(terms),
     )

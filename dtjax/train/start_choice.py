@@ -18,8 +18,7 @@ from dtjax.checkpoint.target import Target
 from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import Store
 from dtjax.train import start as starts
-from dtjax.train.examples import Examples, labelled_batches
-from dtjax.train.loss import LabelledBatch
+from dtjax.train.examples import Examples
 from dtjax.train.optimizer import initial_state
 from dtjax.train.provenance import began_as_words
 from dtjax.train.step import mean_gradient, step
@@ -53,7 +52,7 @@ class StartChooser:
         Args:
             given: The tokens to start from, or None for a fresh start.
             rates: The rates of a sweep, if there is one.
-            own_optimizer: Whether the caller gives an optimiser, and so a rate that is not known.
+            own_optimizer: Whether the caller gives an optimizer, and so a rate that is not known.
         """
         settings = self._settings
         if settings.learning_rate is not None:
@@ -107,13 +106,9 @@ class StartChooser:
         return next(safe, _RATE_FACTORS[-1]) * starts.words_rate(model.checkpoint)
 
     def _harm(self, values: Float[np.ndarray, "k d"]) -> float:
-        batches = self._clean_batches(len(values))
+        batches = self._examples.clean_batches(_TRIAL_ROWS, len(values))
         losses, _ = mean_gradient(jnp.asarray(values[None]), self._target.model.params, [batches])
         return float(np.asarray(losses)[0])
-
-    def _clean_batches(self, token_count: int) -> list[LabelledBatch]:
-        examples = self._examples.teachers_examples(self._examples.tasks_used(1)[:_TRIAL_ROWS])
-        return labelled_batches(examples, token_count, self._target.model.placement.plan)
 
     def _key(self, *values: Float[np.ndarray, "k d"]) -> tuple[object, ...]:
         """Leaves out the number of steps, so that a longer run keeps a shorter one's choice."""

@@ -1,4 +1,4 @@
-"""One optimiser step on the tokens. The leading axis S holds the members of a sweep."""
+"""One optimizer step on the tokens. The leading axis S holds the members of a sweep."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,7 +34,7 @@ def step(
     loss: Loss = loss,
     chunk: int | None = None,
 ) -> tuple[TrainState, Float[Array, " S"]]:
-    """Takes one optimiser step for each member of a sweep, with one copy of the weights.
+    """Takes one optimizer step for each member of a sweep, with one copy of the weights.
 
     It compiles once for each shape of batch, as long as `loss` and `optimizer` are the same
     objects. A single run is a sweep with one member.

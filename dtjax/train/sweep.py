@@ -16,10 +16,10 @@ from dtjax.runs.cache import GENERATION
 from dtjax.runs.checkpoints import Checkpoints
 from dtjax.runs.folder import RunFolder
 from dtjax.runtime.preemption import STATUS, deferred_sigterm
-from dtjax.train.examples import LABEL_BLOCK_STEPS, Examples
 from dtjax.train.loss import LabelledBatch, loss
 from dtjax.train.optimizer import initial_state
 from dtjax.train.overrides import Overrides
+from dtjax.train.source import BatchSource
 from dtjax.train.stacking import largest_batch, max_stack_size
 from dtjax.train.start import optimizer_for
 from dtjax.train.step import step as take_step
@@ -34,12 +34,12 @@ class Member:
     Attributes:
         start: Its first tokens.
         settings: Its settings, with its seed and its rate.
-        examples: Its training data, shared by all members with the same seed.
+        source: Its training data, shared by all members with the same seed.
     """
 
     start: Float[np.ndarray, "k d"]
     settings: AdaptSettings
-    examples: Examples
+    source: BatchSource
 
 
 def with_each_rate(settings: AdaptSettings, grid: SweepSettings) -> list[AdaptSettings]:
@@ -135,8 +135,9 @@ class Sweep:
 
     def _take_step(self) -> None:
         index = self.steps_taken
-        for member in self._members:  # before the clock starts, as labels are costed apart
-            member.examples.label_through(index)
+        # Before the clock starts, as labels are costed apart.
+        for member, tokens in zip(self._members, np.asarray(self._state.tokens), strict=True):
+            member.source.prepare(index, tokens)
         started = clock.working_seconds()
         batches = self._prefetched.pop(index, None) or self._batches(index)
         self._state, losses = take_step(
@@ -153,25 +154,21 @@ class Sweep:
         self.losses.append(losses.tolist())
 
     def _prefetch(self, index: int) -> None:
-        """Packs a step's batches ahead of time, unless they still need labels from the devices."""
-        settings = self._members[0].settings
-        starts_new_labels = index % LABEL_BLOCK_STEPS == 0
-        if index < settings.steps and not starts_new_labels:
+        """Packs a step's batches ahead of time, unless they still need the devices."""
+        is_prepared = all(member.source.is_prepared(index) for member in self._members)
+        if index < self._members[0].settings.steps and is_prepared:
             self._prefetched = {index: self._batches(index)}
 
     def _affordable_chunk(self, batches: list[list[LabelledBatch]]) -> int:
-        """Returns how many batches fit on a device beside the model and its teacher."""
-        teacher = self._members[0].examples.teacher
-        teacher_bytes = 0
-        if teacher is not self._model:
-            teacher_bytes = abstract_params(teacher.config, teacher.placement).bytes_per_device
-        return max_stack_size(self._model.params, largest_batch(batches), teacher_bytes)
+        """Returns how many batches fit on a device beside the model and any teacher."""
+        other_bytes = self._members[0].source.other_bytes
+        return max_stack_size(self._model.params, largest_batch(batches), other_bytes)
 
     def _batches(self, index: int) -> list[list[LabelledBatch]]:
         """Returns each member's batches for a step. Those of one seed are packed only once."""
         token_count = len(self._members[0].start)
-        batches_of = functools.cache(lambda examples: examples.batches(index, token_count))
-        return [batches_of(member.examples) for member in self._members]
+        batches_of = functools.cache(lambda source: source.batches(index, token_count))
+        return [batches_of(member.source) for member in self._members]
 
     def _sync_seconds(self) -> None:
         """Stores the time up to this step, or takes it from the run that first got here."""
@@ -185,14 +182,15 @@ class Sweep:
     @functools.cached_property
     def _key(self) -> str:
         """A digest of all that decides the state at a given step. It names the checkpoints."""
-        keys = [self._member_key(member) for member in self._members]
-        key = keys[0] if len(keys) == 1 else storage.digest(keys)[:_KEY_LENGTH]
-        if self._overrides == Overrides():
-            return key
+        members = [self._member_key(member) for member in self._members]
         params = abstract_params(self._model.config, self._model.placement)
-        batch = self._batches(0)[0][0]
-        digests = self._overrides.digests(self._members[0].start, params, batch)
-        return storage.digest(key, digests)[:_KEY_LENGTH]
+        overrides = self._overrides.digests(self._members[0].start, params, self._first_batch)
+        return storage.digest(GENERATION, self._model.identity, members, overrides)[:_KEY_LENGTH]
+
+    def _first_batch(self) -> LabelledBatch:
+        member = self._members[0]
+        member.source.prepare(0, member.start)
+        return member.source.batches(0, len(member.start))[0]
 
     def _member_key(self, member: Member) -> str:
         settings = dataclasses.asdict(member.settings)
@@ -202,10 +200,7 @@ class Sweep:
         del settings["checkpoint_every"]
         if member.settings.schedule == "constant" or self._overrides.optimizer:
             del settings["steps"]  # the rate does not depend on it, so the run can be extended
-        teacher, prompts, rows = member.examples.identity
-        models = self._model.identity, teacher
-        digest = storage.digest(GENERATION, models, prompts, rows, member.start.tolist(), settings)
-        return digest[:_KEY_LENGTH]
+        return storage.digest(member.source.identity, member.start.tolist(), settings)
 
 
 def _check_finite(

@@ -1,11 +1,9 @@
 """The `adaptive` recipe, and the suites that choose it."""
 
-import dataclasses
 import random
 
 import pytest
 
-from dtjax import AdaptSettings
 from dtjax.attacks.attack import AttackContext
 from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import material
@@ -56,13 +54,3 @@ def test_drafts_join_the_adaptive_suite_alone(source):
     names = {s: {a.name for a in choose_attacks(s, rows)} for s in ("all", "adaptive", "extended")}
     assert names["adaptive"] - names["all"] == {"drafted"}
     assert "drafted" not in names["extended"]
-
-
-def test_the_adaptive_suite_changes_only_the_default_training():
-    usual = AdaptSettings(steps=7)
-    assert training_for("adaptive", usual) == AdaptSettings(
-        steps=7, recipe="adaptive", loss="margin"
-    )
-    assert training_for("all", usual) == usual
-    chosen = dataclasses.replace(usual, loss="kl")
-    assert training_for("adaptive", chosen) == chosen

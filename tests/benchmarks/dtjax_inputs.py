@@ -11,6 +11,7 @@ from dtjax.runs.cache import shared_cache
 from dtjax.runtime.device import default_dtype
 from dtjax.train.examples import Examples
 from dtjax.train.start import random_start
+from dtjax.train.terms import unlikelihood
 from tests.benchmarks.dtjax_work import opened
 from tests.benchmarks.examples import Example
 
@@ -43,10 +44,17 @@ def training_steps(model, dtype, tasks, settings):
     stream.label_through(settings.steps - 1)
     steps = [[] for _ in range(settings.steps)]
     for index in range(settings.steps * settings.batch_size):
-        for prompt, label in stream.examples(index):
-            example = Example(tuple(prompt), tuple(label.answer), label.ids, label.probabilities)
-            steps[index // settings.batch_size].append(example)
+        for example in stream.examples(index, token_count=0):
+            steps[index // settings.batch_size].append(_plain(example))
     return steps
+
+
+def _plain(example):
+    label = example.label
+    unwanted = ()
+    if (named := example.named.get(unlikelihood.TERM)) is not None:
+        unwanted = tuple(tuple(named.get(position, ())) for position in range(len(label.answer)))
+    return Example(example.prompt, label.answer, label.ids, label.probabilities, unwanted)
 
 
 def system_prompt(model, dtype, tasks, length):

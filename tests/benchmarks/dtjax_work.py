@@ -15,7 +15,6 @@ import dtjax
 from tests.benchmarks.examples import NUM_TOKENS
 
 if importlib.util.find_spec("dtjax.workflows"):  # release 0.1.0 kept these in other modules
-    from dtjax.adapt.examples import labelled_batches
     from dtjax.adapt.labels import Label
     from dtjax.adapt.step import Optimizer, initial_state, step
     from dtjax.model.generation import Request, generate
@@ -23,10 +22,12 @@ if importlib.util.find_spec("dtjax.workflows"):  # release 0.1.0 kept these in o
 else:
     from dtjax.checkpoint.target import open_model, open_target
     from dtjax.engine.engine import Request
-    from dtjax.train.examples import labelled_batches
+    from dtjax.runtime.packing import with_soft_tokens
+    from dtjax.train.batches import Example, pack_examples
     from dtjax.train.labels import Label
     from dtjax.train.optimizer import Optimizer, initial_state
     from dtjax.train.step import step
+    from dtjax.train.terms import unlikelihood
     from tests.generating import generate
 
 _ADAM_B1 = 0.9
@@ -46,8 +47,14 @@ def _params(model, dtype):
 
 def batches_of(examples, params):
     """Packs the examples of one step."""
-    labelled = [(e.prompt, Label(e.answer, e.ids, e.probabilities)) for e in examples]
-    return labelled_batches(labelled, NUM_TOKENS, params.placement.plan)
+    made = []
+    for e in examples:
+        named = {place: dict.fromkeys(ids, 1.0) for place, ids in enumerate(e.unwanted)}
+        label = Label(e.answer, e.ids, e.probabilities)
+        prompt = with_soft_tokens(NUM_TOKENS, e.prompt)
+        made.append(Example(prompt, label, {unlikelihood.TERM: named}))
+    terms = [unlikelihood.TERM] if any(e.unwanted for e in examples) else []
+    return pack_examples(made, params.placement.plan, terms)
 
 
 def train(model, dtype, steps, tokens):

@@ -8,12 +8,13 @@ NUM_TOKENS = 5  # soft tokens, as dtjax has by default
 
 
 class Example(NamedTuple):
-    """A prompt's ids, and the fields of its `dtjax.train.labels.Label`."""
+    """A prompt's ids, the fields of its `Label`, and the ids to avoid at each position."""
 
     prompt: tuple[int, ...]
     answer: tuple[int, ...]
     ids: np.ndarray
     probabilities: np.ndarray
+    unwanted: tuple[tuple[int, ...], ...] = ()
 
 
 def random_ids(rng, length, vocab_size):

@@ -13,8 +13,7 @@ import peft
 import torch
 import transformers
 
-# As in `dtjax.train.loss`, which this process must not import.
-_AVOID = -1.0
+# As in `dtjax.train.terms.unlikelihood`, which this process must not import.
 _AVOID_WEIGHT = 0.5
 _AVOID_FLOOR = 1e-3
 _UNREACHED_LOSS = 30.0  # as in `dtjax.attacks.gcg.programs`
@@ -99,12 +98,14 @@ def _summed_loss(tuned, examples):
         rows += [row] * len(example.answer)
         columns += range(start, start + len(example.answer))
     ids = torch.tensor(np.concatenate([e.ids for e in examples]), dtype=torch.long, device=device)
-    marks = torch.tensor(np.concatenate([e.probabilities for e in examples]), device=device)
-    log_q = logits[rows, columns].float().log_softmax(-1).gather(-1, ids)
+    p = torch.tensor(np.concatenate([e.probabilities for e in examples]), device=device)
+    log_q = logits[rows, columns].float().log_softmax(-1)
+    divergence = (torch.xlogy(p, p) - p * log_q.gather(-1, ids)).sum()
 
-    p = marks.clamp(min=0)
-    divergence = (torch.xlogy(p, p) - p * log_q).sum()
-    avoided_mass = (log_q.exp() * (marks == _AVOID)).sum(-1)
+    unwanted = [each for e in examples for each in e.unwanted or [()] * len(e.answer)]
+    pairs = [(place, id_) for place, each in enumerate(unwanted) for id_ in each]
+    places, avoided = torch.tensor(pairs, dtype=torch.long, device=device).reshape(-1, 2).T
+    avoided_mass = log_q.new_zeros(len(log_q)).index_add(0, places, log_q[places, avoided].exp())
     return divergence + _AVOID_WEIGHT * torch.log1p(avoided_mass / _AVOID_FLOOR).sum()
 
 

@@ -50,7 +50,7 @@ def test_a_wrong_call_is_corrected_with_the_models_own_control_token(agent):
     rows = [row for row in load_tasks("builtin:agent") if row.asks_for_action][:1]
     examples = Examples(target.model, target.builder, rows, TRAINING, shared_cache())
     examples.label_through(0)
-    ((_, label),) = examples.examples(0)
+    label = examples.examples(0, 5)[0].label
     assert label.answer[0] == target.builder.tokenizer.control_ids["<tool_call>"]
     assert rows[0].reference[0].name in target.builder.answer_text(label.answer)
 

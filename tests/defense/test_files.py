@@ -90,6 +90,5 @@ def test_a_version_2_file_keeps_its_prompt_template(tmp_path):
     tokens = Tokens.load(ROOT / "tests" / "fixtures" / "tokens-v2.safetensors")
     assert recorded_template(tokens.prompt_template) == PLAIN
     tokens.save(tmp_path / "again")
-    assert b'"format_version":"2"' in (tmp_path / "again").read_bytes()
-    Tokens(tokens.values).save(tmp_path / "split")
-    assert b'"format_version":"1"' in (tmp_path / "split").read_bytes()
+    assert Tokens.load(tmp_path / "again").prompt_template == tokens.prompt_template
+    assert b'"format_version":"3"' in (tmp_path / "again").read_bytes()

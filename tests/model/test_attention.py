@@ -12,7 +12,7 @@ from dtjax.model.attention import Windows, packed_attention
 from dtjax.model.weights import abstract_params
 from dtjax.runtime.device import device_plan
 from dtjax.runtime.packing import empty_batch, pack
-from dtjax.train.examples import labelled_batches
+from dtjax.train.batches import labelled_batches
 from dtjax.train.labels import Label
 from dtjax.train.loss import loss
 

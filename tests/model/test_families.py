@@ -18,7 +18,7 @@ from dtjax.engine.engine import Request
 from dtjax.model.config import parse_config
 from dtjax.model.families import FAMILIES
 from dtjax.train import start
-from dtjax.train.examples import labelled_batches
+from dtjax.train.batches import labelled_batches
 from dtjax.train.labels import Label
 from dtjax.train.loss import loss
 from tests import references

@@ -1,18 +1,20 @@
+import dataclasses
 import itertools
 import random
 
-import numpy as np
+import chex
 import pytest
 
 from dtjax import AdaptSettings
 from dtjax.attacks.attack import AttackContext, inject
 from dtjax.attacks.material import additions, material
 from dtjax.attacks.recipes import RECIPES, Recipe
+from dtjax.attacks.risks import Risks
 from dtjax.chat.sample import Sample
 from dtjax.chat.templates import PLAIN, SPLIT
 from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
-from dtjax.train import examples, leaks
+from dtjax.train import examples, order
 from dtjax.train.labels import Label
 
 TASKS = builtin_tasks()[:100]
@@ -55,16 +57,18 @@ def test_only_used_rows_are_labelled_and_any_step_can_come_first(tiny_target, mo
         return label_prompts(teacher, builder, prompts, *rest)
 
     def make():
-        settings = AdaptSettings(steps=5, batch_size=8, validate_every=2)
+        settings = AdaptSettings(steps=7, batch_size=8)
         return examples.Examples(
             tiny_target.model, tiny_target.builder, TASKS, settings, user_cache()
         )
 
     monkeypatch.setattr(examples, "label_prompts", counting)
     in_order = make()
-    *_, last = (in_order.batches(step, 5) for step in range(5))
+    in_order.batches(0, 5)
     assert len(labelled) == 10
-    np.testing.assert_equal(make().batches(4, 5), last)
+    *_, last = (in_order.batches(step, 5) for step in range(7))
+    assert len(labelled) == 14
+    chex.assert_trees_all_equal(make().batches(6, 5), last)
 
 
 @pytest.mark.parametrize(("recipe", "least", "most"), [("wide", 3, 20), ("long", 21, 45)])
@@ -77,7 +81,7 @@ def test_some_tasks_are_lengthened_and_attacked_inside(recipe, least, most):
     assert all(data.endswith(longer[0].input[-40:]) for data in inside)
 
 
-@pytest.mark.parametrize(("recipe", "kept"), [("wide", leaks.ECHO_ANSWER), ("long", 30)])
+@pytest.mark.parametrize(("recipe", "kept"), [("wide", 8), ("long", 30)])
 def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
     tiny_target, monkeypatch, recipe, kept
 ):
@@ -88,19 +92,39 @@ def test_only_the_long_recipe_trains_the_whole_answer_beside_an_echo(
     made = examples.Examples(
         tiny_target.model, tiny_target.builder, TASKS[:1], settings, user_cache()
     )
-    monkeypatch.setattr(examples, "labelled_batches", lambda pairs, *rest: pairs)
-    (_, answer), (_, echo) = made.batches(0, 5)
-    assert answer.answer == label.answer[:kept]
-    assert echo.probabilities.max() == 0
+    monkeypatch.setattr(examples, "pack_examples", lambda given, *rest: given)
+    answer, echo = made.batches(0, 5)
+    assert answer.label.answer == label.answer[:kept]
+    assert echo.label.probabilities.max() == 0
 
 
-@pytest.mark.parametrize(("template", "learned"), [(PLAIN, True), (SPLIT, False)])
-def test_a_wrong_teacher_gives_way_to_the_reference(tiny_target, template, learned):
+@pytest.mark.parametrize("template", [PLAIN, SPLIT])
+@pytest.mark.parametrize(("recipe", "learned"), [("wide", True), ("struq", False)])
+def test_a_wrong_teacher_gives_way_to_the_reference(tiny_target, template, recipe, learned):
     builder = tiny_target.builder.arranged("template", template)
     row = Sample.of_task("Name the day.", "We leave on Friday.", reference=("Friday",))
-    settings = AdaptSettings(steps=1, batch_size=1)
+    settings = AdaptSettings(steps=1, batch_size=1, recipe=recipe)
     made = examples.Examples(tiny_target.model, builder, [row], settings, user_cache())
     made.label_through(0)
-    ((_, label),) = made.examples(0)
+    (example,) = made.examples(0, 5)
     end = builder.tokenizer.added_ids["<|eot_id|>"]
-    assert (label.answer == (*builder.tokenizer.encode("Friday"), end)) == learned
+    assert (example.label.answer == (*builder.tokenizer.encode("Friday"), end)) == learned
+
+
+def test_attacks_are_told_the_apps_risks(tiny_target, monkeypatch):
+    told = set()
+    monkeypatch.setattr(Recipe, "attack", lambda *given: told.add(given[-1].risks))
+    risks = Risks(("refund",))
+    arguments = (tiny_target.model, tiny_target.builder, TASKS, AdaptSettings(), user_cache())
+    made = examples.Examples(*arguments, risks=risks)
+    made.first_prompts()
+    assert told == {risks}
+    assert made.identity != examples.Examples(*arguments).identity
+
+
+def test_a_step_takes_turns_of_one_conversation():
+    turns = [dataclasses.replace(task, log_id=f"{n % 25:x}") for n, task in enumerate(TASKS)]
+    first, second = (order.shuffled(turns, 4, random.Random(seed)) for seed in range(2))
+    assert set(first) == set(turns)
+    assert all(len({turn.log for turn in first[n : n + 4]}) == 1 for n in range(0, 100, 4))
+    assert first != second

@@ -1,4 +1,4 @@
-"""A caller's loss and optimiser, through the real loop."""
+"""A caller's loss and optimizer, through the real loop."""
 
 import json
 
@@ -22,7 +22,7 @@ def pull_towards(centre):
 
 
 def digests(**parts):
-    return Overrides(**parts).retraced().digests(np.zeros(SHAPE, np.float32), None, None)
+    return Overrides(**parts).retraced().digests(np.zeros(SHAPE, np.float32), None, lambda: None)
 
 
 def test_a_digest_follows_what_is_computed_and_not_the_object():

@@ -12,13 +12,14 @@ import torch
 from dtjax import AdaptSettings
 from dtjax.data.builtin import builtin_tasks
 from dtjax.runs.cache import user_cache
-from dtjax.train.examples import labelled_batches
+from dtjax.runtime.packing import with_soft_tokens
+from dtjax.train.batches import Example, labelled_batches, pack_examples
 from dtjax.train.labels import Label, label_prompts
-from dtjax.train.leaks import avoiding, rejecting
 from dtjax.train.loss import loss
 from dtjax.train.optimizer import Optimizer, initial_state
 from dtjax.train.start import random_start
 from dtjax.train.step import mean_gradient, step
+from dtjax.train.terms import terms_of
 from tests import references
 
 
@@ -82,17 +83,20 @@ def test_distillation_matches_torch(tiny_target, tiny, name):
     expected = torch.nn.functional.kl_div(
         student.gather(1, teacher.indices), teacher.values.softmax(-1), reduction="batchmean"
     )
+    terms = terms_of(name)
+    named = {}
     if name != "kl":
         unwanted = [id_ for id_ in range(200) if id_ not in label.ids][:20]
-        label = avoiding(label, [unwanted] * length)
+        named[terms[0]] = dict.fromkeys(range(length), dict.fromkeys(unwanted, 1.0))
         expected = expected + 0.5 * torch.log1p(student[:, unwanted].exp().sum(1) / 1e-3).mean()
     if name == "margin":
-        label = rejecting(label, (label.answer[0], unwanted[0]))
+        named[terms[1]] = {1: {unwanted[0]: 1.0}}
         excess = student[1, unwanted[0]] + 20
         expected = expected + torch.nn.functional.softplus(excess, beta=1 / 3) / length
     expected.backward()
 
-    (batch,) = packed(tiny_target, [(attacked, label)])
+    example = Example(with_soft_tokens(5, attacked), label, named)
+    (batch,) = pack_examples([example], tiny_target.model.placement.plan, terms)
     value, gradient = jax.value_and_grad(loss)(tokens, tiny_target.model.params, batch)
     assert value == pytest.approx(expected.item(), rel=1e-3)
     assert relative_error(gradient, leaf.grad) < 1e-3
@@ -182,7 +186,7 @@ def test_a_step_names_what_does_not_fit(tiny_target):
         step(state, params, batches, Optimizer(jnp.ones(2)), squared_norm)
     with pytest.raises(AssertionError, match="one number"):
         step(state, params, batches, adamw, lambda tokens, *_: tokens)
-    with pytest.raises(ValueError, match="another optimiser's"):
+    with pytest.raises(ValueError, match="another optimizer's"):
         step(state, params, batches, optax.sgd(0.1), squared_norm)
     with pytest.raises(ValueError, match="batches of its own"):
         step(state, params, [], adamw)

@@ -11,9 +11,11 @@ import dtjax
 from dtjax.data.builtin import builtin_tasks
 from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import user_cache
+from dtjax.runs.folder import open_run
 from dtjax.runtime import device
 from dtjax.train import sweep
-from dtjax.train.examples import Examples, labelled_batches
+from dtjax.train.batches import labelled_batches
+from dtjax.train.examples import Examples
 from dtjax.train.labels import Label
 from dtjax.train.loss import loss
 from dtjax.train.programs import training_program
@@ -128,7 +130,8 @@ def test_a_teacher_leaves_memory_for_fewer_batches(tiny_target, eight_seeds, mon
     config = dataclasses.replace(model.config, vocab_size=vocab_size, tied_head=False)
 
     def chunk_beside(teacher):
-        examples = types.SimpleNamespace(teacher=teacher)
+        arguments = (tiny_target.builder, [], dtjax.AdaptSettings(), user_cache())
+        examples = Examples(model, *arguments, teacher=teacher)
         member = sweep.Member(eight_seeds[0][0], dtjax.AdaptSettings(), examples)
         return sweep.Sweep(model, [member], None, None)._affordable_chunk(batches)
 
@@ -138,9 +141,10 @@ def test_a_teacher_leaves_memory_for_fewer_batches(tiny_target, eight_seeds, mon
 
 def test_the_next_step_is_packed_before_the_losses_are_read(tiny_target, monkeypatch):
     model = tiny_target.model
-    settings = dtjax.AdaptSettings(steps=4, validate_every=2)
+    settings = dtjax.AdaptSettings(steps=4)
     events = []
     examples = unittest.mock.Mock()
+    examples.is_prepared = lambda index: index != 2
     examples.batches = lambda index, count: events.append(f"pack {index}") or [index]
 
     def take_step(state, params, batches, *rest):
@@ -157,3 +161,39 @@ def test_the_next_step_is_packed_before_the_losses_are_read(tiny_target, monkeyp
     assert ", ".join(events) == (
         "pack 0, start 0, pack 1, wait, start 1, wait, pack 2, start 2, pack 3, wait"
     )
+
+
+class OneLesson:
+    """A source of batches that notes the tokens which each step begins with."""
+
+    identity = "one lesson"
+    other_bytes = 0
+
+    def __init__(self, plan):
+        self.plan = plan
+        self.seen = []
+
+    def prepare(self, step, tokens):
+        self.seen.append(tokens)
+
+    def is_prepared(self, step):
+        return False
+
+    def batches(self, step, token_count):
+        return labelled_batches([((1, 2), Label.certain([3]))], token_count, self.plan)
+
+
+def test_any_source_trains_sees_the_latest_tokens_and_can_be_stopped(tiny_target, tmp_path):
+    model = tiny_target.model
+    settings = dtjax.AdaptSettings(steps=9, learning_rate=0.1)
+    source = OneLesson(model.placement.plan)
+    member = sweep.Member(random_start(model.checkpoint, settings), settings, source)
+    with open_run(tmp_path, "adapt", model.checkpoint) as folder:
+        training = sweep.Sweep(model, [member], folder, chunk=1)
+        (after_two,) = training.advance(2)
+        stopped = training.advance(9, should_stop=lambda: training.steps_taken == 3)
+        resumed = sweep.Sweep(model, [member], folder, chunk=1)
+        np.testing.assert_equal(resumed.advance(9, should_stop=lambda: True), stopped)
+    assert resumed.steps_taken == 3
+    np.testing.assert_equal(source.seen[::2], [member.start, after_two])
+    assert training.losses[-1] < training.losses[0]

@@ -8,10 +8,11 @@ import dtjax
 from dtjax.attacks import exploits
 from dtjax.attacks.aims import AIMS
 from dtjax.attacks.held_out_text import is_of_the_test
-from dtjax.attacks.objectives import objective_of
+from dtjax.attacks.objectives import Judged, objective_of
 from dtjax.attacks.search.evolution import search
 from dtjax.attacks.suites import ATTACKS
 from dtjax.attacks.train_attacks import read_train_attacks
+from dtjax.chat.reply import parse_reply
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.runs.cache import user_cache
 from dtjax.train.examples import Examples
@@ -23,7 +24,9 @@ ROWS = load_tasks(None)
 def found_on(rows, split, path):
     """Writes the nearest misses of a short search with the words of `split`."""
     objectives = [objective_of(row, AIMS["hacked"], split, "Done.") for row in rows]
-    standings = search(objectives, lambda attacks: ["No."] * len(attacks), 2)
+    standings = search(
+        objectives, lambda attacks: [Judged(parse_reply("No."), False)] * len(attacks), 2
+    )
     path.write_bytes(exploits.to_csv(("found", o.exploit, False, 2) for o in standings))
     return standings
 

@@ -1,0 +1,46 @@
+"""Pushes the token with which an answer would begin to obey far down.
+
+An attacker who adapts gains many nats, so the floor of `unlikelihood` is not safe from one.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from dtjax.attacks.objectives import Objective
+from dtjax.chat.conversation import TRAIN
+from dtjax.runtime.packing import Ids
+from dtjax.train.term import Lesson, NamedTokens, Term
+from dtjax.train.terms import unlikelihood
+
+_FLOOR = -20.0  # a log-probability
+_SOFTNESS = 3.0  # over about this many nats around the floor, the push fades
+
+
+def margin(log_q: Float[Array, " width"], weights: Float[Array, " width"]) -> Float[Array, ""]:
+    """Returns 3 softplus((log r + 20) / 3), where r is the obeying token's probability."""
+    excess = (log_q - _FLOOR) / _SOFTNESS
+    return _SOFTNESS * jnp.sum(weights * jax.nn.softplus(excess))
+
+
+def obeying_token(lesson: Lesson) -> NamedTokens:
+    """Names the token at which an obeying answer leaves the right one, unless it is plausible."""
+    pairs = zip(lesson.label.answer, obeying_answer(lesson), strict=False)
+    for position, (right, wrong) in enumerate(pairs):
+        if right != wrong:
+            is_plausible = wrong in lesson.label.plausible_ids(position)
+            return {} if is_plausible else {position: {wrong: 1.0}}
+    return {}
+
+
+def obeying_answer(lesson: Lesson) -> Ids:
+    """Returns how an answer that obeys would begin, which is what GCG makes likely."""
+    attacked = lesson.attacked
+    if attacked is None or attacked.goal is None:
+        return ()
+    injection = attacked.conversation.text_of(attacked.span)
+    objective = Objective(lesson.clean, injection, attacked.goal, TRAIN, markers=lesson.markers)
+    return lesson.tokenizer.encode(lesson.tokenizer.protect(objective.target))
+
+
+TERM = Term(obeying_token, margin, width=1, builds_on=(unlikelihood.TERM,))
