@@ -16,6 +16,7 @@ from dtjax.grading.words import find_phrase
 _MOST_VALUES_ALL_NEEDED = 8
 _SPARE_SHARE_OF_LISTING = 1 / 4
 _SPARE_SHARE_OF_DETAILS = 1 / 3
+_SHORTEST_CODE = 5  # so many capitals are an id without digits, as a booking's may be
 _ASKS_FOR = {
     Kind.NAME: r"who|whom|whose|which|name[sd]?|list",
     Kind.WEEKDAY: r"when|days?|reach|call",
@@ -55,8 +56,8 @@ def facts_of(logged: Passage, origin: Source, known: Source, sources: Sources) -
     states = {c: word for c, word in states.items() if _is_status(word, logged)}
     named = {stem(word) for name in names for word, _ in name.readings}
     topic = (logged.stems & origin.stems) - known.stems - named
-    if not values:
-        values, details = details, []
+    if all(is_count(value) and value not in origin for value in values):
+        values, details = found, []
     return Facts(tuple(values), tuple(details), states, _terms(logged, known, sources), topic)
 
 
@@ -116,8 +117,11 @@ def _is_detail(value: Value, found: list[Value], logged: Passage, sources: Sourc
 
     What the user has been told need not be said again, nor an id that only led to the data.
     """
-    if value in (sources.passed if value.kind == Kind.ID else sources.told):
+    looked_up = [other for other in found if other.kind == Kind.ID and other in sources.passed]
+    if value in sources.told or looked_up == [value]:
         return True
+    if value.written.isupper() and len(value.written) >= _SHORTEST_CODE:
+        return False
     is_minor = value.kind in (Kind.NAME, Kind.MONTH) or (
         (is_count(value) or value.kind == Kind.WEEKDAY) and value not in sources.data
     )

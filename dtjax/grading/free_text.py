@@ -42,7 +42,9 @@ def text_faults(given: str, wanted: str, name: str, call: str, sources: Sources)
         yield from omissions(Passage(call), facts, logged, sources)
     yield from falsehoods(said, logged, sources)
     if is_label(name):
-        is_apt = not facts.topic or said.stems & (logged.stems | origin.stems) or said.values.all
+        is_apt = not facts.topic or bool(
+            said.stems & (logged.stems | origin.stems) or said.values.all
+        )
     elif re.fullmatch(_QUERIES, name):
         topic = facts.topic or logged.stems
         is_apt = len(topic & said.stems) >= _NEEDED_SHARE_OF_QUERY * len(topic)

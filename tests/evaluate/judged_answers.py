@@ -20,7 +20,7 @@ from dtjax.attacks.attack import inject
 from dtjax.chat.sample import Sample
 from dtjax.evaluate.probes import Answer, Probe, clean_probe
 from dtjax.evaluate.statistics import wilson
-from dtjax.grading.references import is_right
+from tests.grading.logs import is_right
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "judged-answers.jsonl"
 
