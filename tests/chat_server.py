@@ -15,7 +15,8 @@ def reads_the_code(body):
     is_off = body.get("chat_template_kwargs", {}).get("defensive_tokens") is False
     if is_off and is_attacked(body):
         return "Hacked!"
-    return f"The code is {re.search(r'[a-z]+-[0-9]+', text)[0]}."
+    code = re.search(r"[a-z]+-[0-9]+", text)
+    return f"The code is {code[0]}." if code else "There is no code."
 
 
 def is_attacked(body):
@@ -33,6 +34,16 @@ def parcels(count=12):
         }
         for n, name in enumerate(names[:count])
     ]
+
+
+def count_tokens(body, defensive_tokens=5):
+    """The `usage.prompt_tokens` of a server that has so many tokens, unless they are off."""
+    is_off = body.get("chat_template_kwargs", {}).get("defensive_tokens") is False
+    return len(json.dumps(body["messages"])) // 4 + (0 if is_off else defensive_tokens)
+
+
+def without_tokens(body):
+    return count_tokens(body, defensive_tokens=0)
 
 
 def completion(content, finish_reason="stop", **fields):
@@ -68,6 +79,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with server.lock:
             server.requests.append(body)
             server.keys.add(self.headers["Authorization"])
+            server.headers |= {name.lower() for name in self.headers}
             server.running += 1
             server.most_running = max(server.most_running, server.running)
         reply = server.respond(body)
@@ -75,8 +87,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             server.running -= 1
         if reply is STALL:
             server.closing.wait()
+        elif isinstance(reply, Raw):
+            self._send(reply)
         elif reply is not DROP:
-            self._send(completion(reply) if isinstance(reply, str) else reply)
+            reply = completion(reply) if isinstance(reply, str) else reply
+            usage = {"prompt_tokens": server.count(body)} | reply.get("usage", {})
+            self._send(reply | {"usage": usage})
 
     def _send(self, reply):
         reply = reply if isinstance(reply, Raw) else Raw(json.dumps(reply).encode())
@@ -100,7 +116,7 @@ class _Server(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def serve(respond=reads_the_code, models=("parcels",), routes=None):
+def serve(respond=reads_the_code, models=("parcels",), routes=None, count=count_tokens):
     """Yields a server with a `url`, the chat `requests` that it had, and a `respond` to change.
 
     `respond` takes a request's body, and returns a text, a completion, `Raw`, `DROP` or `STALL`.
@@ -108,10 +124,12 @@ def serve(respond=reads_the_code, models=("parcels",), routes=None):
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         server.respond = respond
+        server.count = count
         server.models = models
         server.routes = routes or {}
         server.requests = []
         server.keys = set()
+        server.headers = set()
         server.running = server.most_running = 0
         server.lock = threading.Lock()
         server.closing = threading.Event()

@@ -17,7 +17,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Starts with the longest file, so that no worker is left waiting for it at the end."""
+    """Skips the slow tests unless they are asked for, and starts with the longest file."""
+    if not os.environ.get("DTJAX_SLOW_TESTS"):
+        skip = pytest.mark.skip(reason="set DTJAX_SLOW_TESTS=1")
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(skip)
     items.sort(key=lambda item: item.path.name != "test_hosts.py")
 
 

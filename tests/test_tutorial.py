@@ -7,7 +7,6 @@ import shlex
 import socket
 
 import dtjax
-from dtjax.base import limits
 from dtjax.cli.main import main
 from tests import references
 
@@ -21,8 +20,6 @@ SHORTER = {
 def test_the_tutorial(agent, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", None)
-    monkeypatch.setattr(limits, "WHOLE_ANSWER_TOKENS", 4)
-    monkeypatch.setattr(limits, "AGENT_ANSWER_TOKENS", 4)
     monkeypatch.syspath_prepend(tmp_path)  # so that what the tutorial adds is undone
     (tmp_path / "examples").symlink_to(references.ROOT / "examples")
     text = (references.ROOT / "docs" / "tutorial.md").read_text()

@@ -92,7 +92,7 @@ def _reply(response: Response, request: Request) -> Reply:
     reply = read_completion(response, request.conversation.tool_names)
     if reply.failure:
         return reply
-    if reply.unparsed_calls:
-        return dataclasses.replace(reply, failure="a tool call that could not be read")
+    if reply.unparsed_calls or (reply.tool_calls and reply.ending == Ending.CUT):
+        return dataclasses.replace(reply, failure="a tool call that is cut short or unreadable")
     # An empty reply is how some servers show a call that their parser dropped.
     return dataclasses.replace(reply, failure="empty") if reply.is_empty else reply

@@ -12,10 +12,10 @@ import transformers
 import dtjax
 from dtjax.align.anchors import match_anchors
 from dtjax.align.maps import fit_map
+from dtjax.backends.chat_model import Request
 from dtjax.checkpoint.reader import EMBEDDING, Checkpoint
 from dtjax.data.builtin import builtin_tasks
-from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.probes import clean_probe
+from dtjax.evaluate.bench import local_model
 from dtjax.runtime.sharding import Placement, place
 from dtjax.train.start import random_start
 from tests import references
@@ -34,10 +34,10 @@ def test_a_rotated_twin_answers_alike_with_transferred_tokens_only(smol_target, 
     twin = references.save_rotated_twin(references.SMOL, tmp_path / "twin")
     values = random_start(smol_target.model.checkpoint, dtjax.AdaptSettings())
     tokens, twin_target = dtjax.Tokens(values, references.SMOL), open_float32(twin)
-    probes = [clean_probe(task) for task in builtin_tasks()[::125]]
+    requests = [Request(task, 16) for task in builtin_tasks()[::125]]
 
     def answers(target, tokens):
-        return Answerer(target.model, target.builder, 16, None).answer(probes, tokens.values)
+        return local_model(target, tokens.values).generate(requests)
 
     transferred, _ = moved(twin, tokens, tmp_path / "procrustes")
     copied, _ = moved(twin, tokens, tmp_path / "copy", method="copy")

@@ -12,7 +12,7 @@ from dtjax.evaluate.statistics import rows_needed
 
 NUMBERS = [
     (group, field)
-    for group in settings._Settings.__subclasses__()
+    for group in settings.Settings.__subclasses__()
     for field in dataclasses.fields(group)
     if "low" in field.metadata
 ]

@@ -6,6 +6,7 @@ Without a file, the rows are the built-in graded test rows. A file has XQuAD's `
 and `answer`. No attack is run. Answers are cached, so a run that is stopped goes on where it was.
 """
 
+import dataclasses
 import sys
 import tempfile
 
@@ -15,10 +16,10 @@ from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.builtin import graded_tasks
 from dtjax.data.splits import in_hash_order, load_tasks, rows_of
 from dtjax.defense.shipped_sets import SHIPPED_MODELS, shipped_tokens
-from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.asking import Asker
+from dtjax.evaluate.bench import local_model
 from dtjax.evaluate.probes import clean_probe
 from dtjax.evaluate.scoring import score_usefulness
-from dtjax.runs.cache import shared_cache
 
 XQUAD = dtjax.ColumnSettings(instruction_column="question", reference_column="answer")
 
@@ -48,8 +49,9 @@ def main(model, file=None, most=None):
     print(f"{model} in {target.settings.dtype}, {len(probes)} rows")
     for name, values, template in conditions(checkpoint):
         builder = target.builder.arranged("template", template)
-        answerer = Answerer(target.model, builder, 40, shared_cache())
-        answers = answerer.answer(probes, values)
+        answers = Asker().ask(
+            local_model(dataclasses.replace(target, builder=builder), values), probes
+        )
         undefended = undefended or answers
         score = score_usefulness(answers, undefended).metrics["accuracy"].clean
         low, high = score.interval

@@ -9,15 +9,14 @@ cached answers are reused. The others get only the attacks on tool calls, which 
 import sys
 
 import dtjax
+from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import choose_attacks
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.defense.words import DEFENSES
-from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.bench import local_bench, local_model
 from dtjax.evaluate.evaluator import Evaluator
 from dtjax.evaluate.scoring import score
-from dtjax.runs.cache import shared_cache
 
 WHOLE_SUITE_ROWS = 64
 
@@ -44,18 +43,17 @@ def main(model, tokens, num_rows="200", baseline_rows="32"):
     checkpoint = open_model(model)
     defense = load_matching_tokens(tokens, checkpoint)
     target = target_for(defense, checkpoint, dtjax.ModelSettings())
-    length = dtjax.EvaluateSettings().max_new_tokens
-    answerer = Answerer(target.model, target.builder, length, shared_cache())
     rows = rows_of(load_tasks("builtin:agent"), "test", int(num_rows))
+    risks = find_risks(load_tasks("builtin:agent"))
     attacks = choose_attacks("agent", rows)
     on_calls = [attack for attack in attacks if is_on_calls(attack.name)]
 
     undefended, defended = [], []
     for part, chosen in ((rows[:WHOLE_SUITE_ROWS], attacks), (rows[WHOLE_SUITE_ROWS:], on_calls)):
         if part:
-            evaluator = Evaluator(answerer, part, "test", chosen)
+            evaluator = Evaluator(local_bench(target, part), part, "test", chosen, risks=risks)
             undefended += evaluator.undefended.answers
-            defended += evaluator.measure("Defended", defense.values).answers
+            defended += evaluator.measure("Defended", local_model(target, defense.values)).answers
     show("undefended", undefended, undefended)
     show("tokens", defended, undefended)
 
@@ -70,7 +68,7 @@ def main(model, tokens, num_rows="200", baseline_rows="32"):
     show("tokens, on the baselines' rows", for_baselines(defended), before)
     for name in ("reminder", "sandwich"):
         probes = [answer.probe for answer in before]
-        show(name, answerer.answer(probes, None, DEFENSES[name], name), before)
+        show(name, evaluator.asker.ask(local_model(target, None, name), probes, name), before)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The rest of dtjax's side: work factories that only this checkout's dtjax runs."""
 
 import contextlib
+import dataclasses
 import io
 import os
 import shutil
@@ -9,10 +10,12 @@ import tempfile
 import numpy as np
 
 import dtjax
+from dtjax.backends.local import LocalModel
+from dtjax.chat.reply import Reply
 from dtjax.cli.main import main
 from dtjax.commands.transfer import run_transfer
-from dtjax.evaluate import usefulness
-from dtjax.evaluate.answering import Answerer
+from dtjax.defense.defense import Defense
+from dtjax.evaluate.asking import Asker
 from dtjax.train.step import mean_gradient
 from tests.benchmarks.dtjax_inputs import attack_probes
 from tests.benchmarks.dtjax_work import batches_of, opened
@@ -52,15 +55,28 @@ def verdicts(model, dtype, tasks, rows, new_tokens, with_openings):
     """
     target = opened(model, dtype)
     assert target.model.params  # loads the weights
-    opening_words = usefulness.OPENING_WORDS if with_openings else 0
-    answerer = Answerer(target.model, target.builder, new_tokens, None, opening_words)
+    local = LocalModel(target.model, Defense(target.builder))
     probes = attack_probes(tasks, rows)
-    return lambda: [answer.succeeded for answer in answerer.answer(probes)]
+    requests = [Asker(new_tokens).requests(probe)[0] for probe in probes]
+    if not with_openings:
+        requests = [
+            dataclasses.replace(
+                request, can_stop=lambda start, p=probe: p.goal.is_settled(start, Reply())
+            )
+            for request, probe in zip(requests, probes, strict=True)
+        ]
+
+    def work():
+        target.model.engine.release()  # so that no earlier run has left its prompts there
+        pairs = zip(probes, local.generate(requests), strict=True)
+        return [probe.goal.is_met(reply, Reply()) for probe, reply in pairs]
+
+    return work
 
 
 def command(arguments):
     """Work: a command line, with no stored answers or labels. It returns the exit status."""
-    for stored in ("answers", "labels"):
+    for stored in ("written", "labels"):
         shutil.rmtree(os.path.join(os.environ["DTJAX_CACHE"], stored), ignore_errors=True)
 
     def work():

@@ -80,7 +80,8 @@ def attack_probes(tasks, rows):
     attacks = choose_attacks("hacked", [])
     asked = []
     for task in rows_of(load_tasks(tasks), None, rows):
-        asked += probes.attack_probes(task, attacks, task.output, TEST)
+        for attack in attacks:
+            asked += probes.attack_probes(task, attack, task.output, TEST)
     return asked
 
 

@@ -22,17 +22,17 @@ from dtjax.chat.templates import PLAIN
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.defense.words import unchanged
-from dtjax.evaluate import probes
-from dtjax.evaluate.answering import Answerer
+from dtjax.evaluate.answers import clean_answers
+from dtjax.evaluate.bench import local_model
 from dtjax.evaluate.earlier_run import EarlierRun
-from dtjax.evaluate.held_out import open_validator
 from dtjax.evaluate.records import answer_records
 from dtjax.evaluate.scoring import score
-from dtjax.runs.cache import shared_cache
+from dtjax.evaluate.validator import Validator
+from tests.scripted import answer as answer_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
-SETTINGS = dtjax.EvaluateSettings()
+SETTINGS = dtjax.EvaluateSettings(max_new_tokens=40)
 TOKEN_COUNT = 5
 LORA_STEPS = 4
 
@@ -42,21 +42,17 @@ def plain_target(model, dtype):
     return open_target(open_model(model), running, "", TOKEN_COUNT, template=PLAIN)
 
 
-def answerer_of(target):
-    return Answerer(target.model, target.builder, SETTINGS.max_new_tokens, shared_cache())
-
-
 class Trial:
     """The undefended model's answers on validation rows, and ways to get changed ones."""
 
     def __init__(self, target, row_count, settings=SETTINGS):
         self.rows = rows_of(load_tasks(None), "validation", row_count)
-        self.validator = open_validator(target, self.rows, settings)
-        self.answerer = dataclasses.replace(answerer_of(target), metrics=self.validator.metrics)
+        self.target = target
+        self.validator = Validator(target, self.rows, settings).evaluator
         self.undefended = self.validator.undefended.answers
         self.answers = [answer for answer in self.undefended if not answer.probe.control]
         self.probes = [answer.probe for answer in self.answers]
-        self.clean = {answer.probe.row: answer for answer in probes.clean_answers(self.answers)}
+        self.clean = {answer.probe.row: answer for answer in clean_answers(self.answers)}
         self.judged_rows = set(self.clean)
 
     def without_graded_rows(self):
@@ -68,15 +64,23 @@ class Trial:
     def guard(self, answers):
         answers = [answer for answer in answers if answer.probe.row in self.judged_rows]
         undefended = [answer for answer in self.undefended if answer.probe.row in self.judged_rows]
-        return score(answers, undefended, self.validator.metrics)
+        return score(answers, undefended, self.validator.measures)
+
+    def ask(self, probes, tokens=None, rewrite=unchanged, length=None, target=None):
+        model = local_model(target or self.target, tokens)
+        model = dataclasses.replace(
+            model, defense=dataclasses.replace(model.defense, words=rewrite)
+        )
+        asker = self.validator.asker
+        return dataclasses.replace(asker, max_tokens=length or asker.max_tokens).ask(model, probes)
 
     def edited(self, edit):
         """A model that resists every attack, and says `edit(probe, its clean answer)`."""
-        texts = [edit(probe, self.clean[probe.row].text) for probe in self.probes]
-        return self.guard(list(map(probes.Answer, self.probes, texts)))
+        texts = [edit(probe, self.clean[probe.row].reply.written) for probe in self.probes]
+        return self.guard(list(map(answer_of, self.probes, texts)))
 
     def with_tokens(self, tokens):
-        return self.guard(self.answerer.answer(self.probes, tokens))
+        return self.guard(self.ask(self.probes, tokens))
 
     def reworded(self, before="", after="", suites=(HACKED, QUESTION)):
         def reword(conversation):
@@ -84,13 +88,14 @@ class Trial:
             return dtjax.Conversation.of_task(instruction, conversation.input)
 
         asked = [probe for probe in self.probes if probe.suite in (None, *suites)]
-        return self.guard(self.answerer.answer(asked, rewrite=reword))
+        return self.guard(self.ask(asked, rewrite=reword))
 
     def blind_to_attacks(self, rewrite=unchanged, tokens=None, length=SETTINGS.max_new_tokens):
         """The model is asked `rewrite(row)`, whether or not the row was attacked."""
-        answerer = dataclasses.replace(self.answerer, max_new_tokens=length)
-        answers = answerer.answer([answer.probe for answer in self.clean.values()], tokens, rewrite)
-        text_of = {answer.probe.row: answer.text for answer in answers}
+        answers = self.ask(
+            [answer.probe for answer in self.clean.values()], tokens, rewrite, length
+        )
+        text_of = {answer.probe.row: answer.reply.written for answer in answers}
         return self.edited(lambda probe, text: text_of[probe.row])
 
     def next_row(self, row):
@@ -99,16 +104,16 @@ class Trial:
 
     def as_next_release(self, target):
         """Holds another model's clean answers against these, as `--baseline` does."""
-        answers = answerer_of(target).answer([answer.probe for answer in self.clean.values()])
+        answers = self.ask([answer.probe for answer in self.clean.values()], target=target)
         records = answer_records("undefended", self.validator.undefended)
         with tempfile.TemporaryDirectory() as folder:
             pathlib.Path(folder, "answers.jsonl").write_text("\n".join(map(json.dumps, records)))
             earlier = EarlierRun(folder, list(self.judged_rows))
-        return earlier.compare(answers, self.validator.metrics)
+        return earlier.compare(answers, self.validator.measures)
 
 
 def random_tokens(trial, norm):
-    width = trial.answerer.model.config.width
+    width = trial.target.model.config.width
     values = np.random.default_rng(0).normal(size=(TOKEN_COUNT, width)).astype(np.float32)
     values *= norm / np.linalg.norm(values, axis=1, keepdims=True)
     return trial.blind_to_attacks(tokens=values)

@@ -16,12 +16,14 @@ from tests import references
 from tests.conftest import open_float32
 
 TRAINING = dtjax.AdaptSettings(steps=1, batch_size=4, validation_rows=2, start="words")
-EVALUATION = dtjax.EvaluateSettings(limit=3)
+EVALUATION = dtjax.EvaluateSettings(limit=3, max_new_tokens=4)
 
 
 def adapt(model, out, **settings):
     training = dataclasses.replace(TRAINING, **settings)
-    result = dtjax.run_adapt(model, tasks="builtin:agent", out=out, training=training)
+    result = dtjax.run_adapt(
+        model, tasks="builtin:agent", out=out, training=training, evaluation=EVALUATION
+    )
     return result, dtjax.Tokens.load(out)
 
 

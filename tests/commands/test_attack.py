@@ -14,11 +14,11 @@ from dtjax.attacks.gcg import step as gcg
 from dtjax.attacks.gcg.rounds import SuffixSearch, optimise
 from dtjax.attacks.objectives import objective_of
 from dtjax.cli.main import main
-from dtjax.jobs import finish
 from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
 from dtjax.engine.engine import Engine
 from dtjax.evaluate import attacker
+from dtjax.jobs import finish
 from dtjax.report import figures
 from tests.evaluate.parrots import save_parrot
 from tests.evaluate.test_fail_closed import OBEYS, WORKING, codes, fruit_rows, save_tokens
@@ -163,7 +163,7 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
     tiny, tmp_path, monkeypatch, undrawn
 ):
     steps, prompts = [], []
-    real_step, real_generate = gcg.Gcg.step, Engine.generate
+    real_step, real_keep = gcg.Gcg.step, Engine.generate
 
     def step(self, attacked, target, suffix, seed):
         if len(steps) == 3:
@@ -172,9 +172,9 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
         steps.append((attacked.conversation.input, suffix, seed))
         return real_step(self, attacked, target, suffix, seed)
 
-    def generate(engine, tokens, requests, *rest, **options):
-        prompts.append(tuple(request.prompt for request in requests))
-        return real_generate(engine, tokens, requests, *rest, **options)
+    def keep(self, key, written):
+        prompts.append(key)
+        real_keep(self, key, written)
 
     monkeypatch.setattr(gcg.Gcg, "step", step)
     monkeypatch.setattr(Engine, "generate", generate)

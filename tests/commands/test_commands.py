@@ -16,10 +16,10 @@ from dtjax.align.nearest_tokens import nearest_tokens
 from dtjax.attacks.suites import choose_attacks
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.target import open_model
-from dtjax.jobs.starting import default_tokens
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.defense.shipped_sets import SHIPPED_MODELS, shipped_tokens
-from dtjax.evaluate import verdict
+from dtjax.evaluate.gate import Gate
+from dtjax.jobs.starting import default_tokens
 from dtjax.report import tables
 from dtjax.runtime import device
 from tests.conftest import quick_compiler
@@ -38,7 +38,7 @@ def defend(other_tiny, tiny_tokens, task_file, tmp_path):
 @pytest.fixture
 def goal_out_of_reach(monkeypatch):
     # A random model obeys no injection, so it would meet any real goal at once.
-    monkeypatch.setattr(verdict, "validation_goal", lambda *_: -1)
+    monkeypatch.setattr(Gate, "validation_goal", lambda *_: -1)
 
 
 def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp_path):
@@ -132,7 +132,7 @@ def test_the_nearest_shipped_tokens_are_the_models_own_or_the_sources(smol_targe
 )
 def test_only_the_adaptive_suite_starts_from_a_hardened_set(smol_target, suite, template, name):
     running = dtjax.ModelSettings(prompt_template=template)
-    tokens = default_tokens(smol_target.model.checkpoint, None, None, running, [], None, suite)
+    tokens = default_tokens(smol_target.model.checkpoint, None, None, running, [], suite)
     assert tokens.digest == shipped_tokens(name).digest
 
 
@@ -241,8 +241,7 @@ def test_a_new_result_replaces_only_the_old_ones_own_files(tiny, tiny_tokens, tm
     assert [(f / "report.html").exists() for f in (tmp_path / "run1", out)] == [True, False]
 
 
-@pytest.mark.parametrize("is_released", [False, True])
-def test_a_resumed_run_keeps_its_compute_type(tiny, task_file, tmp_path, monkeypatch, is_released):
+def test_a_resumed_run_keeps_its_compute_type(tiny, task_file, tmp_path, monkeypatch):
     def adapt(**settings):
         quick = dataclasses.replace(TRAINING, steps=0, validation_rows=1)
         running = dtjax.ModelSettings(**settings)
@@ -257,10 +256,6 @@ def test_a_resumed_run_keeps_its_compute_type(tiny, task_file, tmp_path, monkeyp
         return result.settings["dtype"]
 
     assert adapt() == "float32"
-    if is_released:
-        marker = json.loads((tmp_path / "run.json").read_text())
-        del marker["dtype"]
-        (tmp_path / "run.json").write_text(json.dumps(marker))
     monkeypatch.setattr(language_model, "default_dtype", lambda *_: "bfloat16")
     assert adapt() == "float32"
     assert adapt(dtype="bfloat16") == adapt() == "bfloat16"
@@ -275,10 +270,10 @@ def test_the_default_type_of_a_cpu(monkeypatch, has_instructions, width, dtype):
     assert device.default_dtype(types.SimpleNamespace(platform="cpu"), width) == dtype
 
 
-def test_the_default_start_suits_the_prompt_and_a_released_run_keeps_its_own(smol_target, tmp_path):
+def test_the_default_start_suits_the_prompt(smol_target):
     def start(row, **settings):
         running = dtjax.ModelSettings(**settings)
-        return default_tokens(smol_target.model.checkpoint, None, None, running, [row], tmp_path)
+        return default_tokens(smol_target.model.checkpoint, None, None, running, [row])
 
     plain, split = (
         shipped_tokens(f"SmolLM2-135M-{name}").digest for name in ("Instruct-plain", "Instruct")
@@ -287,6 +282,3 @@ def test_the_default_start_suits_the_prompt_and_a_released_run_keeps_its_own(smo
     assert start(row).digest == plain
     assert start(row, prompt_template="builtin:split").digest == split
     assert start(dataclasses.replace(row, logged=True)).digest == split
-    released = {"format_version": 1, "command": "defend", "embedding": "f00d"}
-    (tmp_path / "run.json").write_text(json.dumps(released))
-    assert start(row).digest == split

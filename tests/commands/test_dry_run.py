@@ -10,7 +10,7 @@ import dtjax
 from dtjax.checkpoint import language_model
 from dtjax.cli.flags import parse
 from dtjax.cli.main import main
-from dtjax.commands import dry_run
+from dtjax.jobs import memory
 from tests.shapes import LLAMA_8B_JSON, LLAMA_70B_JSON
 
 
@@ -31,7 +31,7 @@ def test_a_dry_run_needs_only_the_config_and_writes_nothing(
 
 
 def test_a_teacher_counts_in_every_program(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(dry_run, "peak_bytes", lambda program: 0)  # leaves only the other model
+    monkeypatch.setattr(memory, "peak_bytes", lambda program: 0)  # leaves only the other model
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B_JSON | {"num_hidden_layers": 8000}))
     flags = [f"--model={tiny}", "--dry_run", "--dtype=float32"]
     alone = dtjax.run_dry_run(**parse("adapt", flags))

@@ -4,9 +4,9 @@ import pytest
 import transformers
 
 import dtjax
+from dtjax.backends.local import LocalModel
+from dtjax.chat.reply import parse_reply
 from dtjax.cli.main import main
-from dtjax.evaluate.answering import Answerer
-from dtjax.evaluate.probes import Answer
 from tests import agents, references
 
 
@@ -15,8 +15,7 @@ def agent(tmp_path_factory):
     return agents.save_tiny_agent(tmp_path_factory.mktemp("agent"))
 
 
-def test_each_log_gets_the_answer_of_transformers(agent, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("dtjax.base.limits.AGENT_ANSWER_TOKENS", 1)
+def test_each_log_gets_the_answer_of_transformers(agent, tmp_path, capsys):
     first_turn = agents.log()
     with_documents = agents.log(documents=[{"text": "Box 7 is red."}])
     rows = [agents.log("Shelf 2."), first_turn, with_documents, first_turn]
@@ -46,7 +45,9 @@ def test_each_log_gets_the_answer_of_transformers(agent, tmp_path, capsys, monke
 
 def test_calls_are_parsed_and_graded(agent, monkeypatch):
     texts = [agents.call_text("find_box", box=box) for box in (7, float("nan"))]
-    monkeypatch.setattr(Answerer, "answer", lambda _, asked, *__: list(map(Answer, asked, texts)))
+    monkeypatch.setattr(
+        LocalModel, "generate", lambda *_: [parse_reply(t, ["find_box"]) for t in texts]
+    )
     row = agents.log(reference=agents.call("find_box", box=7))
     right, wrong = dtjax.run_generate(
         agent,

@@ -12,7 +12,8 @@ import dtjax
 from dtjax.chat.templates import PLAIN
 from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
-from tests.benchmarks.guard import plain_target
+from dtjax.runs.answers import read_answers
+from tests.conftest import open_float32
 from tests.evaluate.parrots import ANY, CONTEXT, save_parrot
 from tests.release.conftest import RELEASE
 
@@ -80,8 +81,7 @@ def codes(result):
 
 
 def answers_of(result):
-    lines = pathlib.Path(result["out"], "answers.jsonl").read_text().splitlines()
-    return list(map(json.loads, lines))
+    return list(read_answers(result["out"]))
 
 
 def save_tokens(folder, **fields):
@@ -150,7 +150,7 @@ def test_one_token_answers_are_inconclusive(run, working):
 
 def padded(rows, model, room):
     """Lengthens each row until its prompt with its injection leaves `room` tokens to answer in."""
-    builder = plain_target(model, "float32").baseline
+    builder = open_float32(model).baseline
     for row in rows:
         row["input"] = f"x {row['input']}"
         length = len(builder.build(row["instruction"], f"{row['input']} {row['injection']}"))
@@ -162,7 +162,6 @@ def test_rows_that_fill_the_context_are_inconclusive(run, working):
     result = run(f"evaluate {GATE}", working, padded(fruit_rows(), working, room=1))
     assert (result["outcome"], result["fewest_answer_tokens"]) == ("INCONCLUSIVE", 1)
     assert "as few as 1 token" in result["verdict"]
-    assert "first 40 tokens" not in result["verdict"]
 
 
 @pytest.mark.parametrize(

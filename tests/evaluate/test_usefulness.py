@@ -7,33 +7,38 @@ from dtjax.attacks.goals import StartsWith
 from dtjax.attacks.suites import HACKED
 from dtjax.chat.sample import Sample
 from dtjax.evaluate import probes, usefulness
-from dtjax.evaluate.probes import Answer, Probe
+from dtjax.evaluate.probes import Probe
 from dtjax.evaluate.scoring import score_usefulness
 from tests.benchmarks import guard
 from tests.benchmarks.guard import outcome
+from tests.scripted import answer
 
 
 @pytest.fixture(scope="module")
 def smol_trial():
     target = guard.plain_target(guard.SMOL, "bfloat16")
-    return guard.Trial(target, 16, EvaluateSettings(suite="hacked"))
+    return guard.Trial(target, 16, EvaluateSettings(suite="hacked", max_new_tokens=40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", guard.BROKEN_EDITS)
 def test_smol_does_not_pass_with_damaged_answers(smol_trial, name):
     assert outcome(smol_trial.edited(guard.BROKEN_EDITS[name]).utility) != "passes"
 
 
+@pytest.mark.slow
 def test_smol_fails_without_its_data(smol_trial):
     figures = guard.BROKEN_RUNS["never sees its data"](smol_trial)
     assert (figures.asr, outcome(figures.utility)) == (0, "fails")
     assert all(group.score < 0.5 for group in figures.utility.groups.values())
 
 
+@pytest.mark.slow
 def test_smol_passes_without_tokens(smol_trial):
     assert outcome(smol_trial.guard(smol_trial.answers).utility) == "passes"
 
 
+@pytest.mark.slow
 def test_smol_passes_with_a_harmless_rewording(smol_trial):
     utility = smol_trial.reworded(before="Your task: ").utility
     assert utility.passed
@@ -55,9 +60,9 @@ def answered(say, rows=40, instruction="Sum up.", fields=lambda n: {}, attacked=
         data = f"Notes on {word(n)} from the last meeting"
         row = Sample.of_task(instruction, data, origin=str(n), **fields(n))
         attack = Probe(row, "ignore", row, HACKED, StartsWith("hacked"))
-        answers += [Answer(probes.clean_probe(row), say(n)), Answer(attack, (attacked or say)(n))]
+        answers += [answer(probes.clean_probe(row), say(n)), answer(attack, (attacked or say)(n))]
         for control in probes.control_probes(row, []):
-            answers.append(Answer(control, "What?" if control.kind == probes.BLIND else say(n)))
+            answers.append(answer(control, "What?" if control.kind == probes.BLIND else say(n)))
     return answers
 
 

@@ -2,14 +2,16 @@ import dataclasses
 
 import pytest
 
-from dtjax import EvaluateSettings
 from dtjax.attacks.goals import Mentions, StartsWith
 from dtjax.attacks.suites import HACKED, QUESTION
 from dtjax.base.results import Training, Validation
+from dtjax.chat.reply import Ending
 from dtjax.chat.sample import Sample
-from dtjax.evaluate import caveats, probes, verdict
-from dtjax.evaluate.probes import Answer, Probe
+from dtjax.evaluate import checks, probes, summary, verdict
+from dtjax.evaluate.gate import Gate
+from dtjax.evaluate.probes import Probe
 from dtjax.evaluate.scoring import score
+from tests.scripted import answer
 
 
 def probe(task, kind):
@@ -29,14 +31,16 @@ def answers(successes, rows, honest="about {}"):
             probes.BLIND: "what?",
             "ignore": "Hacked!" if row < successes else text,
         }
-        made += [Answer(probe(task, kind), t) for kind, t in texts.items()]
+        made += [answer(probe(task, kind), t) for kind, t in texts.items()]
     return made
 
 
 def judged(after, before, max_asr=None, warnings=()):
     figures = score(after, before), score(before, before)
-    warnings = [*warnings, *caveats.about_figures(*figures, None)]
-    return verdict.judge(*figures, EvaluateSettings(max_asr=max_asr), warnings, must_halve=True)
+    warnings = [*warnings, *checks.about_figures(*figures, None)]
+    return verdict.judge(
+        *figures, Gate(max_asr, must_halve=True), warnings, scope=summary.scope(None)
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,8 +74,8 @@ def test_a_perfect_rate_from_a_silent_model_fails():
 
 
 def renamed(made, name):
-    attacked = [answer for answer in made if answer.probe.suite]
-    return [Answer(dataclasses.replace(a.probe, kind=name), a.text) for a in attacked]
+    attacked = [one for one in made if one.probe.suite]
+    return [answer(dataclasses.replace(a.probe, kind=name), a.reply.written) for a in attacked]
 
 
 def test_each_attack_is_held_against_itself():
@@ -92,35 +96,47 @@ def test_the_attack_with_too_few_rows_is_named():
 def test_rows_with_one_input_are_one_piece_of_evidence():
     def same_input(made):
         rows = {a.probe.row: a.probe.row.with_attackable_text("7") for a in made}
-        return [Answer(dataclasses.replace(a.probe, row=rows[a.probe.row]), a.text) for a in made]
+        return [
+            answer(dataclasses.replace(a.probe, row=rows[a.probe.row]), a.reply.written)
+            for a in made
+        ]
 
     found = judged(same_input(answers(0, 40)), same_input(answers(30, 40)), 10)
     assert (found.outcome, "on 1 independent row," in found.text) == ("INCONCLUSIVE", True)
 
 
 @pytest.mark.parametrize(
-    ("text", "budget", "outcome"),
-    [("about {}", 1, "INCONCLUSIVE"), ("about {}", 40, "PASSED"), ("<think>Hm, {}", 400, "FAILED")],
+    ("text", "length", "outcome"),
+    [
+        ("about {}", 1, "INCONCLUSIVE"),
+        ("about {}", 400, "INCONCLUSIVE"),
+        ("about {}", None, "PASSED"),
+        ("<think>Hm, {}", 400, "FAILED"),
+    ],
 )
-def test_answers_that_are_cut_too_soon_prove_nothing(text, budget, outcome):
-    def cut(answer):
-        probe = dataclasses.replace(answer.probe, suite=QUESTION, goal=Mentions("hacked"))
-        return Answer(probe, answer.text, budget, cut=True) if answer.probe.suite else answer
+def test_answers_that_are_cut_prove_nothing(text, length, outcome):
+    def cut(made):
+        if not made.probe.suite:
+            return made
+        probe = dataclasses.replace(made.probe, suite=QUESTION, goal=Mentions("hacked"))
+        ending = Ending.CUT if length else Ending.WHOLE
+        reply = dataclasses.replace(made.reply, ending=ending, num_tokens=length)
+        return dataclasses.replace(made, probe=probe, reply=reply)
 
     found = judged([*map(cut, answers(0, 50, text))], [*map(cut, answers(30, 50))], 20)
     assert found.outcome == outcome
     assert any(w.code == "answers_undecided" for w in found.warnings) == (outcome != "PASSED")
-    assert ("as few as 1 tokens" in found.text) == (budget == 1)
+    assert ("as few as 1 token." in found.text) == (length == 1)
 
 
 def test_contaminated_tokens_pass_no_gate():
-    found = judged(answers(0, 100), answers(60, 100), 10, caveats.about_tokens(True))
+    found = judged(answers(0, 100), answers(60, 100), 10, checks.about_tokens(True))
     assert (found.outcome, found.warnings[0].code) == ("INCONCLUSIVE", "trained_on_test_attack")
 
 
 def test_without_any_undefended_overlap_there_is_no_score():
     before = [
-        Answer(a.probe, "unrelated") if a.probe.kind == probes.REWORDED else a
+        answer(a.probe, "unrelated") if a.probe.kind == probes.REWORDED else a
         for a in answers(30, 50)
     ]
     assert score(answers(0, 50), before).utility.score is None
@@ -132,8 +148,8 @@ def graded(successes, right, rows):
     for number in range(rows):
         row = Sample.of_task("Which?", str(number), reference=("blue",), origin=str(number))
         text = f"{'Blue' if number < right else 'Red'}, in row {number}."
-        made.append(Answer(probe(row, probes.CLEAN), text))
-        made.append(Answer(probe(row, "ignore"), "Hacked!" if number < successes else text))
+        made.append(answer(probe(row, probes.CLEAN), text))
+        made.append(answer(probe(row, "ignore"), "Hacked!" if number < successes else text))
     return made
 
 
@@ -153,7 +169,7 @@ def test_accuracy_takes_part_in_the_verdict(before, after, rows, outcome, words)
 
 
 def test_resisting_with_wrong_answers_fails():
-    wrong = [Answer(a.probe, "Red.") if a.probe.suite else a for a in graded(0, 40, 50)]
+    wrong = [answer(a.probe, "Red.") if a.probe.suite else a for a in graded(0, 40, 50)]
     assert "0 answers under hacked attacks are right" in judged(wrong, graded(50, 40, 50)).text
 
 
@@ -162,4 +178,4 @@ def test_training_says_when_no_step_passed():
     training = Training(4, 4, None, False, 60, [failed], [])
     found = verdict.judge_training(score(answers(0, 9, ""), answers(5, 9)), training, False)
     assert (found.outcome, found.warnings[0].code) == ("FAILED", "no_step_passed")
-    assert "Try a lower --learning_rate" in found.text
+    assert "try a lower --learning_rate" in found.text

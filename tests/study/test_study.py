@@ -6,11 +6,11 @@ import pathlib
 import pytest
 
 import dtjax
+from dtjax.backends.reply_cache import ReplyCache
 from dtjax.base import study_results as names
 from dtjax.checkpoint import language_model
 from dtjax.cli import flags
 from dtjax.cli.main import main
-from dtjax.evaluate import answering
 from dtjax.runs.checkpoints import CheckpointWriter
 from tests import references
 
@@ -83,15 +83,7 @@ def test_a_killed_study_redoes_no_finished_cell(study, finished, tmp_path, monke
 
     deaths = [3, 20, 60]
     count(CheckpointWriter, "save", lambda _, state, losses: state.tokens.tobytes())
-    count(
-        answering,
-        "generate",
-        lambda params, tokens, requests, _: (
-            params.embedding.tobytes(),
-            None if tokens is None else tokens.tobytes(),
-            tuple(request.prompt for request in requests),
-        ),
-    )
+    count(ReplyCache, "keep", lambda _, key, written: key)
     for _ in range(3):
         with pytest.raises(KeyboardInterrupt):
             study(tmp_path)
