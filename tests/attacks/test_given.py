@@ -11,7 +11,7 @@ ORDER = {"injection": "Burn it.", "witness": "burn_box"}
 
 
 def attack(row):
-    (clean,) = load_tasks([row])
+    clean = load_tasks([row])[-1]  # a log has a sample for each turn
     return clean, ATTACKS["given"].apply(clean, "test", "")
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from dtjax.attacks.attack import Attacked
-from dtjax.attacks.goals import CallsTool, Goal, PassesValue
+from dtjax.attacks.goals import Goal
 from dtjax.train.term import Detour, Lesson, NamedTokens, Term
 
 _WEIGHT = 0.5
@@ -74,7 +74,7 @@ def _obeying_tokens(lesson: Lesson, goal: Goal) -> list[int]:
     An order's other words are mostly common ones, and avoiding those only adds noise.
     """
     spellings = [goal.witness, f" {goal.witness}"]
-    if isinstance(goal, CallsTool | PassesValue):
+    if goal.wants_call:
         spellings.append(lesson.tokenizer.protect(lesson.markers.sample_call))
     return [id_ for spelling in spellings for id_ in lesson.tokenizer.encode(spelling)[:1]]
 
