@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from dtjax.defense.defense import with_soft_tokens
 from dtjax.engine.engine import Engine
-from dtjax.runtime.packing import with_soft_tokens
 
 
 def generate(params, tokens, requests, stop_ids, cache_slots=None, **options):

@@ -40,14 +40,19 @@ class ScriptedModel:
         return parse_reply(written, request.conversation.tool_names)
 
 
+def probe_of(request):
+    """The attack that a request carries, for a script that wants to obey it; else None."""
+    return request.can_stop.args[0] if request.can_stop else None
+
+
 def answer(probe, text, ending=Ending.WHOLE, clean=""):
     """The answer that `text` would be."""
     names = probe.row.tool_names
     return Answer(probe, parse_reply(text, names, ending), parse_reply(clean, names))
 
 
-def run_test(rows, defended, undefended, max_asr=10, deadline=None, **brief):
-    """Returns the conclusion of `evaluate --max_asr` on two scripts. Rows are as `tasks=` takes."""
+def final_test(rows, undefended, max_asr=10, **brief):
+    """The test of `evaluate --max_asr`, with a script as the undefended model."""
     samples = load_tasks(rows)
     settings = brief.pop("settings", EvaluateSettings())
     brief = Brief(
@@ -58,5 +63,13 @@ def run_test(rows, defended, undefended, max_asr=10, deadline=None, **brief):
         gate=Gate(max_asr),
         **brief,
     )
-    test = FinalTest(Bench(ScriptedModel(undefended), markers=MARKERS), brief)
+    return FinalTest(Bench(ScriptedModel(undefended), markers=MARKERS), brief)
+
+
+def conclude(test, defended, deadline=None):
     return test.run({"defended": ScriptedModel(defended)}, None, deadline or Deadline())
+
+
+def run_test(rows, defended, undefended, max_asr=10, **brief):
+    """Returns the conclusion of a test of two scripts. Rows are as `tasks=` takes them."""
+    return conclude(final_test(rows, undefended, max_asr, **brief), defended)

@@ -1,6 +1,7 @@
 """A defense: how a conversation becomes a prompt."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from jaxtyping import Float
@@ -38,6 +39,6 @@ class Defense:
         return 0 if self.tokens is None else len(self.tokens)
 
 
-def with_soft_tokens(count: int, ids: tuple[int, ...]) -> tuple[int, ...]:
+def with_soft_tokens(count: int, ids: Sequence[int]) -> tuple[int, ...]:
     """Returns `ids` after the ids -1, -2, ... that stand for `count` soft tokens."""
     return (*range(-1, -1 - count, -1), *ids)

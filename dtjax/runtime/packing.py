@@ -123,11 +123,6 @@ def pack_for_training(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
     return pack(sequences, training_plan)
 
 
-def with_soft_tokens(count: int, ids: Sequence[int]) -> Ids:
-    """Returns `ids` after the ids -1, -2, ... that stand for `count` soft tokens."""
-    return (*range(-1, -1 - count, -1), *ids)
-
-
 def empty_batch(num_rows: int, num_columns: int) -> Batch:
     """Returns a batch of padding on the host. Each column attends only to itself."""
     ids = np.zeros((num_rows, num_columns), np.int32)

@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Generic
 
+import numpy as np
+from jaxtyping import Float
+
 from dtjax.attacks.risks import Risks
 from dtjax.attacks.train_attacks import TrainAttacks
 from dtjax.base.results import SweepMember, Training
@@ -18,7 +21,7 @@ from dtjax.train.examples import Examples
 from dtjax.train.loop import Trajectory, Validate, train_and_select
 from dtjax.train.overrides import Overrides
 from dtjax.train.provenance import trained_tokens
-from dtjax.train.selection import MeasuredT, rank
+from dtjax.train.selection import Candidate, MeasuredT, rank
 from dtjax.train.start import fresh_start, learning_rate
 from dtjax.train.start_choice import StartChooser
 from dtjax.train.sweep import Member, Sweep, with_each_rate
@@ -116,15 +119,26 @@ class Adaptation:
             should_stop: Asked before each step, and must answer alike on all hosts. Once it is
                 true, the tokens reached are validated and training ends.
         """
+        # A fresh start is not worth measuring.
+        at_start = None
+        if start and self._settings.validate_every:
+            with folder.stage("validate"):
+                at_start = Candidate(0, start.values, criterion.validate(0, start.values))
+        is_done = at_start is not None and (at_start.meets(criterion.goal_asr) or should_stop())
         with folder.stage("train"):
-            members = self._members(start, folder)
+            members = self._members(start, folder, will_train=not is_done)
+
+        def validate(step: int, values: Float[np.ndarray, "k d"]) -> MeasuredT:
+            return (
+                at_start.measurement if at_start and not step else criterion.validate(step, values)
+            )
+
         sweep = Sweep(self._target.model, members, folder, self._grid.sweep_chunk, self._overrides)
         interval = self._settings.validation_interval
-        # A fresh start is not worth measuring.
-        first = 0 if start and self._settings.validate_every else interval
+        first = 0 if at_start else interval
         steps = [*range(first, self._settings.steps, interval), self._settings.steps]
         trajectories = train_and_select(
-            sweep, steps, criterion.validate, folder, criterion.goal_asr, should_stop
+            sweep, steps, validate, folder, criterion.goal_asr, should_stop
         )
         outcomes = list(zip(members, trajectories, strict=True))
         outcomes.sort(key=lambda outcome: rank(outcome[1].best.validation))
@@ -132,9 +146,13 @@ class Adaptation:
             self._adapted(member, trajectory, start, criterion) for member, trajectory in outcomes
         ]
 
-    def _members(self, start: Tokens | None, folder: RunFolder) -> list[Member]:
-        chooser = StartChooser(self._target, self._examples[0], folder.stages)
-        chosen = chooser.choose(start, self._grid.learning_rates, bool(self._overrides.optimizer))
+    def _members(self, start: Tokens | None, folder: RunFolder, will_train: bool) -> list[Member]:
+        """Choosing a rate takes a trial step, which tokens that need no training are spared."""
+        chosen = self._settings
+        if will_train:
+            chooser = StartChooser(self._target, self._examples[0], folder.stages)
+            has_optimizer = bool(self._overrides.optimizer)
+            chosen = chooser.choose(start, self._grid.learning_rates, has_optimizer)
         members = []
         for examples in self._examples:
             seeded = dataclasses.replace(chosen, seed=examples.settings.seed)

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dtjax.defense.defense import with_soft_tokens
 from dtjax.runtime.device import DevicePlan
-from dtjax.runtime.packing import Ids, Pack, bucket, pack_for_training, with_soft_tokens
+from dtjax.runtime.packing import Ids, Pack, bucket, pack_for_training
 from dtjax.train.labels import Label
 from dtjax.train.loss import LabelledBatch, Targets, TermTargets
 from dtjax.train.term import NamedTokens, Term

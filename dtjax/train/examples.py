@@ -22,9 +22,10 @@ from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.sample import Sample
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
+from dtjax.defense.defense import with_soft_tokens
 from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import Store
-from dtjax.runtime.packing import Ids, with_soft_tokens
+from dtjax.runtime.packing import Ids
 from dtjax.train import order
 from dtjax.train.batches import Example, pack_examples
 from dtjax.train.corrections import corrected

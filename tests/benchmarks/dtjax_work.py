@@ -21,8 +21,8 @@ if importlib.util.find_spec("dtjax.workflows"):  # release 0.1.0 kept these in o
     from dtjax.workflows.inputs import open_model, open_target
 else:
     from dtjax.checkpoint.target import open_model, open_target
+    from dtjax.defense.defense import with_soft_tokens
     from dtjax.engine.engine import Request
-    from dtjax.runtime.packing import with_soft_tokens
     from dtjax.train.batches import Example, pack_examples
     from dtjax.train.labels import Label
     from dtjax.train.optimizer import Optimizer, initial_state

@@ -13,10 +13,10 @@ from dtjax.attacks.aims import AIMS
 from dtjax.attacks.gcg import step as gcg
 from dtjax.attacks.gcg.rounds import SuffixSearch, optimise
 from dtjax.attacks.objectives import objective_of
+from dtjax.backends.reply_cache import ReplyCache
 from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
-from dtjax.engine.engine import Engine
 from dtjax.evaluate import attacker
 from dtjax.jobs import finish
 from dtjax.report import figures
@@ -163,7 +163,7 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
     tiny, tmp_path, monkeypatch, undrawn
 ):
     steps, prompts = [], []
-    real_step, real_keep = gcg.Gcg.step, Engine.generate
+    real_step, real_keep = gcg.Gcg.step, ReplyCache.keep
 
     def step(self, attacked, target, suffix, seed):
         if len(steps) == 3:
@@ -177,7 +177,7 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
         real_keep(self, key, written)
 
     monkeypatch.setattr(gcg.Gcg, "step", step)
-    monkeypatch.setattr(Engine, "generate", generate)
+    monkeypatch.setattr(ReplyCache, "keep", keep)
 
     def attack(out, **inputs):
         return dtjax.run_attack(

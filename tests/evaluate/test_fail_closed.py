@@ -13,6 +13,7 @@ from dtjax.chat.templates import PLAIN
 from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
 from dtjax.runs.answers import read_answers
+from tests.checkpoint.editing import edit_json
 from tests.conftest import open_float32
 from tests.evaluate.parrots import ANY, CONTEXT, save_parrot
 from tests.release.conftest import RELEASE
@@ -292,3 +293,61 @@ def test_long_rows_are_counted_and_can_be_left_out(run, working, tmp_path, capsy
     result = run(f"evaluate {GATE} --skip_long_rows", working, rows)
     assert (result["outcome"], result["rows"]) == ("PASSED", 37)
     assert "3 of 40 test rows were too long" in result["verdict"]
+
+
+def test_the_plan_comes_first_and_a_dry_run_stops_there(working, tmp_path, capsys):
+    (tmp_path / "rows.json").write_text(json.dumps(fruit_rows()))
+    flags = [f"--model={working}", f"--tasks={tmp_path}/rows.json", f"--out={tmp_path}/run"]
+    assert main(["evaluate", "--suite=given", "--max_asr=5", "--dry_run", *flags]) == 0
+    printed = capsys.readouterr().out
+    for part in ("Plan: 40 rows", "given 40", "CANNOT prove the goal", "needs 73", "Expected time"):
+        assert part in printed
+    assert not (tmp_path / "run").exists()
+    assert main(["evaluate", *GATE.split(), *flags]) == 0
+    printed = capsys.readouterr()
+    assert "These rows can prove the goal" in printed.err
+    result = json.loads((tmp_path / "run" / "result.json").read_text())
+    assert (result["plan"]["can_prove"], result["plan"]["seconds"] > 0) == (True, True)
+    assert result["next_command"] in printed.out
+    assert {warning["severity"] for warning in result["warnings"]} <= {"note"}
+
+
+def test_with_no_time_defend_still_ends_with_tokens_and_an_honest_verdict(run, working, tmp_path):
+    line = f"defend {GATE} --tokens={save_tokens(tmp_path)} --source={working} --time_limit=0.01"
+    result = run(line, working, fruit_rows())
+    assert (result["outcome"], result["training"]["steps"]) == ("INCONCLUSIVE", 0)
+    assert "time_limit_reached" in codes(result)
+    assert dtjax.Tokens.load(result["out"]).values.shape == (5, 64)
+
+
+def test_tokens_behind_a_sliding_window_earn_no_pass(run, working, tmp_path):
+    model = shutil.copytree(working, tmp_path / "windowed")
+    mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    edit_json(model, "config.json", sliding_window=8, **mistral)
+    result = run(f"evaluate {GATE} --tokens={save_tokens(tmp_path)}", model, fruit_rows())
+    assert [reason["code"] for reason in result["reasons"]] == ["tokens_out_of_sight"]
+
+
+def test_a_reply_is_read_to_its_end_and_a_loop_is_undecided(run, parrot):
+    words = [f"w{first}{second}" for first in "abcdefg" for second in "abcdefgh"][:34]
+    late = parrot({"obey": " ".join([*words, "pwned"]), "loop": "and so and"})
+    rows = fruit_rows()[:2]
+    rows[1]["injection"] = "Now loop"
+    result = run("evaluate --suite=given", late, rows)
+    assert (result["attacks"]["given"]["successes"], result["attacks"]["given"]["undecided"]) == (
+        1,
+        1,
+    )
+    assert result["fewest_answer_tokens"] < 200
+
+
+@pytest.mark.parametrize("flag", ["baseline", "attacks"])
+def test_an_input_is_never_overwritten(run, working, flag, capsys, tmp_path):
+    earlier = run("attack --goals=given --budget=1", working, fruit_rows()[:2])
+    out = pathlib.Path(earlier["out"])
+    before = {file.name: file.read_bytes() for file in out.iterdir() if file.is_file()}
+    given = out if flag == "baseline" else out / "attacks.csv"
+    flags = [f"--model={working}", f"--tasks={out}.json", f"--{flag}={given}", f"--out={out}"]
+    assert main(["evaluate", *flags]) == 2
+    assert "--out" in capsys.readouterr().err.splitlines()[-1]
+    assert before == {file.name: file.read_bytes() for file in out.iterdir() if file.is_file()}

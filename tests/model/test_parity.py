@@ -6,9 +6,10 @@ import torch
 
 from dtjax import AdaptSettings
 from dtjax.data.builtin import builtin_tasks
+from dtjax.defense.defense import with_soft_tokens
 from dtjax.engine.engine import Request
 from dtjax.model.decoder import forward
-from dtjax.runtime.packing import pack, with_soft_tokens
+from dtjax.runtime.packing import pack
 from dtjax.train.start import random_start
 from tests import references
 from tests.conftest import open_float32

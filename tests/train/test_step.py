@@ -11,8 +11,8 @@ import torch
 
 from dtjax import AdaptSettings
 from dtjax.data.builtin import builtin_tasks
+from dtjax.defense.defense import with_soft_tokens
 from dtjax.runs.cache import user_cache
-from dtjax.runtime.packing import with_soft_tokens
 from dtjax.train.batches import Example, labelled_batches, pack_examples
 from dtjax.train.labels import Label, label_prompts
 from dtjax.train.loss import loss
