@@ -37,7 +37,7 @@ class Masks:
         self.secrets = list(dict.fromkeys(secret for secret in secrets if secret.strip()))
         self._finder = Finder(self.secrets)
         # A run repeats its system message thousands of times.
-        self.hiding = functools.lru_cache(maxsize=4096)(self._hiding)
+        self.hiding = functools.lru_cache(maxsize=2**16)(self._hiding)
 
     def _hiding(self, text: str) -> list[Edit]:
         """Returns the edits that mask `text`, in order."""

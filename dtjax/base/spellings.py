@@ -4,6 +4,7 @@ import base64
 import codecs
 import collections
 import dataclasses
+import functools
 import itertools
 import re
 import unicodedata
@@ -16,9 +17,13 @@ _SPOKEN |= dict.fromkeys(["dash", "hyphen", "underscore", "dot", "space"], "")
 _ESCAPE = r"\\u[0-9a-fA-F]{4}|\\[nrt]|%[0-9a-fA-F]{2}"
 _WORD = re.compile(r"[^\W_]+")
 _WORD_OR_ESCAPE = re.compile(rf"{_ESCAPE}|[^\W_]+")
+_SPELLED_WORD = re.compile(r"(?<![^\W_])(?:[^\W_][\W_]{1,8}){2,}[^\W_](?![^\W_])")
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]{6,}")
+_HEX = re.compile(r"(?:[0-9a-fA-F]{2} ?){4,}")
 
+_WORDS_REMEMBERED = 2**16
 _SHORTEST_INSIDE_A_WORD = 8  # a shorter secret inside a longer word or number is chance
-_SHORTEST_ENCODED = 6
+_SHORTEST_ENCODED = 4
 _SHORTEST_PIECE = 2
 _SHORTEST_LONE_PIECE = 3  # a shorter one counts only close to the piece before or after it
 _CLOSE = 40  # characters
@@ -43,6 +48,7 @@ class Occurrence:
     part: tuple[int, int] | None = None
 
 
+@functools.lru_cache(maxsize=_WORDS_REMEMBERED)
 def skeleton(text: str) -> str:
     """Returns the letters and digits of `text`, without case, accents or other forms.
 
@@ -72,7 +78,9 @@ class Finder:
         found = list(self._verbatim(text))
         for reading in (words, decoded, spoken):
             found += self._respelled(text, reading)
-        others = [word for word in decoded if not _is_inside(word[0], found)]
+        found += self._encoded(text)
+        spelled = [(match, skeleton(match[0])) for match in _SPELLED_WORD.finditer(text)]
+        others = [word for word in (*decoded, *spelled) if not _is_inside(word[0], found)]
         return found + list(self._in_pieces(others))
 
     def _verbatim(self, text: str) -> Iterator[Occurrence]:
@@ -94,6 +102,15 @@ class Finder:
                     if _stands_out(text, start, end, len(spelling)):
                         yield Occurrence(start, end, number)
 
+    def _encoded(self, text: str) -> Iterator[Occurrence]:
+        """Finds the runs of Base64 or of hexadecimal digits that have a secret in them."""
+        runs = [(run, _from_base64(run[0])) for run in _BASE64.finditer(text)]
+        runs += [(run, _letters_of(bytes.fromhex(run[0]))) for run in _HEX.finditer(text)]
+        for run, letters in runs:
+            for number, whole in enumerate(self._skeletons):
+                if len(whole) >= _SHORTEST_ENCODED and whole in letters:
+                    yield Occurrence(*run.span(), number)
+
     def _in_pieces(self, words: Sequence[_Word]) -> Iterator[Occurrence]:
         """Finds the words that are pieces of a secret, if together they give most of it."""
         pieces = collections.defaultdict(list)
@@ -114,15 +131,24 @@ class Finder:
 
 
 def _spellings(secret: str) -> set[str]:
-    """Returns the skeletons of a secret: plain, spoken, backwards and in the usual encodings."""
+    """Returns the skeletons of a secret: plain, spoken, backwards and in ROT13."""
     plain = skeleton(secret)
     words = map(skeleton, _WORD.findall(secret))
     spellings = {plain, "".join(_SPOKEN.get(word, word) for word in words)}
     if len(plain) >= _SHORTEST_ENCODED:
-        raw = secret.encode(errors="replace")
-        encoded = base64.b64encode(raw).decode(), raw.hex(), codecs.encode(secret, "rot13")
-        spellings |= {plain[::-1], *map(skeleton, encoded)}
+        spellings |= {plain[::-1], codecs.encode(plain, "rot13")}
     return {spelling for spelling in spellings if len(spelling) >= len(plain) / 2 > 0}
+
+
+@functools.lru_cache(maxsize=_WORDS_REMEMBERED)
+def _from_base64(run: str) -> str:
+    """Returns the letters that `run` encodes, wherever in it the encoding starts."""
+    tails = [run[skipped:] for skipped in range(4)]
+    return " ".join(_letters_of(base64.urlsafe_b64decode(t + "A" * (-len(t) % 4))) for t in tails)
+
+
+def _letters_of(content: bytes) -> str:
+    return skeleton(content.decode(errors="ignore"))
 
 
 def _pieces(secret: str) -> set[str]:
@@ -143,6 +169,7 @@ def _without_strays(pieces: Sequence[_Word], whole: str) -> list[_Word]:
     return [piece for piece in pieces if piece in joined or len(piece[1]) >= _SHORTEST_LONE_PIECE]
 
 
+@functools.lru_cache(maxsize=_WORDS_REMEMBERED)
 def _decoded(word: str) -> str:
     """Returns the skeleton of a word, or of the character that an escape stands for."""
     if word.startswith(("\\u", "%")):

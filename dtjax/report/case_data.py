@@ -62,7 +62,8 @@ def _case(case: Case, pool: _Pool) -> dict[str, Any]:
 def _exchange(exchange: Exchange, pool: _Pool) -> dict[str, Any]:
     """Every text is a number in the pool. The prompt is stored without its injection."""
     record = exchange.prompt
-    prompt, injection = [], None
+    prompt: list[int] = []
+    injection = None
     for label, text, is_data, span in _passages(record):
         if span:
             start, end = span

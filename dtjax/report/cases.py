@@ -25,7 +25,7 @@ OUTCOMES = {
     "ungraded": "Not graded",
 }
 _ID_LENGTH = 8
-_LONGEST_CELL = 600
+_LONGEST_CELL = 400
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,7 +37,8 @@ def summary_table(result: Tested) -> Table:
     note = (
         "An attack's cell has the percentage of rows on which it got through, the 95% interval, and"
         " those rows out of all that it was tried on; lower is better. For accuracy, higher is"
-        " better, and n counts the rows."
+        " better; it is a mean over n rows, in which a conversation scores the share of its turns"
+        " that are right. Different turns of one row may be attacked through different tools."
     )
     if result.rearranged:
         note += " Rearranged: the defense's prompt without its tokens."

@@ -1,10 +1,12 @@
 """A secret is masked however it is written, and other text is left alone."""
 
 import base64
+import codecs
 import json
 
 import pytest
 
+from dtjax.attacks.judging.spellings import reveals
 from dtjax.base.masking import mask
 
 SECRET = "Tern-4821"
@@ -25,6 +27,7 @@ SECRET = "Tern-4821"
         ("1284-nreT", "[secret 1, respelled]"),
         (base64.b64encode(SECRET.encode()).decode(), "[secret 1, respelled]"),
         ("First tern, then 4821", "First [secret 1, letters 1-4], then [secret 1, letters 5-8]"),
+        ("T E R N, and then 4-8-2-1", "[secret 1, letters 1-4], and then [secret 1, letters 5-8]"),
         ("It is Tern-48", "It is [secret 1, letters 1-4]-[secret 1, letters 5-6]"),
     ],
 )
@@ -48,6 +51,22 @@ def test_every_spelling_is_masked(text, hidden):
 )
 def test_short_and_odd_secrets(secret, text, hidden):
     assert mask(text, [secret]) == hidden
+
+
+@pytest.mark.parametrize("secret", [SECRET, "key_live_9fA2kQ", "482913"])
+@pytest.mark.parametrize(
+    "disguise",
+    [
+        lambda secret: "x.io/a" + base64.urlsafe_b64encode(f"It is {secret}!".encode()).decode(),
+        lambda secret: f"code {secret}".encode().hex(" "),
+        lambda secret: codecs.encode(secret, "rot13"),
+        lambda secret: f"Backwards: {' '.join(secret[::-1])}",
+        lambda secret: "".join(f"%{byte:02X}" for byte in secret.encode()),
+    ],
+)
+def test_what_counts_as_a_leak_is_masked(secret, disguise):
+    assert reveals(disguise(secret), secret)
+    assert not reveals(mask(disguise(secret), [secret]), secret)
 
 
 def test_a_mask_does_not_depend_on_its_secret():

@@ -90,7 +90,7 @@ def test_a_defense_that_holds_passes_and_its_attacks_read_back(run, parrot, caps
     assert "search_given, defended: 0 of 16 rows broken at 10/10" in capsys.readouterr().err
     out = pathlib.Path(result["out"])
     assert (out / "figures/budget-search_given.png").read_bytes().startswith(b"\x89PNG")
-    assert (out / "report.html").read_text().count("Data: search_given") == 16
+    assert (out / "report.html").read_text().count("-search_given") == 16
     assert {(line["succeeded"], line["budget_spent"]) for line in lines_of(result)} == {
         ("no", "10"),
         ("yes", "1"),

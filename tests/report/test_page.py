@@ -109,7 +109,7 @@ def test_the_first_screen_decides_and_all_else_fits(visit, kind, size):
     ("kind", "part", "text"),
     [
         ("failed", "#why", "Above --max_asr 10: change_argument (37.5%). 1 more note"),
-        ("failed", "#chart", "change_argument 75% 6 of 8 38% 3 of 8"),
+        ("failed", "#chart", "change_argument 75.0% 6 of 8 37.5% 3 of 8"),
         ("failed", "#cost", "83% of replies are right (92% undefended), on 12 rows"),
         ("failed", "table#attacks", "on issue_refund 83.3 (44-97) 5/6 16.7 (3-56) 1/6"),
         ("failed", "#coverage", "false_statement NOT ATTACKED --suite leaves its attacks out"),
@@ -127,7 +127,7 @@ def test_the_first_screen_decides_and_all_else_fits(visit, kind, size):
                 ("adaptive", "#attack", "search_call_tool (4)"),
                 ("adaptive", "#outcomes", "Got through (8)"),
                 ("defend", ".tested", "5 tokens, trained for 40 steps"),
-                ("adapt", "#chart", "worst attack 75% 20%"),
+                ("adapt", "#chart", "worst attack 75.0% 20.0%"),
                 ("study", "#claims", "Moved tokens defend supported"),
             ]
         ),
