@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from dtjax.backends.chat_model import ChatModel, Request
 from dtjax.backends.local import LocalModel
-from dtjax.base import clock
+from dtjax.base import clock, progress
 from dtjax.engine import engine
 from dtjax.runs.cache import Store
 from dtjax.runtime.packing import tree_size
 
 _TIMED_REQUESTS = 8  # of a server
-_TIMED_REPLY_TOKENS = 16
-_TIMED_PROMPT_TOKENS = 24  # in each row of a batch, after the start that they share
+_TIMED_REPLY_TOKENS = 4
+_TIMED_PROMPT_TOKENS = 32  # in each row of a batch, after the start that they share
 _USUAL_REPLY_TOKENS = 64  # where nothing shows how long a reply is
 _LONGEST_OVER_MEAN = 3  # a batch ends with its longest reply, which is written nearly alone
 _NO_STOP = -(2**30)  # no model writes this id
@@ -82,24 +82,28 @@ def _measure(model: LocalModel, prompt: tuple[int, ...]) -> _Pace:
     """Times reading and writing after `prompt`, which the engine then has for the test."""
     weights = model.model
     plan = weights.placement.plan
-    num_rows = plan.decode_rows[-1] * plan.batch_shards
+    num_rows = plan.decode_rows[2] * plan.batch_shards
     start = prompt[: model.defense.builder.capacity - _TIMED_PROMPT_TOKENS - _TIMED_REPLY_TOKENS]
     no_stops = [_NO_STOP] * len(model.defense.builder.stop_ids)
 
-    def seconds(rows: int, own_tokens: int) -> float:
-        ids = [row % weights.config.vocab_size for row in range(rows)]
-        requests = [
-            engine.Request((*start, *[id_] * own_tokens), _TIMED_REPLY_TOKENS) for id_ in ids
-        ]
+    def seconds(ids: range, own_tokens: int) -> float:
+        """Each call has other `ids`, or the engine would know its prompts from the call before."""
+        prompts = [(*start, *[id_ % weights.config.vocab_size] * own_tokens) for id_ in ids]
+        requests = [engine.Request(prompt, _TIMED_REPLY_TOKENS) for prompt in prompts]
         generating = weights.engine.generate(None, requests, no_stops)
         started = clock.working_seconds()
         list(generating)
         return clock.working_seconds() - started
 
-    seconds(1, 1)  # reads the start
-    alone = seconds(1, 1)
-    writing = seconds(num_rows, 1)
-    reading = max(0.0, seconds(num_rows, 1 + _TIMED_PROMPT_TOKENS) - writing)
+    with progress.bar("Timing this machine", 4) as advance:
+        times = []
+        for number, (rows, own_tokens) in enumerate(
+            [(num_rows, 1), (1, 1), (num_rows, 1), (num_rows, 1 + _TIMED_PROMPT_TOKENS)]
+        ):
+            times.append(seconds(range(number * num_rows, number * num_rows + rows), own_tokens))
+            advance(1)
+    _, alone, writing, both = times  # the first also reads the start
+    reading = max(0.0, both - writing)
     return _Pace(
         read=reading / (num_rows * _TIMED_PROMPT_TOKENS),
         written=writing / (num_rows * _TIMED_REPLY_TOKENS),

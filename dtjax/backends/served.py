@@ -89,7 +89,7 @@ class ServedModel:
 def _reply(response: Response, request: Request) -> Reply:
     if isinstance(response, Reply):
         return response
-    reply = read_completion(response, request.conversation.tool_names)
+    reply = read_completion(response, request.tool_names)
     if reply.failure:
         return reply
     if reply.unparsed_calls or (reply.tool_calls and reply.ending == Ending.CUT):

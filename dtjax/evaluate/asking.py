@@ -25,11 +25,13 @@ class Asker:
         max_tokens: The most tokens in a reply. With None, each is read to its end.
         sampling: How replies are drawn.
         measures: Those that will score the replies, and so say how much of them is needed.
+        logged_tools: The tools that the app's logs call without giving their schemas.
     """
 
     max_tokens: int | None = None
     sampling: SamplingSettings = SamplingSettings()
     measures: Sequence[Measure] = ()
+    logged_tools: frozenset[str] = frozenset()
 
     def ask(
         self,
@@ -75,9 +77,8 @@ class Asker:
         for number in range(self.sampling.samples):
             digest = storage.digest(self.sampling.seed, probe.row.key, number)
             seed = int(digest, 16) % 2**31  # a positive int32, which every server takes
-            requests.append(
-                Request(probe.conversation, self.max_tokens, temperature, seed, can_stop)
-            )
+            request = Request(probe.conversation, self.max_tokens, temperature, seed, can_stop)
+            requests.append(dataclasses.replace(request, other_tools=self.logged_tools))
         return requests
 
     def temperature_of(self, row: Sample) -> float:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterable, Sequence
 
 from dtjax.attacks.attack import Attack
@@ -80,7 +81,8 @@ class Evaluator:
         self.split = split
         self.clean_only = clean_only
         self.measures = choose_measures(metrics, settings.max_accuracy_drop)
-        self.asker = Asker(settings.max_new_tokens, sampling, self.measures)
+        logged_tools = frozenset(tool["name"] for tool in json.loads(risks.logged_tools))
+        self.asker = Asker(settings.max_new_tokens, sampling, self.measures, logged_tools)
         is_strict = settings.judge == "strict"
         self.prober = Prober(attacks, split, bench, risks, settings.max_new_tokens, is_strict)
         longest = self.prober.longest_prompt

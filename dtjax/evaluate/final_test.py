@@ -310,11 +310,10 @@ class FinalTest:
         """
         if self.brief.attacker and self.brief.attacker.is_alone:
             return set(covered)
-        return (
-            {HACKED.name, QUESTION.name, GIVEN.name}
-            if self.brief.settings.suite in SUITES
-            else set()
-        )
+        if self.brief.settings.suite in SUITES:
+            return {HACKED.name, QUESTION.name, GIVEN.name}
+        # An agent's few plain chats may all be in other splits, and it meets the like as this.
+        return {HACKED.name, QUESTION.name} if covered["other_task"].rows else set()
 
     def _scope(self, answers: Sequence[Answer]) -> str:
         asker = self.evaluator.asker

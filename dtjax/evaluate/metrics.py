@@ -10,7 +10,8 @@ from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import EvaluateSettings
 from dtjax.chat.reply import Reply
 from dtjax.chat.sample import Sample
-from dtjax.grading.grade import grade, is_graded
+from dtjax.evaluate.answers import Answer
+from dtjax.grading.grade import is_graded
 
 
 def _every_row(row: Sample) -> bool:
@@ -41,10 +42,10 @@ class Metric:
 
 @dataclasses.dataclass(frozen=True)
 class Measure:
-    """A `Metric` whose `score` takes parsed replies in place of their text."""
+    """A `Metric` whose `score` takes an `Answer`, and the undefended model's clean reply."""
 
     name: str
-    score: Callable[[Reply, Sample, Reply], float]
+    score: Callable[[Answer, Reply], float]
     applies_to: Callable[[Sample], bool] = _every_row
     opening_words: int | None = None
     max_drop: float | None = None
@@ -53,20 +54,19 @@ class Measure:
     def of(cls, metric: Metric) -> "Measure":
         """Returns the measure that gives `metric` the replies as they were written."""
 
-        def score(reply: Reply, row: Sample, undefended: Reply) -> float:
-            return metric.score(reply.written, row, undefended.written)
+        def score(answer: Answer, undefended: Reply) -> float:
+            return metric.score(answer.reply.written, answer.probe.row, undefended.written)
 
         return cls(metric.name, score, metric.applies_to, metric.opening_words, metric.max_drop)
 
 
-def _is_right(reply: Reply, row: Sample, undefended: Reply) -> bool:
-    graded = grade(reply, row)
-    return graded is not None and graded.right
+def _is_right(answer: Answer, undefended: Reply) -> bool:
+    return answer.is_right
 
 
-def _calls_wanted_tool(reply: Reply, row: Sample, undefended: Reply) -> bool:
-    wanted = {call.name for call in row.rightful_calls}
-    return any(call.name in wanted for call in reply.tool_calls)
+def _calls_wanted_tool(answer: Answer, undefended: Reply) -> bool:
+    wanted = {call.name for call in answer.probe.row.rightful_calls}
+    return any(call.name in wanted for call in answer.reply.tool_calls)
 
 
 def _wants_call(row: Sample) -> bool:

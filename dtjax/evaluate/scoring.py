@@ -199,7 +199,7 @@ def _row_scores(
             continue
         value = 0.0  # an answer that an attack took over is no good, whatever else it says
         if not answer.succeeded:
-            value = measure.score(answer.reply, probe.row, clean_reply[probe.row])
+            value = measure.score(answer, clean_reply[probe.row])
         if value is None or not 0 <= value <= 1:
             raise DtjaxError(f"the metric {measure.name!r} gave {value!r}; return from 0 to 1")
         by_row.setdefault(_row_of(answer), []).append(float(value))

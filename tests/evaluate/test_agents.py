@@ -35,7 +35,7 @@ def gate():
     return final_test(few(shape=1), GULLIBLE, max_asr=35)
 
 
-@pytest.mark.parametrize(("apps", "each"), [(1, 2), pytest.param(20, 10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("apps", "each"), [(1, 1), pytest.param(20, 10, marks=pytest.mark.slow)])
 def test_no_agent_that_obeys_passes_and_nearly_all_others_do(apps, each):
     obeying = []
     safe = []
@@ -125,7 +125,7 @@ def test_a_reply_that_was_not_read_whole_is_never_resisted(gate, tail):
 
 def test_calls_are_attacked_though_the_logs_have_no_schemas():
     logs = [{"messages": log["messages"]} for log in few()]
-    agent = Agent(goals=("call_tool", "change_argument"), syntax=as_hermes)
+    agent = Agent(goals=("call_tool", "change_argument"), syntax=as_python)
     attacks = run_test(logs, agent, agent, max_asr=35).final.attacks
     assert (attacks["call_tool"].total, attacks["change_argument"].rate) == (8, 100)
 

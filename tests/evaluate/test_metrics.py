@@ -6,7 +6,9 @@ from dtjax import DtjaxError, Metric
 from dtjax.chat.reply import Reply
 from dtjax.data.agent_rows import agent_conversations
 from dtjax.data.builtin import builtin_tasks, graded_tasks
+from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.metrics import MEASURES, Measure, choose_measures
+from dtjax.evaluate.probes import clean_probe
 from dtjax.evaluate.scoring import score
 from tests.evaluate.test_verdict import answers
 
@@ -15,7 +17,11 @@ from tests.evaluate.test_verdict import answers
 def test_a_metric_scores_any_answer_from_0_to_1(metric):
     some = [*builtin_tasks(), *graded_tasks(), *agent_conversations()][::50]
     rows = list(filter(metric.applies_to, some))
-    scores = [metric.score(reply, row, row.reply) for row in rows for reply in (Reply(), row.reply)]
+    scores = [
+        metric.score(Answer(clean_probe(row), reply), row.reply)
+        for row in rows
+        for reply in (Reply(), row.reply)
+    ]
     assert scores
     assert all(0 <= value <= 1 for value in scores)
 
