@@ -119,7 +119,7 @@ def _summed_loss_forward(
         terms = (TermTargets(divergence, chunk.ids, chunk.probabilities), *chunk.terms)
         chunk_value, chunk_gradient = _loss_and_gradient(params, hidden[chunk.places], terms)
         # Every device gets the whole chunk, or else they would add up whole gradients.
-        places = placement.constrain(chunk.places)
+        places = placement.constrain(jnp.asarray(chunk.places))
         chunk_gradient = placement.constrain(chunk_gradient)
         gradient = placement.constrain(gradient.at[places].add(chunk_gradient), "batch")
         return value + chunk_value, gradient
@@ -146,8 +146,9 @@ def _loss_and_gradient(
         total = jnp.float32(0)
         for term, named in zip(terms, jnp.hsplit(log_q, ends[:-1]), strict=True):
             # Masked on both sides, since a term need not be finite where it names no token.
-            applies = term.weights.any(-1)
-            values = jax.vmap(term.loss)(jnp.where(applies[:, None], named, 0), term.weights)
+            weights = jnp.asarray(term.weights)
+            applies = weights.any(-1)
+            values = jax.vmap(term.loss)(jnp.where(applies[:, None], named, 0), weights)
             total += jnp.where(applies, values, 0).sum()
         return total
 

@@ -167,8 +167,9 @@ class Sweep:
     def _batches(self, index: int) -> list[list[LabelledBatch]]:
         """Returns each member's batches for a step. Those of one seed are packed only once."""
         token_count = len(self._members[0].start)
-        batches_of = functools.cache(lambda source: source.batches(index, token_count))
-        return [batches_of(member.source) for member in self._members]
+        sources = {id(member.source): member.source for member in self._members}
+        packed = {key: source.batches(index, token_count) for key, source in sources.items()}
+        return [packed[id(member.source)] for member in self._members]
 
     def _sync_seconds(self) -> None:
         """Stores the time up to this step, or takes it from the run that first got here."""

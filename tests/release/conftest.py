@@ -15,3 +15,11 @@ def release(tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASE, tmp_path / "release")
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def agent_release(tmp_path, monkeypatch):
+    """Works in a copy of what commit 094625e stored for agent logs."""
+    folder = shutil.copytree(RELEASE.with_name("commit-094625e"), tmp_path / "release")
+    monkeypatch.chdir(folder)
+    return folder
