@@ -9,11 +9,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
 from dtjax.engine.decoding import DecodeState, PromptTokens, Sampling
-from dtjax.engine.kv_cache import SPARE_SLOT
+from dtjax.engine.kv_cache import PAGE_SIZE, SPARE_SLOT
 from dtjax.engine.page_pool import PagePool, Piece, Row
 from dtjax.engine.paged_attention import NO_ROW, NOWHERE, KeyLabels, Reads, blank_labels, plan_reads
 from dtjax.engine.prefixes import Vector, common_length
@@ -42,22 +43,26 @@ class Turn(NamedTuple):
 
 
 def prefill_batch(
-    pools: Sequence[PagePool[Any]], width: int, placement: Placement
+    pieces_by_pool: Sequence[Sequence[Piece]], width: int, num_slots: int, placement: Placement
 ) -> tuple[PromptTokens, Reads, Reads]:
-    """Takes up to `width` unread tokens from each pool.
+    """Lays out each pool's pieces one after another. They must be sorted by `piece_order`.
+
+    Args:
+        pieces_by_pool: The tokens to read.
+        width: The columns in each pool.
+        num_slots: The size of a pool of the cache.
+        placement: The devices.
 
     Returns:
         The tokens, what they read of the cache and what they read of each other, on the devices.
     """
     plan = placement.plan
-    shape = (len(pools), width)
+    shape = (len(pieces_by_pool), width)
     ids = np.zeros(shape, np.int32)
     rows = np.full(shape, NO_ROW, np.int32)
     positions = np.zeros(shape, np.int32)
     slots = np.full(shape, SPARE_SLOT, np.int32)
-    paths_by_pool = []
-    for index, pool in enumerate(pools):
-        pieces = sorted(pool.take_unread(width), key=_piece_order)
+    for index, pieces in enumerate(pieces_by_pool):
         column = 0
         for number, (piece_ids, path) in enumerate(pieces):
             start = len(path) - len(piece_ids)
@@ -67,10 +72,11 @@ def prefill_batch(
             positions[columns] = np.arange(start, len(path))
             slots[columns] = path[start:]
             column += len(piece_ids)
-        paths_by_pool.append([piece.path for piece in pieces])
 
-    cache_labels = _label_paths(paths_by_pool, pools[0].num_slots)
-    new_labels = KeyLabels(*(np.take_along_axis(np.asarray(x), slots, 1) for x in cache_labels))
+    paths_by_pool = [[piece.path for piece in pieces] for pieces in pieces_by_pool]
+    cache_labels = _label_paths(paths_by_pool, num_slots)
+    whole_pages = np.pad(slots, [(0, 0), (0, -width % PAGE_SIZE)], constant_values=SPARE_SLOT)
+    new_labels = jax.tree.map(lambda x: np.take_along_axis(x, whole_pages, 1), cache_labels)
     # These tokens read each other directly, as they are not in the cache yet.
     np.put_along_axis(np.asarray(cache_labels.position), slots, NOWHERE, 1)
 
@@ -140,7 +146,8 @@ def turn_order(turn: Turn) -> bytes:
     return turn.row.path.tobytes()
 
 
-def _piece_order(piece: Piece) -> bytes:
+def piece_order(piece: Piece) -> bytes:
+    """Returns the key by which pieces are sorted."""
     return piece.path.tobytes()
 
 

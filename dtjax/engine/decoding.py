@@ -1,4 +1,7 @@
-"""Decoding as two pure functions: `prefill`, then `decode` as often as needed."""
+"""Decoding as two pure functions: `prefill`, then `decode` as often as needed.
+
+`check_drafts` may stand in for a step of `decode`.
+"""
 
 import functools
 from typing import NamedTuple
@@ -100,16 +103,48 @@ def prefill(
     Returns:
         The cache with these tokens' keys and values in it.
     """
+    chex.assert_shape(list(prompts), new_reads.labels.position.shape)
+    cache, _ = _read(params, tokens, prompts, cache, cache_reads, new_reads)
+    return cache
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def check_drafts(
+    params: Params,
+    tokens: Float[Array, "k d"],
+    drafts: PromptTokens,
+    cache: KeyValues,
+    cache_reads: Reads,
+    new_reads: Reads,
+) -> tuple[KeyValues, Int[Array, "pools width"], Float[Array, "pools width d"]]:
+    """Does what `prefill` does, and also chooses the likeliest token after each that it reads.
+
+    Returns:
+        The cache, the chosen tokens, and the final hidden states that chose them.
+    """
+    cache, hidden = _read(params, tokens, drafts, cache, cache_reads, new_reads)
+    logits = unembed(params, jax.lax.collapse(hidden, 0, 2))
+    return cache, _argmax(logits).reshape(drafts.ids.shape), hidden
+
+
+def _read(
+    params: Params,
+    tokens: Float[Array, "k d"],
+    prompts: PromptTokens,
+    cache: KeyValues,
+    cache_reads: Reads,
+    new_reads: Reads,
+) -> tuple[KeyValues, Float[Array, "pools width d"]]:
+    """Returns the cache with the tokens in it, and their final hidden states."""
     _check_cache(params, cache)
     chex.assert_shape(tokens, (None, params.config.width))
-    chex.assert_shape(list(prompts), new_reads.labels.position.shape)
     windows = params.config.layer_windows
     attention = paged_attention(
         cache, prompts.rows, prompts.positions, windows, cache_reads, new_reads
     )
     embeddings = embed(params, prompts.ids, tokens)
-    _, key_values = run(params, embeddings, prompts.positions, attention)
-    return write_slots(cache, key_values, prompts.slots, params.placement)
+    hidden, key_values = run(params, embeddings, prompts.positions, attention)
+    return write_slots(cache, key_values, prompts.slots, params.placement), hidden
 
 
 @functools.partial(jax.jit, donate_argnames="state")

@@ -8,9 +8,12 @@ from jaxtyping import Float
 
 from dtjax.base.errors import DtjaxError
 from dtjax.engine.cache_size import pool_slots
+from dtjax.engine.drafts import Drafter
 from dtjax.engine.kv_cache import PAGE_SIZE, empty_cache
 from dtjax.engine.page_pool import PagePool
-from dtjax.engine.scheduler import Completion, PagedCache, Request, Scheduler, share_out
+from dtjax.engine.prefixes import soft_contents
+from dtjax.engine.scheduler import Completion, Request, Scheduler, share_out
+from dtjax.engine.steps import PagedCache, Steps
 from dtjax.model.weights import Params
 from dtjax.runtime.device import memory_bytes
 
@@ -37,6 +40,7 @@ class Engine:
         self.cache_slots = cache_slots
         self.tokens_computed = 0
         self._cache: PagedCache | None = None
+        self._drafter = Drafter()
         _ENGINES.add(self)
 
     def generate(
@@ -65,7 +69,10 @@ class Engine:
         """
         if not requests:
             return
-        _check_soft_ids(requests, 0 if tokens is None else len(tokens))
+        if tokens is None:
+            tokens = np.zeros((0, self.params.config.width))
+        tokens = np.asarray(tokens, np.float32)
+        _check_soft_ids(requests, len(tokens))
 
         def count(num_tokens: int) -> None:
             self.tokens_computed += num_tokens
@@ -73,13 +80,14 @@ class Engine:
                 on_progress(num_tokens)
 
         cache = self._take_cache(requests)
-        scheduler = Scheduler(self.params, cache, tokens, requests, stop_ids, keep_hidden, count)
+        steps = Steps(self.params, cache, tokens, stop_ids, keep_hidden, count)
+        scheduler = Scheduler(steps, requests, soft_contents(tokens), self._drafter)
         finished = scheduler.step()
         while scheduler.has_work:
             yield from finished
             finished = scheduler.step()
         self._cache = cache
-        del cache, scheduler  # a caller that stops at the last completion must not pin the memory
+        del cache, steps, scheduler  # a caller that stops here must not pin the memory
         yield from finished
 
     def release(self) -> None:
@@ -91,7 +99,7 @@ class Engine:
         cache, self._cache = self._cache, None
         num_slots = self.cache_slots or self._slots_for(requests, cache)
         num_slots -= num_slots % PAGE_SIZE
-        if cache and cache.pools[0].num_slots >= num_slots:
+        if cache and cache.num_slots >= num_slots:
             return cache
         del cache  # before its successor takes memory
         free_accelerator_memory()

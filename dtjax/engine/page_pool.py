@@ -133,6 +133,10 @@ class PagePool(Generic[Job]):
         row.length += count
         return row.slots[row.length - count : row.length]
 
+    def retract(self, row: Row[Job], count: int) -> None:
+        """Gives back the last `count` positions that `extend` took. The row keeps their pages."""
+        row.length -= count
+
     def finish(self, row: Row[Job], contents: Contents) -> None:
         """Removes a ready row, and keeps its first tokens, which are `contents`, for later rows."""
         entry = self._index.add(contents, row.slots)

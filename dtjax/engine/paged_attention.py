@@ -173,7 +173,10 @@ def _attend(
         return x.reshape(num_pools, num_chunks, -1, *x.shape[2:]).swapaxes(2, 3)
 
     def as_cache(x: Array) -> Array:
-        return x.reshape(1, num_pools, -1, *x.shape[2:]).swapaxes(2, 3)
+        x = x.reshape(1, num_pools, -1, *x.shape[2:]).swapaxes(2, 3)
+        if missing := -x.shape[3] % PAGE_SIZE:  # keys are read by whole pages
+            x = jnp.pad(x, [(0, 0), (0, 0), (0, 0), (0, missing), (0, 0)])
+        return x
 
     positions = positions.reshape(num_pools, num_chunks, -1)
     chunks = _Chunks(

@@ -6,7 +6,7 @@ from dtjax.engine.cache_size import SMALL_POOL_SLOTS, affordable_slots
 from dtjax.engine.decoding import DecodeState, PromptTokens, decode, prefill
 from dtjax.engine.kv_cache import CACHE_AXES, cache_dtype, cache_shape
 from dtjax.engine.paged_attention import KeyLabels, Reads, page_list_shape
-from dtjax.engine.scheduler import MIN_TOKENS
+from dtjax.engine.steps import MIN_TOKENS
 from dtjax.model.decoder import KeyValues
 from dtjax.model.weights import Params
 from dtjax.runtime.programs import Program

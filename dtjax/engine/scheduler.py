@@ -3,30 +3,28 @@
 Prompts are admitted in sorted order, so that those which share a start work together. Each round
 prefills until there are rows for a full batch, decodes a few tokens for the oldest, and hands back
 those that have finished. When the cache fills up, the newest rows are evicted, and are later
-prefilled again with what they have written so far.
+prefilled again with what they have written so far. When only a few rows are left, a round may check
+drafts in place of decoding.
 """
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from dtjax.base.errors import DtjaxError
-from dtjax.engine.batches import Turn, decode_batch, prefill_batch, sampling_batch, turn_order
-from dtjax.engine.decoding import NO_TOKEN, decode, prefill
+from dtjax.engine.batches import Turn, turn_order
+from dtjax.engine.drafts import Drafter
 from dtjax.engine.page_pool import PagePool, Row
-from dtjax.engine.prefixes import contents_of, soft_contents
-from dtjax.model.decoder import KeyValues
-from dtjax.model.weights import Params
+from dtjax.engine.prefixes import Contents, contents_of
+from dtjax.engine.steps import Drafts, Output, Steps
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids
-from dtjax.runtime.sharding import fetch
 
-# The soft tokens are padded to this many, so that runs with and without them share compiled code.
-MIN_TOKENS = 32
 _HEADROOM_PAGES = 2  # kept free for each row's answer when more prompts are let in
+_LEAST_BYTES_FOR_DRAFTS = 2**27  # smaller weights are read too fast for drafts to repay compiling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,14 +61,6 @@ class Completion:
     hidden: list[Float[np.ndarray, " d"]] = dataclasses.field(default_factory=list)
 
 
-@dataclasses.dataclass
-class PagedCache:
-    """The keys and values on the devices, and the host's record of each pool of them."""
-
-    key_values: KeyValues
-    pools: list[PagePool[Completion]]
-
-
 def share_out(requests: Sequence[Request], num_pools: int) -> list[list[int]]:
     """Returns the indices of each pool's requests: a run of them, sorted by their prompts."""
     order = sorted(range(len(requests)), key=lambda index: requests[index].prompt[:-1])
@@ -86,36 +76,27 @@ def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
 
 
 class Scheduler:
-    """The state of one call of `Engine.generate`. It tells `count` of the tokens it computes."""
+    """Decides which rows work next, in one call of `Engine.generate`.
+
+    Args:
+        steps: Does the work.
+        requests: The prompts.
+        soft_contents: What the soft tokens are to the cache.
+        drafter: Guesses how answers go on, and is told of each that ends.
+    """
 
     def __init__(
-        self,
-        params: Params,
-        cache: PagedCache,
-        tokens: Float[np.ndarray, "k d"] | None,
-        requests: Sequence[Request],
-        stop_ids: Sequence[int],
-        keep_hidden: bool,
-        count: Callable[[int], None],
+        self, steps: Steps, requests: Sequence[Request], soft_contents: Contents, drafter: Drafter
     ) -> None:
-        self.params = params
-        self.placement = params.placement
-        self.plan = params.placement.plan
-        self.cache = cache
-        self.pools = cache.pools
+        self.steps = steps
+        self.plan = steps.placement.plan
+        self.pools: list[PagePool[Completion]] = steps.cache.pools
         self.requests = requests
-        self.count = count
-        self.keep_hidden = keep_hidden
+        self.soft_contents = soft_contents
+        self.drafter = drafter
         self.is_greedy = not any(request.temperature for request in requests)
-        self.stop_ids = self.placement.put(np.asarray(stop_ids, np.int32))
-
-        num_tokens = 0 if tokens is None else len(tokens)
-        padded_shape = (max(MIN_TOKENS, num_tokens), params.config.width)
-        padded_tokens = np.zeros(padded_shape, np.float32)
-        if tokens is not None:
-            padded_tokens[: len(tokens)] = tokens
-        self.tokens = self.placement.put(padded_tokens)
-        self.soft_contents = soft_contents(padded_tokens[:num_tokens])
+        is_large = steps.params.bytes_per_device >= _LEAST_BYTES_FOR_DRAFTS
+        self.draft_width = self.plan.draft_width if self.is_greedy and is_large else 0
 
         shares = share_out(requests, len(self.pools))
         self.queues = [collections.deque(map(Completion, share)) for share in shares]
@@ -135,7 +116,14 @@ class Scheduler:
         self._fill_batch()
         for pool, queue in zip(self.pools, self.queues, strict=True):
             self._evict_if_full(pool, queue)
-        return self._decode()
+        ready = [pool.ready_rows() for pool in self.pools]
+        limit = rows_to_decode(max(map(len, ready)), self.plan)
+        turns_by_pool = [sorted(map(self._turn, rows[:limit]), key=turn_order) for rows in ready]
+        if drafts := self._drafts(turns_by_pool):
+            outputs = self.steps.check(turns_by_pool, drafts)
+        else:
+            outputs = self.steps.decode(turns_by_pool, self.is_greedy)
+        return [output.row.job for output in outputs if self._record(output)]
 
     def _fill_batch(self) -> None:
         """Prefills until each pool has rows for a full batch, or no space or prompts for more."""
@@ -173,14 +161,11 @@ class Scheduler:
         return self.requests[completion.index].max_new_tokens - len(completion.ids)
 
     def _prefill(self) -> None:
-        narrow, _ = self.plan.prefill_widths
+        narrow, wide = self.plan.prefill_widths
         most_unread = max(pool.num_unread for pool in self.pools)
         # A few narrow calls cost less than a wide one that is mostly padding.
-        width = narrow if most_unread <= self.prefill_width // 2 else self.prefill_width
-        self.count(sum(min(width, pool.num_unread) for pool in self.pools))
-        prompts, *reads = prefill_batch(self.pools, width, self.placement)
-        key_values = self.cache.key_values
-        self.cache.key_values = prefill(self.params, self.tokens, prompts, key_values, *reads)
+        is_well_filled = most_unread > wide * self.plan.min_prefill_fill
+        self.steps.prefill(self.prefill_width if is_well_filled else narrow)
 
     def _evict_if_full(
         self, pool: PagePool[Completion], queue: collections.deque[Completion]
@@ -200,40 +185,45 @@ class Scheduler:
             if not pool.rows:  # alone, it fits once it shares no half-empty pages
                 pool.forget_finished()
 
-    def _decode(self) -> list[Completion]:
-        """Writes a few tokens in each pool's oldest rows, and returns those that finish."""
-        ready = [pool.ready_rows() for pool in self.pools]
-        limit = rows_to_decode(max(map(len, ready)), self.plan)
-        turns_by_pool = [sorted(map(self._turn, rows[:limit]), key=turn_order) for rows in ready]
-        state, reads = decode_batch(
-            self.pools, turns_by_pool, self.cache.key_values, self.placement
-        )
-        sampling = None if self.is_greedy else sampling_batch(turns_by_pool, state, self.placement)
-        state, decoded = decode(self.params, state, reads, self.stop_ids, self.tokens, sampling)
-        self.cache.key_values = state.cache
+    def _drafts(self, turns_by_pool: list[list[Turn]]) -> Drafts:
+        """Returns a draft for each row, or none at all if decoding is likely to be faster."""
+        most_rows = max(map(len, turns_by_pool))
+        has_space = all(pool.num_available_pages >= most_rows for pool in self.pools)
+        if not (0 < 2 * most_rows <= self.draft_width and has_space):
+            return {}
+        drafts = {}
+        for turn in itertools.chain(*turns_by_pool):
+            completion = turn.row.job
+            ids = (*self.requests[completion.index].prompt, *completion.ids)
+            most = min(self.draft_width // most_rows, max(1, turn.remaining)) - 1
+            drafts[turn.row] = self.drafter.draft(ids, most)
+        num_drafted = sum(map(len, drafts.values()))
+        return drafts if 2 * num_drafted >= len(drafts) else {}
 
-        ids = fetch(decoded.ids)
-        if ids.max() >= self.params.config.vocab_size:
-            raise DtjaxError("the model's output is not finite; check its weights and the tokens")
-        remaining = fetch(state.remaining)
-        hidden = fetch(decoded.hidden) if self.keep_hidden else None
-        self.count(int(np.count_nonzero(ids != NO_TOKEN)))
+    def _record(self, output: Output) -> bool:
+        """Adds tokens to an answer, up to its end. Returns whether it has ended."""
+        completion = output.row.job
+        has_ended = self._remaining(completion) <= 0
+        for index, token in enumerate(output.ids.tolist()):
+            if has_ended:
+                break
+            completion.ids.append(token)
+            if self.steps.keep_hidden:
+                completion.hidden.append(output.hidden[index])
+            has_ended = self._has_ended(completion)
+        if has_ended:
+            contents = contents_of(self._ids_to_read(completion), self.soft_contents)
+            output.pool.finish(output.row, contents)
+            self.drafter.remember(self.requests[completion.index].prompt, completion.ids)
+        return has_ended
 
-        finished = []
-        rows_per_pool = len(remaining) // len(self.pools)
-        for pool_index, pool in enumerate(self.pools):
-            for index, turn in enumerate(turns_by_pool[pool_index], pool_index * rows_per_pool):
-                completion = turn.row.job
-                written = ids[:, index] != NO_TOKEN
-                completion.ids += ids[written, index].tolist()
-                if hidden is not None:
-                    completion.hidden.extend(hidden[written, index])
-                settled = self.requests[completion.index].settled
-                if remaining[index] == 0 or (settled and settled(completion.ids)):
-                    read_ids = self._ids_to_read(completion)
-                    pool.finish(turn.row, contents_of(read_ids, self.soft_contents))
-                    finished.append(completion)
-        return finished
+    def _has_ended(self, completion: Completion) -> bool:
+        if completion.ids[-1] in self.steps.stop_ids or not self._remaining(completion):
+            return True
+        settled = self.requests[completion.index].settled
+        # It is asked at fixed lengths, so that where an answer ends does not depend on drafts.
+        is_due = len(completion.ids) % self.plan.decode_steps == 0
+        return bool(settled and is_due and settled(completion.ids))
 
     def _turn(self, row: Row[Completion]) -> Turn:
         request = self.requests[row.job.index]

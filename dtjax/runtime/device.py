@@ -39,10 +39,12 @@ class DevicePlan:
         decode_chunk: The rows that read the KV cache together in decoding.
         decode_key_block: The keys that they read at a time.
         prefill_widths: The tokens in one call of prefill, for a small job and for any other.
+        min_prefill_fill: A wide call that would be filled no more gives way to narrow ones.
         prefill_chunk: The tokens that attend together in prefill.
         prefill_key_block: The keys that they read at a time.
         chunks_in_turn: Whether those chunks attend one after another, and not side by side.
         few_tokens: For up to this many tokens, a product has the weights as its left operand.
+        draft_width: The tokens in a step that checks drafts; see `engine.drafts`. 0 for none.
         svd_on_host: Whether LAPACK computes the alignment's SVD, and not the device.
         fused_attention: The implementation of `jax.nn.dot_product_attention` to try for packed
             rows, if any.
@@ -66,10 +68,12 @@ class DevicePlan:
     decode_chunk: int
     decode_key_block: int
     prefill_widths: tuple[int, int]
+    min_prefill_fill: float
     prefill_chunk: int
     prefill_key_block: int
     chunks_in_turn: bool
     few_tokens: int
+    draft_width: int = 0
     svd_on_host: bool = False
     fused_attention: Literal["cudnn", "xla"] | None = None
     batch_shards: int = 1
@@ -94,16 +98,18 @@ _CPU = DevicePlan(
     max_stack_size=1,  # one pack already fills a CPU; more only add padding and cache misses
     query_block=128,
     loss_chunk=128,
-    decode_rows=(4, 16, 32, 64, 128),
+    decode_rows=(4, 8, 16, 32, 64, 128),
     decode_steps=2,
     min_batch_fill=0.7,
     decode_chunk=4,
     decode_key_block=128,
     prefill_widths=(128, 1024),
+    min_prefill_fill=0.85,  # a token costs about a sixth more in a narrow call
     prefill_chunk=64,
     prefill_key_block=128,
     chunks_in_turn=True,  # a chunk's keys and scores then stay in the processor's cache
     few_tokens=128,
+    draft_width=8,
     wide_activations=True,
 )
 _ACCELERATOR = DevicePlan(
@@ -122,6 +128,7 @@ _ACCELERATOR = DevicePlan(
     decode_chunk=8,
     decode_key_block=512,
     prefill_widths=(512, 4096),
+    min_prefill_fill=0.5,
     prefill_chunk=128,
     prefill_key_block=256,
     chunks_in_turn=False,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dtjax
-from dtjax.engine import decoding, scheduler
+from dtjax.engine import decoding, steps
 from dtjax.engine.engine import Request
 from dtjax.engine.kv_cache import empty_cache
 from dtjax.engine.paged_attention import Reads, blank_labels
@@ -17,8 +17,8 @@ def test_prefill_and_decode_are_traced_once_for_any_small_job(tiny_target, monke
     chex.clear_trace_counter()
     prefill = chex.assert_max_traces(decoding.prefill.__wrapped__, n=1)
     decode = chex.assert_max_traces(decoding.decode.__wrapped__, n=1)
-    monkeypatch.setattr(scheduler, "prefill", jax.jit(prefill))
-    monkeypatch.setattr(scheduler, "decode", jax.jit(decode))
+    monkeypatch.setattr(steps, "prefill", jax.jit(prefill))
+    monkeypatch.setattr(steps, "decode", jax.jit(decode))
     params = tiny_target.model.params
 
     for num_tokens, prompt_lengths, answer_length in [(0, [9], 3), (5, [20, 31], 8), (2, [70], 5)]:
@@ -29,7 +29,7 @@ def test_prefill_and_decode_are_traced_once_for_any_small_job(tiny_target, monke
 
     # The counter does notice a new shape.
     with pytest.raises(AssertionError, match="traced > 1 times"):
-        list(generate(params, None, [Request(tuple(range(600)), 1)], [params.config.vocab_size]))
+        list(generate(params, None, [Request(tuple(range(1000)), 1)], [params.config.vocab_size]))
 
 
 def test_wrong_shapes_are_caught_at_the_borders(tiny_target):

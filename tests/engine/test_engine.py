@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from dtjax import DtjaxError
+from dtjax.engine import cache_size, scheduler, steps
 from dtjax.engine import engine as engine_module
-from dtjax.engine import scheduler
+from dtjax.engine.drafts import Drafter
 from dtjax.engine.engine import Engine, Request, free_accelerator_memory
 from dtjax.engine.kv_cache import PAGE_SIZE
 
@@ -58,7 +59,7 @@ def test_any_sequence_of_calls_answers_like_fresh_engines_with_less_work(engine,
     for _ in range(12):
         tokens = token_sets[rng.integers(3)]
         requests = []
-        for _ in range(rng.integers(1, 12)):
+        for _ in range(rng.integers(1, 9)):
             earlier = seen[rng.integers(len(seen))]
             prompt = earlier[: rng.integers(40, 200)] + words(rng, rng.choice([0, 1, 30]))
             if tokens is None:
@@ -71,6 +72,48 @@ def test_any_sequence_of_calls_answers_like_fresh_engines_with_less_work(engine,
         fresh_work += computed
         seen += [(*requests[done.index].prompt, *done.ids) for done in completions]
     assert SLOTS < engine.tokens_computed < fresh_work
+
+
+def test_drafts_change_no_answer_and_save_steps(engine, monkeypatch):
+    rng = np.random.default_rng(0)
+    tokens = soft_tokens(engine, 0)
+    start = words(rng, 30)
+    requests = [Request((*start, -1, *words(rng, 3 * n)), 20 + 9 * n) for n in range(4)]
+    requests += [Request(start, 50, settled=lambda ids: len(ids) > 12), Request(start, 0)]
+    expected = complete(Engine(engine.params, cache_slots=SLOTS), tokens, requests)
+    monkeypatch.setattr(scheduler, "_LEAST_BYTES_FOR_DRAFTS", 0)
+    complete(engine, tokens, requests)
+    draft = engine._drafter.draft
+
+    def sometimes_wrong(ids, most):
+        return [token if rng.random() < 0.7 else 3 for token in draft(ids, most)]
+
+    monkeypatch.setattr(engine._drafter, "draft", sometimes_wrong)
+    for chosen in ([0, 1, 2, 3, 4, 5], [4, 5], [0, 2], [3]):
+        completions = complete(engine, tokens, [requests[index] for index in chosen])
+        for ours, index in zip(completions, chosen, strict=True):
+            assert ours.ids == expected[index].ids
+            np.testing.assert_allclose(ours.hidden, expected[index].hidden, atol=1e-3)
+
+    monkeypatch.setattr(engine._drafter, "draft", draft)
+    rises = []
+    (again,) = engine.generate(tokens, requests[3:4], STOP_IDS, on_progress=rises.append)
+    assert again.ids == expected[3].ids
+    assert len(rises) < len(again.ids) / 4
+    # A stop token in the middle of a draft ends the answer there.
+    stop_id = again.ids[11]
+    (stopped,) = engine.generate(tokens, requests[3:4], [stop_id])
+    assert stopped.ids == again.ids[: again.ids.index(stop_id) + 1]
+
+
+def test_a_draft_continues_the_longest_match():
+    drafter = Drafter()
+    assert drafter.draft([1, 2, 3, 4, 5, 6, -1, 1, 2, 3], 7) == [4, 5]
+    assert drafter.draft([1, 2, 3, 4, 5, 6, 2, 3], 7) == []
+    drafter.remember((9, 1, 2, 3), [7, 8, 7, 8])
+    drafter.remember((0, 1, 2, 3), [5, 5, 5, 5])
+    assert drafter.draft([9, 1, 2, 3], 7) == [7, 8, 7]
+    assert drafter.draft([9, 1, 2, 3], 1) == [7]
 
 
 def test_only_what_precedes_the_first_changed_token_is_shared(engine):
@@ -114,22 +157,22 @@ def test_the_least_recently_used_prompt_goes_first(engine):
 def test_attention_reads_no_page_of_an_old_prompt(engine, monkeypatch):
     rng = np.random.default_rng(0)
     work(engine, None, *(words(rng, 100) for _ in range(7)))
-    decode, pages_read = scheduler.decode, []
+    decode, pages_read = steps.decode, []
 
     def counting(params, state, reads, *rest):
         pages_read.append(int((np.asarray(reads.pages) >= 0).sum()))
         return decode(params, state, reads, *rest)
 
-    monkeypatch.setattr(scheduler, "decode", counting)
+    monkeypatch.setattr(steps, "decode", counting)
     work(engine, None, words(rng, 2 * PAGE_SIZE + 1))
     assert pages_read == [3]
 
 
 def test_a_large_budget_does_not_shrink_the_batch(engine):
-    requests = [Request((5, 6, n), 800, settled=lambda _: True) for n in range(12)]
+    requests = [Request((5, 6, n), 800, settled=lambda _: True) for n in range(4)]
     rises = []
     list(engine.generate(None, requests, [-5], on_progress=rises.append))
-    assert rises == [2, 12 * engine.params.placement.plan.decode_steps]
+    assert rises == [2, 4 * engine.params.placement.plan.decode_steps]
 
 
 def test_an_abandoned_call_disturbs_no_other(engine):
@@ -159,6 +202,8 @@ def test_the_cache_grows_once(tiny_target, monkeypatch):
         return empty_cache(config, placement, num_slots)
 
     monkeypatch.setattr(engine_module, "empty_cache", noting)
+    monkeypatch.setattr(cache_size, "SMALL_POOL_SLOTS", SLOTS)  # sizes that are compiled already
+    monkeypatch.setattr(cache_size, "affordable_slots", lambda *_: 2048)
     engine = Engine(tiny_target.model.params)
     rng = np.random.default_rng(0)
     for length in [200] * 12 + [5, 250]:

@@ -7,7 +7,7 @@ import scipy.stats
 import torch
 
 from dtjax import DtjaxError
-from dtjax.engine import scheduler
+from dtjax.engine import scheduler, steps
 from dtjax.engine.engine import Request
 from dtjax.runtime.device import device_plan
 from dtjax.runtime.packing import tree_size
@@ -96,14 +96,14 @@ def test_a_shared_start_is_computed_and_stored_once(tiny_target, tiny, monkeypat
     rng = np.random.default_rng(2)
     start = tuple(rng.integers(0, 1000, 1000).tolist())
     prompts = [start + tuple(rng.integers(0, 1000, 12).tolist()) for _ in range(150)]
-    prefill = scheduler.prefill
+    prefill = steps.prefill
     counts = []
 
     def counting_prefill(params, tokens, prompt_tokens, *rest):
         counts.append(int((np.asarray(prompt_tokens.rows) >= 0).sum()))
         return prefill(params, tokens, prompt_tokens, *rest)
 
-    monkeypatch.setattr(scheduler, "prefill", counting_prefill)
+    monkeypatch.setattr(steps, "prefill", counting_prefill)
     # Two copies of the start would not fit, and all rows leave the cache several times over.
     written = answers(tiny_target, [Request(prompt, 3) for prompt in prompts], cache_slots=1600)
 

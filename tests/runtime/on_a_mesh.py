@@ -10,8 +10,8 @@ from dtjax.align.anchors import match_anchors
 from dtjax.align.maps import fit_map
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.data.builtin import builtin_tasks
-from dtjax.engine.decoding import DecodeState
-from dtjax.engine.scheduler import Request, decode
+from dtjax.engine.decoding import DecodeState, decode
+from dtjax.engine.engine import Request
 from dtjax.train.step import mean_gradient
 from tests.generating import generate
 
@@ -27,7 +27,7 @@ def measure(name, other, mesh):
         shares.append(state.cache.keys.addressable_shards[0].data.size / state.cache.keys.size)
         return decode(params, state, *rest)
 
-    Checkpoint.tensor, dtjax.engine.scheduler.decode, shares = reading, decoding, []
+    Checkpoint.tensor, dtjax.engine.steps.decode, shares = reading, decoding, []
     model = dtjax.load(name, devices=dtjax.DeviceSettings(mesh=mesh))
     Checkpoint.tensor = tensor
     params, pair = model.params, (Checkpoint(name), Checkpoint(other))
