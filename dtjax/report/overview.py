@@ -22,9 +22,9 @@ def tested(result: results.Result) -> dict[str, str]:
     revision = f" at {settings['revision'][:12]}" if settings.get("revision") else ""
     facts = {"Model": _name(result.model) + revision}
     if isinstance(result, StudyResult):
-        facts["Tokens from"] = _name(result.forward.source)
+        facts["Source"] = _name(result.forward.source)
     if isinstance(result, GeometryResult):
-        facts["Tokens from"] = _name(result.source)
+        facts["Source"] = _name(result.source)
     if settings.get("endpoint"):
         facts["Server"] = shortened(settings["endpoint"], 60)
     if isinstance(result, Tested | results.AdaptResult):

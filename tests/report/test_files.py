@@ -5,8 +5,10 @@ import json
 import re
 
 from dtjax.attacks.suites import ATTACKS
+from dtjax.base.study_results import GeometryResult
 from dtjax.report import case_data
 from dtjax.report.cases import cases_of
+from dtjax.report.files import report_files
 from dtjax.report.glossary import attack_meanings
 from tests.report import scripted
 
@@ -51,3 +53,12 @@ def test_measurements_have_accuracy(report):
 
 def test_every_built_in_attack_is_explained():
     assert attack_meanings(ATTACKS).keys() == ATTACKS.keys()
+
+
+def test_a_result_without_attacks_or_answers_has_a_page():
+    geometry = scripted.study()[0].forward.geometry[0]
+    fields = scripted.described("geometry") | {"settings": {}}
+    result = GeometryResult(**fields, source="org/base", geometry=geometry, verdict="It fits.")
+    page = report_files(result, {"": {}})["report.html"].decode()
+    assert '<p id="meaning">It fits.</p>' in page
+    assert "<script" not in page
