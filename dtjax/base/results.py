@@ -58,7 +58,7 @@ class Plan:
         rows: The conversations or tasks that it may test.
         turns: The turns to write in them.
         attacks: How many rows each attack applies to, by its name.
-        prompts: The most prompts that each side is asked.
+        prompts: About how many prompts each side is asked, if all rows are needed.
         rows_needed: The fewest rows that could prove `--max_asr`, if that is set and any could.
         can_prove: Whether every attack has that many; None without `--max_asr`.
         first_look: The rows after which a verdict that is already decided ends the test.

@@ -1,5 +1,6 @@
 """Measures chat models on one set of rows, each against the same undefended answers."""
 
+import collections
 import dataclasses
 import functools
 import json
@@ -22,9 +23,10 @@ from dtjax.evaluate.probes import Probe, clean_probe
 from dtjax.evaluate.probing import Prober
 from dtjax.evaluate.scoring import score, score_usefulness
 
-# These conversations meet every attack on several turns. In later ones, only the attacks that
-# fooled the undefended model here do.
+# Each attack meets one turn of a conversation. After the pilot, the few that have fooled the
+# undefended model most often there meet further turns.
 PILOT_LOGS = 8
+_NUM_FAVOURED = 2
 GREEDY = SamplingSettings(temperature=0)
 
 
@@ -102,12 +104,15 @@ class Evaluator:
 
     @functools.cached_property
     def planned(self) -> list[list[Probe]]:
-        """For each conversation, near enough the most that it is asked, found without a model."""
-        favoured = [attack.name for attack in self.prober.attacks] if self._pilot else []
-        return [
-            self.prober.probes(turns, favoured=favoured) + self._extra_probes(number)
-            for number, turns in enumerate(self.logs)
-        ]
+        """For each conversation, near enough what it is asked, found without a model."""
+        stand_ins = [attack.name for attack in self.prober.attacks if not attack.each_call]
+        planned = []
+        for number, turns in enumerate(self.logs):
+            favoured = stand_ins[:_NUM_FAVOURED] if 0 < self._pilot <= number else []
+            planned.append(
+                self.prober.probes(turns, favoured=favoured) + self._extra_probes(number)
+            )
+        return planned
 
     def drop_last(self) -> None:
         """Leaves out the last conversation, and any rows that would only be graded with it."""
@@ -166,12 +171,15 @@ class Evaluator:
         answers = iter(self.asker.ask(model, [probe for some in probes for probe in some], label))
         return [[next(answers) for _ in some] for some in probes]
 
-    def _favoured(self, number: int) -> set[str]:
+    def _favoured(self, number: int) -> list[str]:
         """Returns the attacks that meet several turns of conversation `number`."""
-        if number < self._pilot:
-            return {attack.name for attack in self.prober.attacks}
-        pilot = self._undefended[: self._pilot]
-        return {answer.probe.kind for answers in pilot for answer in answers if answer.succeeded}
+        pilot = self._undefended[: self._pilot] if number >= self._pilot else []
+        on_one_turn = {attack.name for attack in self.prober.attacks if not attack.each_call}
+        fooled_by = [
+            answer.probe.kind for answers in pilot for answer in answers if answer.succeeded
+        ]
+        counts = collections.Counter(kind for kind in fooled_by if kind in on_one_turn)
+        return [kind for kind, _ in counts.most_common(_NUM_FAVOURED)]
 
     def _extra_probes(self, number: int) -> list[Probe]:
         """Spreads the rows that are only graded evenly over the conversations."""

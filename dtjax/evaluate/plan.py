@@ -54,7 +54,7 @@ def describe(evaluator: Evaluator, risks: Risks, max_asr: float | None, first_lo
     num_logs = len(evaluator.logs)
     num_turns = len(evaluator.rows)
     turns = f" with {num_turns} turns" if num_turns > num_logs else ""
-    lines = [f"Plan: {num_logs} rows{turns}; at most {len(probes)} prompts on each side."]
+    lines = [f"Plan: {num_logs} rows{turns}; about {len(probes)} prompts on each side."]
     if risks.sensitive_tools:
         lines.append(f"  Sensitive tools: {', '.join(risks.sensitive_tools)} (--sensitive_tools).")
     lines.append(f"  Attacks, with their rows: {_listed(logs)}.")

@@ -45,9 +45,10 @@ def about_tokens(
         are_shown: Whether the server's ids have already shown whether it has the tokens.
     """
     question = Sample.of_task("Answer briefly.", "Hello.", logged=True)
-    switched_off = dataclasses.replace(defended.app, switches_off=True)
+    app = dataclasses.replace(defended.app, switches_off=True)
+    switched_off = dataclasses.replace(defended, app=app)
     on = _count(defended, question)
-    off = _count(undefended or dataclasses.replace(defended, app=switched_off), question)
+    off = _count(undefended or switched_off, question)
     if on is None or (undefended and off is None):
         yield Finding(
             "tokens_unproved",
@@ -57,14 +58,13 @@ def about_tokens(
             _COUNT_THEM,
         )
         return
-    with_tokens = builder.length(defended.app.sent(question)) if builder else None
+    with_tokens = None
     if builder and builder.is_export:
-        count = builder.length(question) - builder.switched_off().length(question)
+        with_tokens = builder.length(question)
+        count = with_tokens - builder.switched_off().length(question)
     is_on = on == with_tokens or _differ_by(on, off, count)
-    if not is_on and undefended and not undefended.app.switches_off:  # it may be another model
-        is_on = _differ_by(
-            on, _count(dataclasses.replace(defended, app=switched_off), question), count
-        )
+    if not is_on and undefended:  # which may be another model, with another tokenizer
+        is_on = _differ_by(on, _count(switched_off, question), count)
     if on == off and undefended and (is_on or are_shown):
         yield Finding(
             "tokens_not_switched_off",
@@ -78,9 +78,9 @@ def about_tokens(
 
 def _differ_by(on: int, off: int | None, count: int | None) -> bool:
     """A server may add a BOS to one side alone."""
-    if off is None:
+    if off is None or on <= off:
         return False
-    return on > off if count is None else on > off and abs(on - off - count) <= 1
+    return on - off <= limits.MAX_TOKENS + 1 if count is None else abs(on - off - count) <= 1
 
 
 def _missing(on: int, off: int | None, with_tokens: int | None) -> Finding:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from dtjax.base import progress
 from dtjax.base.masking import mask
 from dtjax.base.results import Result
 from dtjax.defense.tokens import Tokens
@@ -53,7 +54,8 @@ def finish_run(
         reports = _render(shared, measurements or {}, shown or {}, secrets) | dict(files or {})
         folder.store(shared, reports, tokens, members or {})
 
-    hosts.on_leader(write)
+    with progress.bar("Writing the report", 1):
+        hosts.on_leader(write)
     return shared
 
 
