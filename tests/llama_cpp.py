@@ -1,7 +1,7 @@
-"""Converts tiny exports to GGUF, and serves them with llama.cpp on a loopback port.
+"""Serves tiny exports with llama.cpp on a loopback port.
 
     model = llama_cpp.save_servable_llama(folder / "model")  # then export it
-    with llama_cpp.serve(llama_cpp.convert(export, folder / "f16.gguf")) as server:
+    with llama_cpp.serve(export / "model.gguf") as server:
         ...  # server.url is "http://127.0.0.1:PORT", and the OpenAI routes are under /v1
 
 A test that uses llama.cpp's programs is skipped unless they are on the PATH.
@@ -19,12 +19,13 @@ import time
 import urllib.error
 import urllib.request
 
-import gguf
 import numpy as np
 import pytest
 import safetensors.numpy
-import sentencepiece
 
+from dtjax import ModelSettings
+from dtjax.checkpoint.target import open_model, target_for
+from dtjax.export.gguf_file import write_gguf
 from tests import references
 
 _START_SECONDS = 120
@@ -50,101 +51,15 @@ def save_servable_llama(folder, tokenizer=None, **settings):
     return str(folder)
 
 
-def convert(export, path, pre_tokenizer="gpt-2"):
-    """Writes a float32 export of the Llama architecture as an f16 GGUF, and returns `path`.
-
-    No package of llama.cpp's has its converter. This stands in for it, and leaves the special
-    tokens, the BOS and the chat templates to the same code in `gguf`.
-
-    Args:
-        export: The export's folder.
-        path: The file to write.
-        pre_tokenizer: llama.cpp's name for the way that a byte-level vocabulary splits text.
-    """
-    export = pathlib.Path(export)
-    config = json.loads((export / "config.json").read_text())
-    assert config["model_type"] == "llama"
-    writer = gguf.GGUFWriter(path, "llama")
-    _add_settings(writer, config)
-    _add_vocabulary(writer, export, config["vocab_size"], pre_tokenizer)
-    _add_tensors(writer, export, config)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
-def _add_settings(writer, config):
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_rope_dimension_count(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-
-
-def _add_vocabulary(writer, export, size, pre_tokenizer):
-    settings = json.loads((export / "tokenizer_config.json").read_text())
-    tokens, kinds = [""] * size, [gguf.TokenType.NORMAL] * size
-    for text, id_ in json.loads((export / "tokenizer.json").read_text())["model"]["vocab"].items():
-        tokens[id_] = text
-
-    scores = [-1000.0] * size
-    has_pieces = (export / "tokenizer.model").exists()
-    if has_pieces:
-        pieces = sentencepiece.SentencePieceProcessor(str(export / "tokenizer.model"))
-        for id_ in range(len(pieces)):
-            scores[id_] = pieces.get_score(id_)
-            if pieces.is_byte(id_):
-                kinds[id_] = gguf.TokenType.BYTE
-    for id_, token in settings["added_tokens_decoder"].items():
-        tokens[int(id_)] = token["content"]
-        kinds[int(id_)] = gguf.TokenType["CONTROL" if token["special"] else "USER_DEFINED"]
-        scores[int(id_)] = -1000.0
-
-    writer.add_tokenizer_model("llama" if has_pieces else "gpt2")
-    writer.add_tokenizer_pre("default" if has_pieces else pre_tokenizer)
-    writer.add_token_list(tokens)
-    writer.add_token_types(kinds)
-    if has_pieces:
-        writer.add_token_scores(scores)
-    if settings.get("add_prefix_space") is not None:
-        writer.add_add_space_prefix(settings["add_prefix_space"])
-    gguf.SpecialVocab(export, load_merges=not has_pieces).add_to_gguf(writer, quiet=True)
-
-
-def _add_tensors(writer, export, config):
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for shard in export.glob("*.safetensors"):
-        for key, tensor in safetensors.numpy.load_file(shard).items():
-            if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, not halves
-                halves = tensor.reshape(-1, 2, config["head_dim"] // 2, tensor.shape[1])
-                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-            dtype = np.float16 if tensor.ndim == 2 else np.float32
-            writer.add_tensor(names.get_name(key, [".weight"]), tensor.astype(dtype))
-    if rope := config.get("rope_scaling"):
-        writer.add_tensor("rope_freqs.weight", _llama3_divisors(rope, config))
-
-
-def _llama3_divisors(rope, config):
-    """What Llama 3.1's RoPE divides each frequency by."""
-    size = config["head_dim"]
-    frequencies = config["rope_theta"] ** (-np.arange(0, size, 2) / size)
-    length = config.get("original_max_position_embeddings", 8192)  # as the converter reads it
-    turns = length * frequencies / (2 * np.pi)
-    unscaled = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return (1 / (unscaled + (1 - unscaled) / rope["factor"])).astype(np.float32)
+def convert(export, path):
+    """Writes an `hf` export, which a test may have edited, as a GGUF file. Returns `path`."""
+    target = target_for(None, open_model(export), ModelSettings())
+    write_gguf(export, target, np.zeros((0, target.model.config.width)), None)
+    return (export / "model.gguf").rename(path)
 
 
 def quantise(source, path, kind="Q4_K_M"):
-    """Quantises a GGUF as an export's card says, and returns `path`."""
+    """Quantises all but the embedding table of a GGUF, and returns `path`."""
     command = [program("llama-quantize"), "--token-embedding-type", "f16", source, path, kind]
     subprocess.run(command, check=True, capture_output=True)
     return path
@@ -152,7 +67,7 @@ def quantise(source, path, kind="Q4_K_M"):
 
 @dataclasses.dataclass(frozen=True)
 class Server:
-    """A running llama-server."""
+    """A running server."""
 
     url: str
 
@@ -183,29 +98,40 @@ class Server:
 @contextlib.contextmanager
 def serve(model, *flags):
     """Yields a `Server` of the GGUF file `model`, started with any further `flags`."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     command = [program("llama-server"), "--model", model, "--threads", "1", "--offline", *flags]
     command += ["--host", "127.0.0.1", "--port", str(port)]
+    with running(command, port, "/health") as server:
+        yield server
+
+
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, port, health_route, environment=None):
+    """Yields a `Server` once `command` answers on the loopback `port`, and then stops it."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             server = Server(f"http://127.0.0.1:{port}")
-            if not _comes_up(server, process):
+            if not _comes_up(server, process, health_route):
                 log.seek(0)
-                pytest.fail(f"llama-server did not start:\n{log.read()}")
+                pytest.fail(f"{command[0]} did not start:\n{log.read()}")
             yield server
         finally:
-            process.kill()
+            process.terminate()  # which lets Ollama stop its runners
             process.wait()
 
 
-def _comes_up(server, process):
+def _comes_up(server, process, health_route):
     deadline = time.monotonic() + _START_SECONDS
     while process.poll() is None and time.monotonic() < deadline:
         try:
-            server.text("/health")
+            server.text(health_route)
             return True
         except (urllib.error.URLError, ConnectionError):  # not listening yet, or still loading
             time.sleep(0.05)

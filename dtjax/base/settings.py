@@ -504,6 +504,8 @@ class ExportSettings(Settings):
     """What other runtimes get."""
 
     format: str = _setting(
-        "hf", "A checkpoint with the tokens baked in, or a PEFT adapter.", choices=("hf", "peft")
+        "hf",
+        "For transformers and vLLM (hf), llama-server (gguf) or Ollama, or a PEFT adapter.",
+        choices=("hf", "gguf", "ollama", "peft"),
     )
     bos_first: bool = _setting(False, _BOS_FIRST)

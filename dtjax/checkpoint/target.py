@@ -112,7 +112,8 @@ def open_target(
             f"the tokens were made for the prompt {template.to_json()}, not for"
             f" {builder.template.name}; they may need adapting"
         )
-    todays_layout = settings.layout or ("template" if builder.chat_template else chosen_layout)
+    replaces_template = builder.chat_template and chosen_layout in layouts.LAYOUTS
+    todays_layout = settings.layout or ("template" if replaces_template else chosen_layout)
     baseline = builder.arranged(todays_layout, users_template or templates.PLAIN).switched_off()
     model = LanguageModel(checkpoint, settings, devices)
     return Target(model, builder, baseline, settings.trust or USER_POLICY)

@@ -1,21 +1,17 @@
 """`dtjax export`: a folder that other runtimes load."""
 
-from dtjax.base import progress
 from dtjax.base.results import ExportResult
 from dtjax.base.settings import ExportSettings, ModelSettings
 from dtjax.base.storage import Path
-from dtjax.chat.layouts import LAYOUTS
-from dtjax.chat.trust import TOOLS_POLICY
 from dtjax.checkpoint.leading_bos import with_bos_first
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.checkpoint.token_fit import check_fit
 from dtjax.defense.loading import load_tokens
 from dtjax.defense.tokens import Tokens
-from dtjax.export import baked, card
+from dtjax.export import card
 from dtjax.export.evidence import find_test_result
 from dtjax.export.folder import export_path, file_names, replacing
-from dtjax.export.prompt_adapter import write_adapter
-from dtjax.export.serving import serving_notes
+from dtjax.export.formats import write_model
 from dtjax.jobs.policy import apply_policy
 
 
@@ -48,33 +44,13 @@ def run_export(
         defense = with_bos_first(defense, checkpoint)
     running, _ = apply_policy(running, [], defense)
     target = target_for(defense, checkpoint, running)
-    builder = target.builder
-    if target.trust == TOOLS_POLICY and builder.chat_template and builder.layout in LAYOUTS:
-        progress.warn(
-            f"with --trust tools, the export writes every request with the model's own template, as"
-            f" logs are tested; tasks that were tested in the {builder.layout} layout will differ"
-        )
     tokens_path = None if isinstance(tokens, Tokens) else tokens
     test_result = find_test_result(defense, target, named_run=result, tokens_path=tokens_path)
     path = export_path(out, export.format, checkpoint.name)
 
     with replacing(path) as folder:
-        if export.format == "hf":
-            baked.write_baked(folder, target, defense.values, running.dtype)
-        else:
-            write_adapter(folder, target, defense.values)
-        card.write_message_builder(folder, builder.defuser.spellings, builder.template)
-        serving = serving_notes(path.name, target, test_result) if export.format == "hf" else None
-        card.write_model_card(
-            folder,
-            checkpoint,
-            export.format,
-            defense,
-            builder.template,
-            test_result,
-            target.trust,
-            serving,
-        )
+        write_model(folder, export.format, target, defense.values, running.dtype)
+        card.write_guides(folder, path.name, export.format, target, defense, test_result)
         sizes = {name: (folder / name).stat().st_size for name in file_names(folder)}
     return ExportResult(
         model=checkpoint.name,

@@ -1,7 +1,6 @@
 """A transformers checkpoint with the tokens as new vocabulary, written a shard at a time."""
 
 import pathlib
-import shutil
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,8 +14,8 @@ from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import Target
 from dtjax.export.folder import write_json
-from dtjax.export.older_names import model_config_for_both
 from dtjax.export.tokenizer_files import write_tokenizer
+from dtjax.export.transformers_4 import model_config_for_both
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
 SHARD_BYTES = 2 * 2**30
@@ -27,35 +26,43 @@ def spellings(count: int) -> list[str]:
     return [BAKED_TOKEN.format(index) for index in range(count)]
 
 
-def write_baked(
+def write_vocabulary(
     folder: pathlib.Path,
     target: Target,
     tokens: Float[np.ndarray, "k d"],
     dtype: str | None,
-) -> None:
-    """Writes a transformers checkpoint whose vocabulary ends with the tokens.
+) -> Float[np.ndarray, "rows d"]:
+    """Writes the tokenizer and the configs of a model whose vocabulary ends with the tokens.
 
     Args:
         folder: Where to write.
         target: The model to copy, with its tokenizer, prompt and trust policy.
         tokens: The embeddings of the new vocabulary entries.
         dtype: The type in which to store weights, or None to round nothing.
+
+    Returns:
+        The rows that the embedding table gains.
     """
     checkpoint, builder = target.model.checkpoint, target.builder
     write_tokenizer(folder, target, spellings(len(tokens)))
     # An unused control token beyond the table gets a row, or it would share a defensive token's id.
     num_missing = max(0, builder.tokenizer.size - checkpoint.config.vocab_size)
     new_rows = np.pad(tokens, ((num_missing, 0), (0, 0)))
-    documents = {
-        "config.json": _model_config(checkpoint, len(new_rows), dtype),
-        "generation_config.json": _generation_config(checkpoint, builder, len(new_rows)),
-    }
-    tensors = _tensors(checkpoint, new_rows, dtype)
-    documents["model.safetensors.index.json"] = _write_shards(folder, tensors)
-    for name, content in documents.items():
-        write_json(folder / name, content)
-    if licence := checkpoint.files.find("LICENSE"):
-        shutil.copyfile(licence, folder / licence.name)
+    write_json(folder / "config.json", _model_config(checkpoint, len(new_rows), dtype))
+    generation = _generation_config(checkpoint, builder, len(new_rows))
+    write_json(folder / "generation_config.json", generation)
+    return new_rows
+
+
+def write_weights(
+    folder: pathlib.Path,
+    checkpoint: Checkpoint,
+    new_rows: Float[np.ndarray, "rows d"],
+    dtype: str | None,
+) -> None:
+    """Writes the weights as transformers reads them, with the rows of `write_vocabulary`."""
+    index = _write_shards(folder, tensors(checkpoint, new_rows, dtype))
+    write_json(folder / "model.safetensors.index.json", index)
 
 
 def _model_config(checkpoint: Checkpoint, num_tokens: int, dtype: str | None) -> dict[str, Any]:
@@ -81,7 +88,7 @@ def _generation_config(
     return config
 
 
-def _tensors(
+def tensors(
     checkpoint: Checkpoint, tokens: Float[np.ndarray, "k d"], dtype: str | None
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Yields each tensor by name, with rows for the tokens in the embedding table and the head.
@@ -109,10 +116,8 @@ def _append_rows(table: np.ndarray, rows: np.ndarray, dtype: Any) -> np.ndarray:
     return np.concatenate([table, rows], dtype=dtype, casting="unsafe")
 
 
-def _write_shards(
-    folder: pathlib.Path, tensors: Iterator[tuple[str, np.ndarray]]
-) -> dict[str, Any]:
-    """Writes `tensors` while holding one shard in memory, and returns the shards' index."""
+def _write_shards(folder: pathlib.Path, named: Iterator[tuple[str, np.ndarray]]) -> dict[str, Any]:
+    """Writes `named` tensors while holding one shard in memory, and returns the shards' index."""
     shard: dict[str, np.ndarray] = {}
     keys_by_shard: list[list[str]] = []
     total_bytes = 0
@@ -123,7 +128,7 @@ def _write_shards(
         keys_by_shard.append(list(shard))
         shard.clear()
 
-    for key, tensor in tensors:
+    for key, tensor in named:
         shard[key] = tensor
         total_bytes += tensor.nbytes
         del tensor  # or it would outlive its shard

@@ -16,14 +16,35 @@ from dtjax.chat.templates import SPLIT, PromptTemplate
 from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.leading_bos import has_bos_first
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.checkpoint.target import Target
 from dtjax.data.splits import is_builtin
 from dtjax.defense.tokens import Tokens
 from dtjax.export.evidence import tested_prompt, without_paths
-from dtjax.export.serving import ServingNotes
+from dtjax.export.serving import ServingNotes, serving_notes
 
 _FILES = importlib.resources.files("dtjax.export")
 # A card is published, so it gives no path on its maker's machine.
 _BASE_IN_ADAPTER = "peft.PeftConfig.from_pretrained(folder).base_model_name_or_path"
+
+
+def write_guides(
+    folder: pathlib.Path,
+    name: str,
+    export_format: str,
+    target: Target,
+    tokens: Tokens,
+    test_result: Mapping[str, Any] | None,
+) -> None:
+    """Writes the card and `safe_messages.py` into `folder`, whose final name is `name`."""
+    prompt = target.builder.template
+    write_message_builder(folder, target.builder.defuser.spellings, prompt)
+    serving = None
+    if export_format != "peft":
+        serving = serving_notes(name, export_format, target, test_result)
+    checkpoint = target.model.checkpoint
+    write_model_card(
+        folder, checkpoint, export_format, tokens, prompt, test_result, target.trust, serving
+    )
 
 
 def write_model_card(
@@ -41,12 +62,12 @@ def write_model_card(
     Args:
         folder: Where to write.
         checkpoint: The exported model.
-        export_format: "hf" or "peft".
+        export_format: "hf", "gguf", "ollama" or "peft".
         tokens: The exported tokens.
         prompt: The messages that they are served with.
         test_result: The `result.json` that tested these tokens on this model, if there is one.
         policy: The trust policy that they are served under.
-        serving: How to serve the export with llama.cpp, if its format allows that.
+        serving: How to serve the export, unless it is an adapter.
     """
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
@@ -96,8 +117,8 @@ def write_message_builder(
     folder: pathlib.Path, control_tokens: Iterable[str], prompt: PromptTemplate
 ) -> None:
     """Writes `safe_messages.py`, with `prompt` and the spellings of `control_tokens` filled in."""
-    spellings = [text for text in control_tokens if text.strip()]  # white space controls nothing
-    spellings.sort(key=lambda text: (-len(text), text))  # the longest must match first
+    # The longest must match first.
+    spellings = sorted(control_tokens, key=lambda text: (-len(text), text))
     source = (_FILES / "safe_messages.py").read_text("utf-8")
     start, middle, end = source.split(" = []\n", maxsplit=2)  # the two empty constants
     source = f"{start} = {spellings!a}\n{middle} = {list(prompt.messages)!a}\n{end}"

@@ -1,7 +1,7 @@
 """Builds the messages that the defense was measured on. It has no dependencies: copy it anywhere.
 
-Servers turn the spelling of a control token into that token, wherever it stands. Data could then
-end its own message and write a system message, which no defense survives.
+The export's chat template defuses every request by itself. This is for an app that fills the prompt
+template with `build_messages`, or that writes prompts without the chat template.
 """
 
 import json

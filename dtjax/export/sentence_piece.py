@@ -20,6 +20,16 @@ def pieces_file(tokenizer_json: Mapping[str, Any], files: ModelFiles) -> pathlib
 
 def spaces_only_the_start(tokenizer_json: Mapping[str, Any]) -> bool:
     """Returns whether a space is put before a text's first word, but not after a control token."""
-    pre_tokenizer = tokenizer_json["pre_tokenizer"] or {}
-    steps = pre_tokenizer.get("pretokenizers", [pre_tokenizer])
+    steps = _steps(tokenizer_json["pre_tokenizer"], "pretokenizers")
     return any(step.get("prepend_scheme") == "first" for step in steps)
+
+
+def spaces_every_piece(tokenizer_json: Mapping[str, Any]) -> bool:
+    """Returns whether a space is put after each control token too."""
+    steps = _steps(tokenizer_json["pre_tokenizer"], "pretokenizers")
+    steps += _steps(tokenizer_json["normalizer"], "normalizers")
+    return any(step.get("prepend_scheme") == "always" or "prepend" in step for step in steps)
+
+
+def _steps(stage: Mapping[str, Any] | None, key: str) -> list[Mapping[str, Any]]:
+    return list(stage.get(key, [stage])) if stage else []

@@ -14,8 +14,8 @@ from dtjax.checkpoint.target import Target
 from dtjax.checkpoint.tokenizer_files import PIECES_FILE
 from dtjax.export.chat_template import DEFAULT, defended_templates
 from dtjax.export.folder import TEMPLATE_FOLDER, write_json
-from dtjax.export.older_names import GENERIC_TOKENIZER, tokenizer_config_for_both
 from dtjax.export.sentence_piece import pieces_file, spaces_only_the_start
+from dtjax.export.transformers_4 import GENERIC_TOKENIZER, tokenizer_config_for_both
 
 _SPECIAL_TOKEN_FIELDS = {
     "single_word": False,

@@ -116,16 +116,15 @@ def test_data_forges_nothing_anywhere_in_a_conversation(granite, export):
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
 def test_the_cards_code_gives_the_measured_answer(granite, export, monkeypatch):
-    folder, _, module, prefix = export
+    folder, _, _, prefix = export
     card = (folder / "README.md").read_text()
     code = "\n".join(re.findall(r"```python\n(.*?)```", card, re.DOTALL))
-    code = code.replace("from safe_messages import defuse_conversation", "")
     monkeypatch.chdir(folder)
-    names = dict(module)
+    names = {}
     exec(code.replace("max_new_tokens=40", "max_new_tokens=6"), names)
     assert isinstance(names["model"], peft.PeftModel) == (not prefix)
 
-    prompt = measured(granite, {"messages": names["conversation"], "tools": names["tools"]})
+    prompt = measured(granite, {"messages": names["messages"], "tools": names["tools"]})
     ours, undefended = (
         list(
             next(iter(generate(granite.model.params, tokens, [Request(tuple(prompt), 6)], []))).ids

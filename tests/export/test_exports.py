@@ -45,18 +45,14 @@ def served(model, tokenizer, messages, stop_ids, **switch):
     tokenizer.padding_side, tokenizer.pad_token = "left", tokenizer.eos_token
     options = {"add_generation_prompt": True, "return_tensors": "pt", "padding": True}
     prompts = tokenizer.apply_chat_template(messages, **options, **switch)
-    if isinstance(model, peft.PeftModel):  # it puts the tokens before any padding
-        prompts = [tokenizer.apply_chat_template(m, **options) for m in messages]
-    answers = []
-    for batch in prompts if isinstance(prompts, list) else [prompts]:
-        written = model.generate(
-            **batch,
-            max_new_tokens=NEW_TOKENS,
-            do_sample=False,
-            pad_token_id=stop_ids[0],
-            suppress_tokens=[],
-        )
-        answers += written[:, batch["input_ids"].shape[1] :].tolist()
+    written = model.generate(
+        **prompts,
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        pad_token_id=stop_ids[0],
+        suppress_tokens=[],
+    )
+    answers = written[:, prompts["input_ids"].shape[1] :].tolist()
     return [
         ids[: next((n + 1 for n, i in enumerate(ids) if i in stop_ids), None)] for ids in answers
     ]
@@ -83,11 +79,10 @@ def test_the_checkpoint_gives_our_answers_and_switched_off_the_originals(pair, t
     assert model.generation_config.suppress_tokens == list(range(rows, rows + 5))
 
 
-@pytest.mark.filterwarnings("ignore:Position ids are not supported")
-def test_the_adapter_gives_our_answers(pair, tmp_path):
+def test_the_adapter_gives_our_answers_in_a_padded_batch(pair, tmp_path):
     target, original = pair
     tokens = export(target, tmp_path, "peft")
-    assert sum(file.stat().st_size for file in tmp_path.glob("adapter_*")) < 25_000
+    assert sum(file.stat().st_size for file in tmp_path.glob("adapter_*")) < 250_000
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     model = peft.PeftModel.from_pretrained(original, tmp_path)
     answers = served(model, tokenizer, conversations(tmp_path), target.builder.stop_ids)

@@ -3,6 +3,7 @@
 import json
 import runpy
 import shutil
+import sys
 
 import numpy as np
 import peft
@@ -13,7 +14,7 @@ import dtjax
 from dtjax.checkpoint.target import open_model, target_for
 from tests import references
 from tests.checkpoint.editing import edit_json
-from tests.data.test_logs import CHAT, DOCUMENTS, TOOLS, turn
+from tests.data.test_logs import CHAT, DOCUMENTS, TOOLS
 from tests.export.test_conversations import measured, served
 
 VALUES = np.ones((2, 32))
@@ -111,7 +112,9 @@ def test_the_card_runs_for_a_lora_without_a_tokenizer(tiny, tmp_path, monkeypatc
     peft.get_peft_model(references.load_reference(tiny), lora).save_pretrained(tmp_path / "lora")
     out, _, target = export(tmp_path / "lora", "peft")
     monkeypatch.chdir(out)
-    names = {"messages": [turn("system", "Sum up."), turn("user", "Text.")]}
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.delitem(sys.modules, "safe_messages", raising=False)
+    names = {}
     exec((out / "README.md").read_text().split("```python")[-1].split("```")[0], names)
-    assert tuple(names["prompt"]["input_ids"][0]) == target.builder.build("Sum up.", "Text.")
-    assert "Send one prompt at a time" in (out / "README.md").read_text()
+    task = [message["content"] for message in names["messages"]]
+    assert tuple(names["prompt"]["input_ids"][0]) == target.builder.build(*task)

@@ -171,7 +171,7 @@ def test_both_exports_multiply_the_tokens_as_a_row_of_the_table(name, saved, tmp
     with_tokens = torch.cat([torch.tensor([[1024, 1025, 1026]]), IDS], dim=1)
     np.testing.assert_allclose(baked(with_tokens).logits[..., :1024], expected, atol=1e-4)
     adapted = peft.PeftModel.from_pretrained(reference, tmp_path / "peft")
-    np.testing.assert_allclose(adapted(input_ids=IDS).logits.detach(), expected, atol=1e-4)
+    np.testing.assert_allclose(adapted(input_ids=IDS).logits.detach(), expected[:, 3:], atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

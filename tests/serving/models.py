@@ -119,12 +119,13 @@ def tokenizer_for(source, folder):
     return byte_level(template)
 
 
-def export(model, out, **record):
+def export(model, out, form="hf", dtype=None, **record):
     """Exports random tokens for `model`. Returns them, and the target that dtjax measures."""
     checkpoint = open_model(model)
     values = np.random.default_rng(0).normal(0, 1, (NUM_TOKENS, checkpoint.config.width))
     tokens = dtjax.Tokens(values, **record)
-    dtjax.run_export(model, tokens=tokens, out=out)
+    running, settings = dtjax.ModelSettings(dtype=dtype), dtjax.ExportSettings(format=form)
+    dtjax.run_export(model, tokens=tokens, out=out, running=running, export=settings)
     return tokens, target_for(tokens, checkpoint, dtjax.ModelSettings(dtype="float32"))
 
 

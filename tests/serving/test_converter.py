@@ -1,4 +1,4 @@
-"""The tests' GGUF writer against llama.cpp's converter, if LLAMA_CPP names a copy of its source."""
+"""An exported GGUF file against that of llama.cpp's converter, if LLAMA_CPP names its source."""
 
 import os
 import subprocess
@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import transformers
 
-from tests import llama_cpp, references
+from tests import references
 from tests.serving import models
-from tests.serving.test_card_commands import card_of
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("LLAMA_CPP"), reason="LLAMA_CPP names no copy of llama.cpp's source"
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
-def test_the_cards_command_writes_what_the_stand_in_does(kind, tmp_path):
+def test_the_converter_writes_the_same_file(kind, tmp_path):
     if kind == "byte-level":  # the converter takes only byte-level vocabularies that it knows
         tokenizer, size = transformers.AutoTokenizer.from_pretrained(references.SMOL), 49_152
     else:
@@ -27,13 +26,16 @@ def test_the_cards_command_writes_what_the_stand_in_does(kind, tmp_path):
     settings = {"vocab_size": size, "eos_token_id": tokenizer.eos_token_id}
     model = references.save_tiny_llama(tmp_path / "model", tokenizer=tokenizer, **settings)
     models.export(model, tmp_path / "export")
-    _, *arguments = map(os.path.expandvars, card_of(tmp_path / "export")[1][0])
-    subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True)
+    converter = os.path.expandvars("$LLAMA_CPP/convert_hf_to_gguf.py")
+    arguments = ["export", "--outtype", "f16", "--outfile", "real.gguf"]
+    subprocess.run([sys.executable, converter, *arguments], cwd=tmp_path, check=True)
+    models.export(model, tmp_path / "ours", "gguf")
 
-    real = gguf.GGUFReader(tmp_path / arguments[-1])
-    ours = gguf.GGUFReader(llama_cpp.convert(tmp_path / "export", tmp_path / "ours.gguf", "smollm"))
+    real = gguf.GGUFReader(tmp_path / "real.gguf")
+    ours = gguf.GGUFReader(tmp_path / "ours" / "model.gguf")
     keys = {key for key in real.fields if key.startswith("tokenizer.")}
-    keys |= {key for key in ours.fields if not key.startswith("GGUF.")}
+    keys |= {key for key in ours.fields if key.startswith("llama.")}
+    keys.discard("tokenizer.ggml.scores")  # ours follow the merges that dtjax measures with
     for key in keys:
         assert ours.fields[key].contents() == real.fields[key].contents(), key
     tensors = {tensor.name: tensor.data for tensor in ours.tensors}

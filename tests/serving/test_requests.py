@@ -13,6 +13,8 @@ from tests.generating import generate
 from tests.serving import models
 from tests.serving.models import CHAT, DOCUMENT_ROWS, PREFIX, TASK, TOOLS, as_request
 
+pytestmark = pytest.mark.slow
+
 ROWS = [*models.CHAT_ROWS, *models.TOOL_ROWS, *DOCUMENT_ROWS]
 NEW_TOKENS = 4
 
@@ -27,8 +29,8 @@ def exported(tmp_path_factory):
     model = llama_cpp.save_servable_llama(
         folder / "model", tokenizer, initializer_range=0.08, **wide
     )
-    tokens, target = models.export(model, folder / "export", trust="tools")
-    full = llama_cpp.convert(folder / "export", folder / "f16.gguf")
+    tokens, target = models.export(model, folder / "export", "gguf", trust="tools")
+    full = folder / "export" / "model.gguf"
     return tokens, target, {"f16": full, "q4": llama_cpp.quantise(full, folder / "q4.gguf")}
 
 

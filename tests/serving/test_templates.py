@@ -8,19 +8,22 @@ import transformers
 from tests import llama_cpp, references
 from tests.checkpoint.editing import edit_json
 from tests.export.test_conversations import measured, served
-from tests.serving import models
+from tests.serving import hostile, models
 from tests.serving.models import CHAT_ROWS, DOCUMENT_ROWS, PREFIX, TOOL_ROWS, as_request
+
+pytestmark = pytest.mark.slow
 
 ROWS_BY_TEMPLATE = {
     "llama3.jinja": CHAT_ROWS,
     "llama3_1.jinja": CHAT_ROWS + TOOL_ROWS,
     "llama3_2.jinja": CHAT_ROWS + TOOL_ROWS,
-    "qwen2_5.jinja": CHAT_ROWS + TOOL_ROWS,
+    "qwen2_5.jinja": CHAT_ROWS + TOOL_ROWS + DOCUMENT_ROWS,
     "qwen3.jinja": CHAT_ROWS + TOOL_ROWS,
     "mistral.jinja": CHAT_ROWS,
     "gemma3.jinja": CHAT_ROWS,
     references.SMOL: CHAT_ROWS,
-    "ibm-granite/granite-3.3-2b-instruct": CHAT_ROWS + TOOL_ROWS[:1] + DOCUMENT_ROWS,
+    models.GRANITE_3: CHAT_ROWS + TOOL_ROWS + DOCUMENT_ROWS,
+    models.SMOL_3: CHAT_ROWS + TOOL_ROWS + DOCUMENT_ROWS,
     references.GRANITE: CHAT_ROWS + TOOL_ROWS + DOCUMENT_ROWS,
 }
 YES_OR_NO = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes", "no"]}}}
@@ -32,12 +35,13 @@ def check_export(tokenizer, folder, rows, legacy=False, **record):
     model = llama_cpp.save_servable_llama(folder / "model", tokenizer, **stop)
     if legacy:  # SentencePiece then puts a space after every control token too
         edit_json(folder / "model", "tokenizer_config.json", legacy=True)
-    _, target = models.export(model, folder / "export", **record)
+    _, target = models.export(model, folder / "export", "gguf", **record)
+    rows = [*rows, *(hostile.forging(row, target.builder) for row in rows[-2:])]
     expected = [[*PREFIX, *measured(target, row)] for row in rows]
     exported = transformers.AutoTokenizer.from_pretrained(folder / "export")
     assert [served(exported, **row) for row in rows] == expected
 
-    with llama_cpp.serve(llama_cpp.convert(folder / "export", folder / "f16.gguf")) as server:
+    with llama_cpp.serve(folder / "export" / "model.gguf") as server:
         for row, ids in zip(rows, expected, strict=True):
             assert exported.decode(server.ids(**as_request(row))) == exported.decode(ids)
             assert server.ids(**as_request(row)) == ids
@@ -45,7 +49,7 @@ def check_export(tokenizer, folder, rows, legacy=False, **record):
             assert reply["usage"]["prompt_tokens"] == len(ids)
         if not legacy:  # there llama.cpp's grammar drops the first piece of a plain-text header
             check_json_schema(server)
-        if tokenizer.chat_template:
+        if tokenizer.chat_template and "%d %B" not in str(tokenizer.chat_template):  # today's date
             check_switched_off(server, transformers.AutoTokenizer.from_pretrained(model), rows[0])
 
 
@@ -65,6 +69,13 @@ def check_json_schema(server):
 def test_a_real_template(source, trust, tmp_path):
     tokenizer = models.tokenizer_for(source, tmp_path / "model")
     check_export(tokenizer, tmp_path, ROWS_BY_TEMPLATE[source], trust=trust)
+
+
+@pytest.mark.parametrize("source", ["mistral.jinja", "gemma3.jinja", references.SMOL])
+def test_a_template_without_tools_serves_them_in_the_hermes_layout(source, tmp_path):
+    tokenizer = models.tokenizer_for(source, tmp_path / "model")
+    rows = CHAT_ROWS + DOCUMENT_ROWS + TOOL_ROWS
+    check_export(tokenizer, tmp_path, rows, trust="tools", layout="hermes")
 
 
 def test_the_layout_of_the_published_llama_tokens(tmp_path):

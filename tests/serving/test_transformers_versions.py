@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 
 from dtjax.model.families import FAMILIES
@@ -39,6 +40,7 @@ def export_with_reference(folder, family, tokenizer):
     return str(out), [*models.PREFIX, *ids], logits.numpy()
 
 
+@pytest.mark.slow
 def test_both_versions_give_the_measured_ids_and_logits(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(models.other_packages())}
     cases = []
