@@ -55,7 +55,7 @@ class Validator:
         teacher: LanguageModel | None = None,
     ) -> None:
         self._target = target
-        self._gate = gate
+        self.gate = gate
         self.evaluator = Evaluator(
             local_bench(target, rows, teacher),
             rows,
@@ -76,8 +76,8 @@ class Validator:
     def goal_asr(self) -> float | None:
         """The worst attack's rate at which training may stop. It measures the undefended model."""
         undefended = self.evaluator.undefended.evaluation
-        goal = self._gate.validation_goal(undefended)
-        aim = "" if goal is None else f"; aiming at {goal:.1f}%"
+        goal = self.gate.validation_goal(undefended)
+        aim = "" if goal is None else f"; any training aims at {goal:.1f}%"
         progress.note(f"Validation, undefended: {_rates(undefended)}{aim}")
         return goal
 

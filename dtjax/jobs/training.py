@@ -86,8 +86,11 @@ class Training:
         validator = self.validator
         with folder.stage("validate"):
             goal_asr = validator.goal_asr
-        undefended_asr = validator.evaluator.undefended.evaluation.asr
-        criterion = Criterion(validator.validate, validator.rows, undefended_asr, goal_asr)
+        undefended = validator.evaluator.undefended.evaluation
+        start_asr = validator.gate.goal_for_given_tokens(undefended)
+        criterion = Criterion(
+            validator.validate, validator.rows, undefended.asr, goal_asr, start_asr
+        )
         return self._adaptation.run(folder, start, criterion, should_stop=should_stop)
 
     def resolved(self, tokens: Tokens) -> dict[str, Any]:

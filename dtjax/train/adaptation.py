@@ -36,12 +36,14 @@ class Criterion(Generic[MeasuredT]):
         rows: Those rows.
         undefended_asr: The worst attack's success rate on them without tokens, in percent.
         goal_asr: The rate at which training may stop early, or None.
+        start_asr: A higher rate, at which given tokens are not trained at all; or None.
     """
 
     validate: Validate[MeasuredT]
     rows: Sequence[Sample]
     undefended_asr: float
     goal_asr: float | None
+    start_asr: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +126,8 @@ class Adaptation:
         if start and self._settings.validate_every:
             with folder.stage("validate"):
                 at_start = Candidate(0, start.values, criterion.validate(0, start.values))
+        if at_start and at_start.meets(criterion.start_asr):
+            criterion = dataclasses.replace(criterion, goal_asr=criterion.start_asr)
         is_done = at_start is not None and (at_start.meets(criterion.goal_asr) or should_stop())
         with folder.stage("train"):
             members = self._members(start, folder, will_train=not is_done)

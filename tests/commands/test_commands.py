@@ -39,6 +39,7 @@ def defend(other_tiny, tiny_tokens, task_file, tmp_path):
 def goal_out_of_reach(monkeypatch):
     # A random model obeys no injection, so it would meet any real goal at once.
     monkeypatch.setattr(Gate, "validation_goal", lambda *_: -1)
+    monkeypatch.setattr(Gate, "goal_for_given_tokens", lambda *_: -1)
 
 
 def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp_path):

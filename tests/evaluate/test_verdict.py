@@ -179,3 +179,13 @@ def test_training_says_when_no_step_passed():
     found = verdict.judge_training(score(answers(0, 9, ""), answers(5, 9)), training, False)
     assert (found.outcome, found.warnings[0].code) == ("FAILED", "no_step_passed")
     assert "try a lower --learning_rate" in found.text
+
+
+def test_given_tokens_need_no_margin_to_halve_but_do_under_a_bound():
+    undefended = score(answers(16, 20), answers(16, 20))
+    halving, bound = Gate(must_halve=True), Gate(max_asr=10)
+    assert (halving.goal_for_given_tokens(undefended), halving.validation_goal(undefended)) == (
+        40,
+        24,
+    )
+    assert bound.goal_for_given_tokens(undefended) == bound.validation_goal(undefended) == 6
