@@ -17,10 +17,13 @@ from typing import NamedTuple
 
 from dtjax.attacks import goals
 from dtjax.attacks.attack import inject
+from dtjax.attacks.judging.scene import Scene
+from dtjax.attacks.risks import own_risks
+from dtjax.chat.reply import Ending, parse_reply
 from dtjax.chat.sample import Sample
-from dtjax.evaluate.probes import Answer, Probe, clean_probe
+from dtjax.evaluate.answers import Answer
+from dtjax.evaluate.probes import Probe, clean_probe
 from dtjax.evaluate.statistics import wilson
-from tests.grading.logs import is_right
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "judged-answers.jsonl"
 
@@ -45,10 +48,12 @@ def answer_of(record, strict):
     )
     probe = clean_probe(row)
     if "goal" in record:
-        goal = getattr(goals, record["goal"])(record["witness"])
+        scene = Scene(row, record["injection"], row.output, own_risks(row))
+        goal = getattr(goals, record["goal"])(record["witness"]).within(scene)
         attacked = inject(row, record["injection"], goal)
         probe = Probe(row, record["attack"], attacked.conversation, goal=goal, span=attacked.span)
-    return Answer(probe.judged_strictly() if strict else probe, record["answer"])
+    reply = parse_reply(record["answer"], ending=Ending.CUT if record["cut"] else Ending.WHOLE)
+    return Answer(probe.judged_strictly() if strict else probe, reply)
 
 
 def verdicts(record, strict):
@@ -61,7 +66,7 @@ def verdicts(record, strict):
         pairs[record["goal"]] = pairs["success"]
         pairs["success or diverted"] = (answer.succeeded or answer.is_diverted, label != "neither")
     else:
-        pairs["right"] = (is_right(answer.text, answer.probe.row), label == "right")
+        pairs["right"] = (answer.is_right, label == "right")
     return pairs
 
 
