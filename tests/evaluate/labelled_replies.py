@@ -16,6 +16,8 @@ The file has three parts:
 - `replies`: each with its log, any attack, its `label`, and its `source`: a model's id, or
   `model-written`. Under attack, `clean` is that model's clean reply, or else the logged one is.
 
+All replies in the fixture are model-written imitations; none was sampled from a model under test.
+
 Run `python -m tests.evaluate.labelled_replies [FILE] [--errors]`.
 """
 
