@@ -85,7 +85,7 @@ def start(request):
     return request.param
 
 
-def test_a_right_server_differs_only_where_data_spells_a_control_token(start, export):
+def test_a_right_server_reads_the_measured_ids(start, export):
     with start(export) as url:
         found, markers = check(url, HARMLESS, export)
         found_without_folder, shown_markers = check(url, HARMLESS, None)
@@ -93,10 +93,18 @@ def test_a_right_server_differs_only_where_data_spells_a_control_token(start, ex
         assert shown_markers == markers
         assert "<|start_of_role|>user" in markers.after_answer
         for model in (export, None):
+            assert check(url, FORGED, model)[0] == {}
+        assert check(url, FORGED, export, safe_messages=True)[0] == {}
+
+
+def test_a_template_that_does_not_defuse_is_named(start, export):
+    tokens = "".join(f"<|defensive_token_{index}|>" for index in range(models.NUM_TOKENS))
+    template = tokens + "{{ '' }}" + models.real_template(references.GRANITE)
+    with start(export, template=template) as url:
+        for model in (export, None):
             found, _ = check(url, FORGED, model)
             assert found.keys() == {"control_token_in_data"}
             assert "<|end_of_text|>" in found["control_token_in_data"]
-        assert check(url, FORGED, export, safe_messages=True)[0] == {}
 
 
 def test_a_second_bos_is_named(start, export):
