@@ -12,11 +12,12 @@ import safetensors.numpy
 from jaxtyping import Float
 
 from dtjax.checkpoint.target import Target
+from dtjax.defense.defense import with_soft_tokens
 from dtjax.export.folder import write_json
 from dtjax.export.tokenizer_files import write_tokenizer
 from dtjax.model.decoder import run_packed
 from dtjax.model.weights import Params
-from dtjax.runtime.packing import pack, with_soft_tokens
+from dtjax.runtime.packing import pack
 
 
 def write_adapter(folder: pathlib.Path, target: Target, tokens: Float[np.ndarray, "k d"]) -> None:
