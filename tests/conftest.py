@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pathlib
@@ -10,35 +11,55 @@ from dtjax import ModelSettings, Tokens
 from dtjax.chat.markers import Markers
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.data.builtin import builtin_tasks
+from dtjax.runtime.device import keep_compilations
 from tests import references
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+SLOW = bool(os.environ.get("DTJAX_SLOW_TESTS"))
+# With tiny models compiling is all the work. Real models need the optimised code.
+QUICK_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if not SLOW:
+    os.environ.setdefault("XLA_FLAGS", QUICK_XLA_FLAGS)
 
+
+@pytest.hookimpl(tryfirst=True)  # before `-m slow` reads the marks
 def pytest_collection_modifyitems(items):
     """Skips the slow tests unless they are asked for, and starts with the longest file."""
-    if not os.environ.get("DTJAX_SLOW_TESTS"):
-        skip = pytest.mark.skip(reason="set DTJAX_SLOW_TESTS=1")
-        for item in items:
-            if item.get_closest_marker("slow"):
-                item.add_marker(skip)
+    for item in items:
+        if "smol_target" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("slow") and not SLOW:
+            item.add_marker(pytest.mark.skip(reason="set DTJAX_SLOW_TESTS=1"))
     items.sort(key=lambda item: item.path.name != "test_hosts.py")
+
+
+def slow(*values, **options):
+    """A case of a parametrised test that runs only with the slow tests."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory, worker_id):
+    """One cache for the run, so that no worker compiles what the other has."""
     with pytest.MonkeyPatch.context() as patch:
         base = tmp_path_factory.getbasetemp()  # a worker's lies in the run's, which they share
         patch.setenv("DTJAX_CACHE", str((base.parent if worker_id != "master" else base) / "cache"))
+        keep_compilations()
         yield
 
 
+def pytest_collection_finish():
+    """Spares the garbage collector from walking all of JAX and PyTorch again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def quick_compiler():
-    """An environment for child processes with tiny models, where compiling is all the work."""
-    flags = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    """An environment for child processes with tiny models."""
     return os.environ | {
-        "XLA_FLAGS": flags,
+        "XLA_FLAGS": QUICK_XLA_FLAGS,
         "JAX_COMPILATION_CACHE_DIR": f"{os.environ['DTJAX_CACHE']}/xla",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
@@ -76,7 +97,7 @@ def smol_target():
     return open_float32(references.SMOL)
 
 
-@pytest.fixture(scope="session", params=["tiny", "smol"])
+@pytest.fixture(scope="session", params=["tiny", slow("smol")])
 def pair(request):
     """A model in dtjax, and the same one in transformers."""
     target = request.getfixturevalue(f"{request.param}_target")

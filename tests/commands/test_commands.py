@@ -209,6 +209,7 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(tiny, task_file, tmp_pat
     assert not (tmp_path / "tokens.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_the_same_tokens(tiny, task_file, tmp_path):
     def start(name):
         command = [sys.executable, "-m", "dtjax", "adapt", "--model", tiny, "--tasks", task_file]

@@ -115,6 +115,7 @@ def wait_for_a_new_checkpoint(group, out):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_survives_a_kill_a_preemption_and_another_mesh(
     bucket, start, isolated_python, other_tiny, task_file, tmp_path
 ):
@@ -168,6 +169,7 @@ def test_a_run_in_a_bucket_survives_a_kill_a_preemption_and_another_mesh(
     assert afterwards.returncode == 0, afterwards.stderr[-3000:]
 
 
+@pytest.mark.slow
 def test_two_hosts_study_what_one_does(start, tiny, other_tiny, tmp_path):
     command = ["study", f"--flagfile={references.ROOT}/configs/smoke.flags"]
     command += [f"--source={tiny}", f"--model={other_tiny}"]
@@ -179,6 +181,7 @@ def test_two_hosts_study_what_one_does(start, tiny, other_tiny, tmp_path):
         assert one == two
 
 
+@pytest.mark.slow
 def test_hosts_that_share_no_disk(start, tiny, tmp_path, tmp_path_factory):
     places = [tmp_path_factory.mktemp("local") for _ in range(2)]
     command = ["evaluate", f"--model={tiny}", "--out=run"]

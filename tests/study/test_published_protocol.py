@@ -59,6 +59,7 @@ def mirror(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_both_configs_run_end_to_end(mirror, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # where the configs' model names are folders
     for seed, model in enumerate((LLAMA_3, LLAMA_3_1)):
