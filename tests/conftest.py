@@ -56,6 +56,13 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(autouse=True)
+def undrawn_charts(request, monkeypatch):
+    """Charts are built, but their files stay empty unless the test is marked `draws`."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 def quick_compiler():
     """An environment for child processes with tiny models."""
     return os.environ | {

@@ -7,6 +7,7 @@ import dtjax
 from dtjax.checkpoint.target import open_model
 
 
+@pytest.mark.draws
 def test_geometry_matches_scipy(tiny_target, other_tiny, tiny_tokens, tmp_path):
     words = np.arange(max(tiny_target.builder.tokenizer.added_ids.values()) + 1)
     source, target = tiny_target.model.checkpoint, open_model(other_tiny)

@@ -79,6 +79,7 @@ def sandwiched_rows():
 SANDWICH = "attack --goals=given --defense=sandwich --max_asr=30"
 
 
+@pytest.mark.draws
 def test_a_defense_that_holds_passes_and_its_attacks_read_back(run, parrot, capsys):
     result = run(f"{SANDWICH} --budget=10", parrot, sandwiched_rows())
     found = result["adaptive"]["search_given"]

@@ -33,6 +33,7 @@ def finished(study, tmp_path_factory):
     return study(tmp_path_factory.mktemp("study"))
 
 
+@pytest.mark.draws
 def test_a_study_measures_every_method_in_both_directions(finished, tiny, other_tiny):
     out = pathlib.Path(finished.out)
     assert (finished.forward.target, finished.backward.target) == (other_tiny, tiny)
