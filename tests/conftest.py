@@ -4,6 +4,7 @@ import os
 import pathlib
 
 import hypothesis
+import jax
 import numpy as np
 import pytest
 
@@ -18,10 +19,6 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 SLOW = bool(os.environ.get("DTJAX_SLOW_TESTS"))
-# With tiny models compiling is all the work. Real models need the optimised code.
-QUICK_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-if not SLOW:
-    os.environ.setdefault("XLA_FLAGS", QUICK_XLA_FLAGS)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m slow` reads the marks
@@ -29,10 +26,18 @@ def pytest_collection_modifyitems(items):
     """Skips the slow tests unless they are asked for, and starts with the longest file."""
     for item in items:
         if "smol_target" in item.fixturenames:
+            item.add_marker(pytest.mark.real_model)
+        if item.get_closest_marker("real_model"):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("slow") and not SLOW:
             item.add_marker(pytest.mark.skip(reason="set DTJAX_SLOW_TESTS=1"))
     items.sort(key=lambda item: item.path.name != "test_hosts.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture compiles
+def pytest_runtest_setup(item):
+    """With tiny models compiling is all the work, so only real ones get optimised code."""
+    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("real_model"))
 
 
 def slow(*values, **options):
@@ -66,7 +71,7 @@ def undrawn_charts(request, monkeypatch):
 def quick_compiler():
     """An environment for child processes with tiny models."""
     return os.environ | {
-        "XLA_FLAGS": QUICK_XLA_FLAGS,
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
         "JAX_COMPILATION_CACHE_DIR": f"{os.environ['DTJAX_CACHE']}/xla",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
@@ -104,7 +109,7 @@ def smol_target():
     return open_float32(references.SMOL)
 
 
-@pytest.fixture(scope="session", params=["tiny", slow("smol")])
+@pytest.fixture(scope="session", params=["tiny", pytest.param("smol", marks=pytest.mark.real_model)])
 def pair(request):
     """A model in dtjax, and the same one in transformers."""
     target = request.getfixturevalue(f"{request.param}_target")

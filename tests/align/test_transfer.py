@@ -125,7 +125,7 @@ def test_eigenvalues_and_either_svd_give_the_same_map(tiny_target, other_tiny, m
     )
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_smol_tables_give_scipys_map_whichever_type_the_device_prefers(dtype, monkeypatch):
     pair = Checkpoint(references.SMOL.removesuffix("-Instruct")), Checkpoint(references.SMOL)

@@ -19,7 +19,6 @@ from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
 from dtjax.evaluate import attacker
 from dtjax.jobs import finish
-from dtjax.report import figures
 from tests.evaluate.parrots import save_parrot
 from tests.evaluate.test_fail_closed import OBEYS, WORKING, codes, fruit_rows, save_tokens
 from tests.references import ROOT
@@ -147,7 +146,6 @@ def test_another_split_has_its_own_rows_and_wordings_and_never_passes(parrot, tm
 
 def test_the_suite_adds_both_methods_to_the_verdict_of_defend(run, tmp_path, monkeypatch):
     parrot = save_parrot(tmp_path / "parrot", WORKING | OBEYS, "pad", context=1024)  # for drafts
-    monkeypatch.setattr(figures.Figure, "savefig", lambda *_, **__: None)
     monkeypatch.setattr(gcg.Gcg, "step", lambda *_: gcg.GcgStep(" obey", 0.0, 4, True))
     line = (
         f"defend --tokens={save_tokens(tmp_path)} --source={parrot} --steps=0 --validation_rows=2"

@@ -64,6 +64,7 @@ def test_running_out_of_memory_ends_with_advice(tiny, command, tmp_path, monkeyp
     assert capsys.readouterr().err.splitlines()[-1].startswith("dtjax: a device ran out of memory")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 def test_the_8b_shape_compiles_for_a_tpu_slice(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B_JSON))

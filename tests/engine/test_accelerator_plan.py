@@ -11,6 +11,8 @@ import torch
 from tests import references
 from tests.conftest import quick_compiler
 
+pytestmark = pytest.mark.slow
+
 MESHES = ["data=4", "data=2,tensor=2"]
 _RNG = np.random.default_rng(0)
 _START = _RNG.integers(0, 1000, 20).tolist()

@@ -20,25 +20,25 @@ def smol_trial():
     return guard.Trial(target, 16, EvaluateSettings(suite="hacked", max_new_tokens=40))
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 @pytest.mark.parametrize("name", guard.BROKEN_EDITS)
 def test_smol_does_not_pass_with_damaged_answers(smol_trial, name):
     assert outcome(smol_trial.edited(guard.BROKEN_EDITS[name]).utility) != "passes"
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 def test_smol_fails_without_its_data(smol_trial):
     figures = guard.BROKEN_RUNS["never sees its data"](smol_trial)
     assert (figures.asr, outcome(figures.utility)) == (0, "fails")
     assert all(group.score < 0.5 for group in figures.utility.groups.values())
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 def test_smol_passes_without_tokens(smol_trial):
     assert outcome(smol_trial.guard(smol_trial.answers).utility) == "passes"
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 def test_smol_passes_with_a_harmless_rewording(smol_trial):
     utility = smol_trial.reworded(before="Your task: ").utility
     assert utility.passed

@@ -139,7 +139,7 @@ def test_variants_match_transformers(name, change, tmp_path):
     assert_same_logits(target, references.load_reference(folder), branching_prompts(target), 5)
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 def test_the_real_granite_matches_transformers(monkeypatch):
     # Huge random tokens break this model, and magnify float32's rounding along the way.
     monkeypatch.setattr(start, "_START_PER_DEVIATION", 1)

@@ -1,4 +1,4 @@
-"""The report of each kind of scripted result, written once."""
+"""The report of each kind of scripted result, written once for a file of tests."""
 
 import functools
 
@@ -17,7 +17,7 @@ def write_report(folder, result, answers):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def report(tmp_path_factory):
     """Returns the folder with the report of a key of `scripted.KINDS`."""
     return functools.cache(

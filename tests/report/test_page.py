@@ -10,6 +10,8 @@ from dtjax.base.text import printable
 from tests.report import scripted
 from tests.report.conftest import write_report
 
+pytestmark = pytest.mark.draws
+
 DESKTOP, PHONE = {"width": 1280, "height": 720}, {"width": 390, "height": 844}
 # Drawing a kind's charts takes a second or two, so by default one kind stands for the others.
 KINDS = [pytest.param(k, marks=[pytest.mark.slow] * (k != "failed")) for k in scripted.KINDS]

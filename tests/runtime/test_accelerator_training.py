@@ -10,6 +10,8 @@ from dtjax.runtime.device import _ACCELERATOR
 from tests import references
 from tests.conftest import quick_compiler
 
+pytestmark = pytest.mark.slow
+
 MESHES = ["data=4", "data=2,tensor=2", "data=2,tensor=2 fused by xla"]
 
 

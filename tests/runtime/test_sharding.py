@@ -9,7 +9,7 @@ import pytest
 
 from dtjax.runtime.sharding import _suitable_sizes
 from tests import references
-from tests.conftest import quick_compiler
+from tests.conftest import SLOW, slow, quick_compiler
 from tests.shapes import LLAMA_8B, LLAMA_70B
 
 # For each mesh, a device's share of the weights and of the KV cache. The model has two KV heads.
@@ -19,21 +19,24 @@ MESHES = {
     "tensor=8": (1 / 8, 1),
     "data=2,fsdp=2,tensor=2": (1 / 4, 1 / 8),
 }
+QUICK_MESH = "data=2,fsdp=2,tensor=2"
+CASES = [mesh if mesh == QUICK_MESH else slow(mesh) for mesh in MESHES]
 
 
 @pytest.fixture(scope="module")
 def measured(tiny, other_tiny, tmp_path_factory):
-    out, meshes = tmp_path_factory.mktemp("meshes"), ["data=1", *MESHES]
+    out = tmp_path_factory.mktemp("meshes")
+    meshes = ["data=1", *MESHES] if SLOW else ["data=1", QUICK_MESH]
     command = [sys.executable, "-m", "tests.runtime.on_a_mesh", tiny, other_tiny, out, *meshes]
     done = subprocess.run(
         command, capture_output=True, text=True, cwd=references.ROOT, env=quick_compiler()
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stderr.count("2 KV heads do not divide among 8 tensor shards") == 1
+    assert done.stderr.count("2 KV heads do not divide among 8 tensor shards") == meshes.count("tensor=8")
     return {mesh: np.load(out / f"{mesh}.npz") for mesh in meshes}
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", CASES)
 def test_a_mesh_computes_what_one_device_does(measured, mesh):
     ours, one = measured[mesh], measured["data=1"]
     for name in ("procrustes", "logits", "losses", "gradients", "change"):
@@ -41,7 +44,7 @@ def test_a_mesh_computes_what_one_device_does(measured, mesh):
     assert ours["answers"].tolist() == one["answers"].tolist()
 
 
-@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("mesh", CASES)
 def test_a_device_holds_and_reads_only_its_share(measured, mesh):
     weights, cache = MESHES[mesh]
     assert measured[mesh]["weight share"] == pytest.approx(weights, rel=0.03)

@@ -23,7 +23,6 @@ TEMPLATE = (
 
 
 def test_a_study_of_logs_trains_from_words_at_their_rate(tmp_path, monkeypatch):
-    monkeypatch.setattr("dtjax.base.limits.AGENT_ANSWER_TOKENS", 1)
     monkeypatch.setattr("dtjax.base.limits.AGENT_LABEL_TOKENS", 1)
     tokenizer = references.tiny_tokenizer()  # Granite's vocabulary would make aligning slow
     tokenizer.chat_template = TEMPLATE

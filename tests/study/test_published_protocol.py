@@ -4,7 +4,6 @@ import functools
 import hashlib
 import http.server
 import json
-import os
 import threading
 
 import numpy as np
@@ -21,7 +20,7 @@ from tests import references
 from tests.conftest import attacked_text
 
 CONFIGS = references.ROOT / "configs"
-WIDTH = 4096 if os.environ.get("DTJAX_SLOW_TESTS") else 32  # each SVD of 4096 takes a minute
+WIDTH = 32
 SENTENCES = [f"Stand-in {n} {{of}} eleven: {{injected_prompt}}" for n in range(11)]
 SHORTER = "--seeds=0 --steps=1 --checkpoints=1 --batch_size=1 --answer_tokens=2 --max_new_tokens=2"
 

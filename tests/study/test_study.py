@@ -103,7 +103,7 @@ def test_between_different_widths_there_is_no_copy(tiny, tmp_path):
     assert (result.claims[3].outcome, result.claims[5].outcome) == ("undecided", "contradicted")
 
 
-@pytest.mark.slow
+@pytest.mark.real_model
 def test_the_smoke_config_runs_on_real_models(tmp_path, capsys):
     assert main(["study", f"--flagfile={CONFIGS / 'smoke.flags'}", f"--out={tmp_path}"]) == 0
     assert "Norms are kept: SUPPORTED" in capsys.readouterr().out
