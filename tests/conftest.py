@@ -19,6 +19,10 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 SLOW = bool(os.environ.get("DTJAX_SLOW_TESTS"))
+# XLA's older code generator compiles four times as fast. Child processes inherit this.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m slow` reads the marks

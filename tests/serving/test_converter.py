@@ -12,9 +12,12 @@ import transformers
 from tests import references
 from tests.serving import models
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("LLAMA_CPP"), reason="LLAMA_CPP names no copy of llama.cpp's source"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not os.environ.get("LLAMA_CPP"), reason="LLAMA_CPP names no copy of llama.cpp's source"
+    ),
+]
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
