@@ -19,10 +19,19 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 SLOW = bool(os.environ.get("DTJAX_SLOW_TESTS"))
-# XLA's older code generator compiles four times as fast. Child processes inherit this.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-)
+
+
+def choose_compiler(optimised):
+    """Unoptimised, XLA's older code generator compiles many times as fast as its default."""
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+    os.environ["XLA_FLAGS"] = (
+        "--xla_flags_reset=true"  # so that they are read again for each compilation
+        " --xla_cpu_parallel_codegen_split_count=1"
+        f" --xla_cpu_use_fusion_emitters={str(optimised).lower()}"
+    )
+
+
+choose_compiler(optimised=False)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m slow` reads the marks
@@ -40,8 +49,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)  # before any fixture compiles
 def pytest_runtest_setup(item):
-    """With tiny models compiling is all the work, so only real ones get optimised code."""
-    jax.config.update("jax_disable_most_optimizations", not item.get_closest_marker("real_model"))
+    """With tiny models compiling is all the work, so only real ones get the usual compiler."""
+    choose_compiler(optimised=bool(item.get_closest_marker("real_model")))
 
 
 def slow(*values, **options):
