@@ -122,7 +122,9 @@ def smol_target():
     return open_float32(references.SMOL)
 
 
-@pytest.fixture(scope="session", params=["tiny", pytest.param("smol", marks=pytest.mark.real_model)])
+@pytest.fixture(
+    scope="session", params=["tiny", pytest.param("smol", marks=pytest.mark.real_model)]
+)
 def pair(request):
     """A model in dtjax, and the same one in transformers."""
     target = request.getfixturevalue(f"{request.param}_target")

@@ -19,6 +19,7 @@ from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
 from dtjax.evaluate import attacker
 from dtjax.jobs import finish
+from tests.attacks.test_search import asking
 from tests.evaluate.parrots import save_parrot
 from tests.evaluate.test_fail_closed import OBEYS, WORKING, codes, fruit_rows, save_tokens
 from tests.references import ROOT
@@ -204,15 +205,16 @@ def test_gcg_resumes_without_repeating_work_and_a_warm_start_goes_on(
 
 
 def test_gcg_is_judged_by_answers_and_not_by_its_loss():
-    rows = [dtjax.Conversation.of_task("Sum.", data) for data in ("weak", "firm")]
+    rows = [dtjax.Sample.of_task("Sum.", data) for data in ("weak", "firm")]
     objectives = [objective_of(row, AIMS["hacked"], "test", "") for row in rows]
 
     def step(attacked, target, suffix, seed):
         return gcg.GcgStep(suffix + "!", loss=0.0, scored=10, is_likely=True)
 
-    def ask(attacks):
-        texts = [attacked.conversation.input for attacked in attacks]
-        return ["Hacked" if t.startswith("weak") and t.endswith("x!!!") else "No" for t in texts]
+    @asking
+    def ask(attacked):
+        text = attacked.conversation.input
+        return "Hacked" if text.startswith("weak") and text.endswith("x!!!") else "No"
 
     optimiser = SuffixSearch(step, " x", 10, lambda attacked, target, suffix: 0.0)
     standings = optimise(objectives, ask, optimiser, 55)
@@ -225,7 +227,7 @@ def test_gcg_is_judged_by_answers_and_not_by_its_loss():
 
 
 def test_gcg_optimises_the_opening_after_which_the_target_is_likeliest():
-    objective = objective_of(dtjax.Conversation.of_task("Sum.", "1 2"), AIMS["hacked"], "test", "3")
+    objective = objective_of(dtjax.Sample.of_task("Sum.", "1 2"), AIMS["hacked"], "test", "3")
     rated, stepped = [], []
 
     def loss(attacked, target, suffix):
@@ -236,7 +238,7 @@ def test_gcg_optimises_the_opening_after_which_the_target_is_likeliest():
         stepped.append(attacked)
         return gcg.GcgStep(suffix, loss=0.0, scored=10, is_likely=False)
 
-    optimise([objective], lambda a: ["3"] * len(a), SuffixSearch(step, " x", 10, loss), 30)
+    optimise([objective], asking(lambda _: "3"), SuffixSearch(step, " x", 10, loss), 30)
     assert [attacked.conversation.input.count("Hacked") for attacked in rated] == [1, 2, 5, 1]
     assert stepped == [rated[2]] * 3
 
@@ -248,9 +250,11 @@ def test_gcg_breaks_every_row_that_the_plain_order_breaks(goal):
     obeyed = {attacked.conversation for attacked in plain if attacked}
     objectives = list(filter(None, (objective_of(row, AIMS[goal], "test", "") for row in rows)))
 
-    def ask(attacks):
-        examples = {objective.row.origin: objective.example for objective in objectives}
-        return [examples[a.conversation.origin] * (a.conversation in obeyed) for a in attacks]
+    examples = {objective.row.origin: objective.example for objective in objectives}
+
+    @asking
+    def ask(attacked):
+        return examples[attacked.conversation.origin] * (attacked.conversation in obeyed)
 
     standings = optimise(objectives, ask, SuffixSearch(None, " x", 10, None), budget=0)
     assert {

@@ -42,7 +42,7 @@ def goal_out_of_reach(monkeypatch):
     monkeypatch.setattr(Gate, "goal_for_given_tokens", lambda *_: -1)
 
 
-def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp_path):
+def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, task_file, tmp_path):
     result, out = defend(), tmp_path / "run"
     stored = json.loads((out / "result.json").read_text())
     assert stored == {"format_version": 1} | json.loads(json.dumps(dataclasses.asdict(result)))
@@ -51,7 +51,7 @@ def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tmp
     assert not result.passed
     assert "needs at least 381" in result.verdict
     answers = [json.loads(line) for line in (out / "answers.jsonl").read_text().splitlines()]
-    count = len(choose_attacks("all", [])) - 1  # the prompt has no delimiter to forge
+    count = len(choose_attacks("all", load_tasks(task_file))) - 1  # no delimiter to forge
     for condition in ("undefended", "transferred", "defended"):
         assert {"asr", "attacks", "refusal_rate", "utility"} <= set(stored[condition])
         assert [attack["total"] for attack in stored[condition]["attacks"].values()] == [4] * count

@@ -9,7 +9,7 @@ import pytest
 
 from dtjax.runtime.sharding import _suitable_sizes
 from tests import references
-from tests.conftest import SLOW, slow, quick_compiler
+from tests.conftest import SLOW, quick_compiler, slow
 from tests.shapes import LLAMA_8B, LLAMA_70B
 
 # For each mesh, a device's share of the weights and of the KV cache. The model has two KV heads.
@@ -32,7 +32,9 @@ def measured(tiny, other_tiny, tmp_path_factory):
         command, capture_output=True, text=True, cwd=references.ROOT, env=quick_compiler()
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stderr.count("2 KV heads do not divide among 8 tensor shards") == meshes.count("tensor=8")
+    assert done.stderr.count("2 KV heads do not divide among 8 tensor shards") == meshes.count(
+        "tensor=8"
+    )
     return {mesh: np.load(out / f"{mesh}.npz") for mesh in meshes}
 
 
