@@ -306,14 +306,11 @@ class PromptBuilder:
     def _write(self, turns: Objects, tools: Objects, documents: Objects) -> str:
         if not self.chat_template:
             return layouts.LAYOUTS[self.layout].render(turns)
-        write = functools.partial(
-            layouts.apply_template,
-            self._pretrained,
-            self.layout,
-            tools=tools or None,
-            documents=documents or None,
-            **self._switch,
-        )
+        variables = {"tools": tools or None, "documents": documents or None, **self._switch}
+
+        def write(messages: Objects) -> str:
+            return layouts.apply_template(self._pretrained, self.layout, messages, **variables)
+
         try:
             return write(turns)
         except jinja2.TemplateError:

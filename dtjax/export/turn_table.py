@@ -105,7 +105,7 @@ def read_table(write: Write, has_tools: bool, task_roles: Sequence[str]) -> Turn
         before = [texts[index] for index in range(len(task_roles) + 1)]
         table.task = list(zip([*task_roles, END], [*styles.values(), PLAIN], before, strict=True))
 
-    checks = [(_CHAT, []), ([SYSTEM, *_CHAT], [])]
+    checks: list[tuple[list[str], Objects]] = [(_CHAT, []), ([SYSTEM, *_CHAT], [])]
     if has_tools:
         checks += [(_AGENT, _TOOLS), ([SYSTEM, *_AGENT], _TOOLS), ([SYSTEM, *_CHAT], _TOOLS)]
     return table if all(_agrees(table, write, *check) for check in checks) else None
