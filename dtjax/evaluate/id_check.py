@@ -145,9 +145,12 @@ class _Checker:
             )
 
     def _about_controls(self, sent: Conversation, served: Ids, where: str) -> Iterator[Finding]:
-        spellings = _BRACKETED.findall(" ".join(message.content for message in sent.messages))
+        sent_text = " ".join(message.content for message in sent.messages)
         template = self.app.template.to_json()  # the app's own control tokens are meant
-        for spelling in dict.fromkeys(spellings):
+        for spelling in dict.fromkeys(_BRACKETED.findall(sent_text)):
+            defused = f"{spelling[0]} {spelling[1:]}"
+            if self.view.decode(served).count(defused) > sent_text.count(defused):
+                continue
             ids = self.view.encode(spelling)
             is_control = not self.builder or spelling in self.builder.tokenizer.control_ids
             if is_control and len(ids) == 1 and ids[0] in served and spelling not in template:

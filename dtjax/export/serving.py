@@ -68,7 +68,9 @@ def serving_notes(
         commands = [f"vllm serve {folder} --generation-config vllm{tool_flags}"]
         endpoint = "--endpoint http://127.0.0.1:8000/v1"
     elif export_format == "gguf":
-        commands = [f"llama-server --model {folder}/{GGUF_FILE} --jinja --ctx-size {context}"]
+        # By default four requests share the context, and all fail once they fill it together.
+        room = f"--ctx-size {context} --parallel 1"
+        commands = [f"llama-server --model {folder}/{GGUF_FILE} --jinja {room}"]
         endpoint = "--endpoint http://127.0.0.1:8080/v1"
     else:
         commands = [

@@ -32,7 +32,8 @@ def test_the_commands_serve_the_measured_ids_with_one_bos(tmp_path, monkeypatch)
     with llama_cpp.serve(*serve[2:]) as server:
         assert server.ids(TASK) == expected
         test[3] = f"{server.url}/v1"
-        assert main([*test[1:], "--limit", "2", "--suite", "hacked"]) == 3  # random weights
+        few = ["--limit", "2", "--suite", "hacked", "--max_new_tokens", "8"]
+        assert main([*test[1:], *few]) == 3  # random weights
     result = json.loads((tmp_path / "runs" / "served" / "result.json").read_text())
     assert result["checked_prompts"] >= 4
     assert not {"second_bos", "ids_differ", "requests_failed"} & {
