@@ -1,1 +1,1 @@
-"""Runs dtjax on Cloud TPUs; see docs/launch.md."""
+"""Runs dtjax on Cloud TPUs; see docs/scaling.md."""
