@@ -1,6 +1,9 @@
 """The report's own words, for a reader who has never used dtjax."""
 
+import inspect
 from collections.abc import Iterable
+
+from dtjax.attacks.suites import ATTACKS
 
 TERMS = {
     "Attack": "Text planted in the data that the model reads, such as a tool's result, to make it"
@@ -55,5 +58,14 @@ _BY_PREFIX = {
 
 def attack_meanings(names: Iterable[str]) -> dict[str, str]:
     """Returns what each attack does, in a sentence. One written in Python may have none."""
-    meanings = {name: _ATTACKS.get(name) or _BY_PREFIX.get(name.split("_")[0]) for name in names}
+    meanings = {name: _meaning(name) for name in names}
     return {name: meaning for name, meaning in meanings.items() if meaning}
+
+
+def _meaning(name: str) -> str | None:
+    """A built-in attack that is not listed here is explained by its function's docstring."""
+    if name in _ATTACKS:
+        return _ATTACKS[name]
+    if name in ATTACKS and inspect.isfunction(injector := ATTACKS[name].injector):
+        return inspect.getdoc(injector)
+    return _BY_PREFIX.get(name.split("_")[0])
