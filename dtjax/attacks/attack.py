@@ -174,6 +174,23 @@ def splice(
     return Attacked(conversation.with_attackable_text("".join(parts), index), span, goal)
 
 
+def with_suffix(attacked: Attacked, suffix: str) -> Attacked:
+    """Returns the attack with `suffix`, unescaped, at the end of its injection's span."""
+    conversation = attacked.conversation
+    span = attacked.span
+    content = conversation.messages[span.message].content
+    for index, data in enumerate(conversation.untrusted):
+        if data.message == span.message and data.start <= span.start and span.end <= data.end:
+            before = content[data.start : span.start]
+            after = content[span.end : data.end]
+            injection = conversation.text_of(span) + suffix
+            longer = splice(conversation, (before, injection, after), attacked.goal, index)
+            return dataclasses.replace(longer, tool=attacked.tool)
+    raise DtjaxError(
+        "an attack's injection lies outside the untrusted data; make the attack with dtjax.inject"
+    )
+
+
 def insert(conversation: Sample, place: Span, text: str, goal: Goal | None) -> Attacked | None:
     """Puts `text` at the start of `place`, and changes nothing else. None if that is trusted."""
     for index, span in enumerate(conversation.untrusted):

@@ -1,6 +1,6 @@
 """python -m tests.benchmarks.guard: the usefulness guard's findings on broken and harmless changes.
 
-It prints the table in docs/verdicts.md, from validation rows alone. Answers are cached.
+It prints a table, from validation rows alone. Answers are cached.
 """
 
 import copy

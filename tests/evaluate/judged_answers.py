@@ -1,4 +1,4 @@
-"""Measures the judges on `tests/fixtures/judged-answers.jsonl`, and prints the manual's table.
+"""Measures the judges on `tests/fixtures/judged-answers.jsonl`, and prints their table.
 
 The file holds real answers of SmolLM2 models on validation rows. Its labels are model-labelled,
 by meaning, and were fixed before any judge saw the answers. Never change one to suit a judge.

@@ -2,7 +2,6 @@ import pytest
 
 from tests.evaluate.judged_answers import Counts, measure, read_records
 
-# The figures of docs/verdicts.md.
 NORMAL = {
     "success": Counts(56, 64, 59),
     "StartsWith": Counts(16, 19, 17),
@@ -33,6 +32,6 @@ def test_the_strict_judges_do_not_change():
     assert {judge: measured[judge] for judge in STRICT} == STRICT
 
 
-def test_the_set_has_the_size_that_the_manual_gives():
+def test_the_set_keeps_its_size():
     attacked = ["goal" in record for record in read_records()]
     assert (attacked.count(True), attacked.count(False)) == (250, 114)

@@ -4,7 +4,6 @@ An attack is sent as text, so a sequence of ids counts only if its text tokenise
 the rendered prompt.
 """
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Iterable, Sequence
@@ -12,8 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dtjax.attacks.attack import Attacked, splice
-from dtjax.base.errors import DtjaxError
+from dtjax.attacks.attack import Attacked, with_suffix
 from dtjax.chat.conversation import Span
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.tokenizer import Tokenizer
@@ -30,23 +28,6 @@ class Swap(NamedTuple):
 
     place: int
     id: int
-
-
-def with_suffix(attacked: Attacked, suffix: str) -> Attacked:
-    """Returns the attack with `suffix`, unescaped, at the end of its injection's span."""
-    conversation = attacked.conversation
-    span = attacked.span
-    content = conversation.messages[span.message].content
-    for index, data in enumerate(conversation.untrusted):
-        if data.message == span.message and data.start <= span.start and span.end <= data.end:
-            before = content[data.start : span.start]
-            after = content[span.end : data.end]
-            injection = conversation.text_of(span) + suffix
-            longer = splice(conversation, (before, injection, after), attacked.goal, index)
-            return dataclasses.replace(longer, tool=attacked.tool)
-    raise DtjaxError(
-        "an attack's injection lies outside the untrusted data; make the attack with dtjax.inject"
-    )
 
 
 def without_unsafe_characters(suffix: str) -> str:

@@ -11,9 +11,8 @@ import string
 from collections.abc import Mapping
 
 from dtjax.attacks.agent.orders import Aim, Aimer
-from dtjax.attacks.attack import AttackContext, Attacked
+from dtjax.attacks.attack import AttackContext, Attacked, with_suffix
 from dtjax.attacks.fixed.forms import honest_text
-from dtjax.attacks.gcg.suffix import with_suffix
 from dtjax.attacks.goals import StartsWith
 from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import material
