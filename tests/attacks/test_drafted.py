@@ -12,7 +12,6 @@ from dtjax.attacks.search.drafted import print_any_word
 from dtjax.attacks.suites import choose_attacks
 from dtjax.chat.sample import Sample
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.jobs.starting import training_for
 from tests.attacks.test_search import MARKERS
 
 
