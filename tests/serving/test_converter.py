@@ -38,7 +38,8 @@ def test_the_converter_writes_the_same_file(kind, tmp_path):
     ours = gguf.GGUFReader(tmp_path / "ours" / "model.gguf")
     keys = {key for key in real.fields if key.startswith("tokenizer.")}
     keys |= {key for key in ours.fields if key.startswith("llama.")}
-    keys.discard("tokenizer.ggml.scores")  # ours follow the merges that dtjax measures with
+    # Ours follow the tokenizer that dtjax measures with. The converter goes by one sample text.
+    keys -= {"tokenizer.ggml.scores", "tokenizer.ggml.pre"}
     for key in keys:
         assert ours.fields[key].contents() == real.fields[key].contents(), key
     tensors = {tensor.name: tensor.data for tensor in ours.tensors}
