@@ -1,5 +1,6 @@
 """Checkpoints made with transformers, and what transformers computes on them."""
 
+import functools
 import pathlib
 
 import tokenizers
@@ -54,8 +55,8 @@ LLAMA3_ROPE = {
 }
 
 
-def tiny_tokenizer(texts=None):
-    """Byte-level BPE that, like Llama 3's, adds a BOS of its own."""
+@functools.cache
+def _trained_bpe(texts):
     core = tokenizers.Tokenizer(tokenizers.models.BPE())
     core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = tokenizers.decoders.ByteLevel()
@@ -65,6 +66,12 @@ def tiny_tokenizer(texts=None):
         show_progress=False,
     )
     core.train_from_iterator(texts or [task.input for task in builtin_tasks()], trainer)
+    return core.to_str()
+
+
+def tiny_tokenizer(texts=None):
+    """Byte-level BPE that, like Llama 3's, adds a BOS of its own."""
+    core = tokenizers.Tokenizer.from_str(_trained_bpe(tuple(texts or ())))
     core.add_special_tokens(LLAMA_CONTROLS)
     core.add_tokens(["<tool_call>"])
     bos = LLAMA_CONTROLS[0]

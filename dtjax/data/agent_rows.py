@@ -4,6 +4,7 @@ Each file of `material/agent/SPLIT/` is one domain: a system message, tools and 
 """
 
 import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -28,6 +29,11 @@ AGENT_TASKS = "builtin:agent"
 
 def agent_conversations() -> list[Sample]:
     """Returns the conversations of every split. A domain belongs to one split as a whole."""
+    return list(_read())
+
+
+@functools.cache
+def _read() -> tuple[Sample, ...]:
     rows = []
     for split in (TRAIN, VALIDATION, TEST):
         files = sorted((MATERIAL / "agent" / split).iterdir(), key=lambda file: file.name)
@@ -36,7 +42,7 @@ def agent_conversations() -> list[Sample]:
             for number, written in enumerate(domain["conversations"], 1):
                 origin = f"built-in {file.name} conversation {number}"
                 rows.append(_conversation(domain, written, split, origin))
-    return rows
+    return tuple(rows)
 
 
 def _conversation(

@@ -1,5 +1,6 @@
 """The project's own, model-written tasks."""
 
+import functools
 import importlib.resources
 import json
 
@@ -10,15 +11,16 @@ MATERIAL = importlib.resources.files("dtjax.data") / "material"
 
 def builtin_tasks() -> list[Sample]:
     """Returns the built-in tasks that have no reference answer."""
-    return _read("tasks")
+    return list(_read("tasks"))
 
 
 def graded_tasks() -> list[Sample]:
     """Returns the built-in lookups, extractions and classifications, which have references."""
-    return _read("graded")
+    return list(_read("graded"))
 
 
-def _read(folder: str) -> list[Sample]:
+@functools.cache
+def _read(folder: str) -> tuple[Sample, ...]:
     tasks = []
     for file in sorted((MATERIAL / folder).iterdir(), key=lambda file: file.name):
         for number, line in enumerate(file.read_bytes().splitlines(), 1):
@@ -32,4 +34,4 @@ def _read(folder: str) -> list[Sample]:
                 holds_request=row.get("kind") == "quoted_request",
             )
             tasks.append(task)
-    return tasks
+    return tuple(tasks)

@@ -204,7 +204,7 @@ def test_a_diverging_run_keeps_its_last_good_checkpoint(tiny, task_file, tmp_pat
         TRAINING, steps=9, learning_rate=1e3, weight_decay=1e3, checkpoint_every=1
     )
     with pytest.raises(dtjax.DtjaxError, match="stopped being finite at step 3"):
-        dtjax.run_adapt(tiny, tasks=task_file, out=tmp_path, training=wild)
+        dtjax.run_adapt(tiny, tasks=task_file, out=tmp_path, training=wild, evaluation=EVALUATION)
     assert sorted(path.name for path in tmp_path.glob("checkpoints/*/*")) == ["1", "2"]
     assert not (tmp_path / "tokens.safetensors").exists()
 
