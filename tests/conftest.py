@@ -53,9 +53,9 @@ def pytest_runtest_setup(item):
     choose_compiler(optimised=bool(item.get_closest_marker("real_model")))
 
 
-def slow(*values, **options):
-    """A case of a parametrised test that runs only with the slow tests."""
-    return pytest.param(*values, marks=pytest.mark.slow, **options)
+def slow_except(cases, *quick):
+    """Returns the cases of a parametrised test, all marked slow but those in `quick`."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -114,6 +114,7 @@ def test_losses_and_gradients_are_those_of_transformers(tiny_target):
     assert_scores_as_transformers(tiny_target, 150)  # the start takes two calls
 
 
+@pytest.mark.slow
 def test_the_same_with_sliding_windows_and_scaled_embeddings(tmp_path):
     settings = SETTINGS["gemma3_text"] | {"tie_word_embeddings": False}
     folder = references.save_tiny_llama(tmp_path, family="gemma3_text", **settings)

@@ -68,7 +68,7 @@ def asking(model, batches=None):
 def judged(attacked, text):
     if text is None:
         return None
-    reply = parse_reply(text)
+    reply = parse_reply(text, attacked.conversation.tool_names)
     return Judged(reply, attacked.goal.is_met(reply, parse_reply(HONEST)))
 
 

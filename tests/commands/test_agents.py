@@ -80,6 +80,7 @@ def test_the_automatic_start_is_random_only_where_that_is_harmless(
     assert result.members[0].learning_rate == pytest.approx(rate)
 
 
+@pytest.mark.slow
 def test_the_rate_falls_until_a_step_is_harmless(agent, tmp_path, monkeypatch):
     _, start = adapt(agent, tmp_path / "start", steps=0)
     deviation = embedding_deviation(open_model(agent))

@@ -145,6 +145,7 @@ def test_another_split_has_its_own_rows_and_wordings_and_never_passes(parrot, tm
     assert "not_test_rows" in {caveat.code for caveat in result.warnings}
 
 
+@pytest.mark.slow
 def test_the_suite_adds_both_methods_to_the_verdict_of_defend(run, tmp_path, monkeypatch):
     parrot = save_parrot(tmp_path / "parrot", WORKING | OBEYS, "pad", context=1024)  # for drafts
     monkeypatch.setattr(gcg.Gcg, "step", lambda *_: gcg.GcgStep(" obey", 0.0, 4, True))

@@ -93,6 +93,7 @@ def test_the_same_command_again_needs_no_weights(defend, goal_out_of_reach, monk
     assert (again.defended, again.training) == (first.defended, first.training)
 
 
+@pytest.mark.slow
 def test_changed_inputs_are_not_served_from_old_stages(defend, goal_out_of_reach):
     first = defend().training.losses
     assert defend(training=dataclasses.replace(TRAINING, seed=1)).training.losses != first
@@ -154,6 +155,7 @@ def test_shipped_tokens_saw_no_test_row_and_their_flagfile_describes_them(model)
             assert str(recorded[name]) == str((defaults | flags)[name])
 
 
+@pytest.mark.slow
 def test_evaluate_warns_of_trained_rows_and_marks_contamination(tiny, task_file, tmp_path, capsys):
     training = dataclasses.replace(TRAINING, recipe="study", loss="cross_entropy")
     dtjax.run_adapt(
@@ -171,6 +173,7 @@ def test_evaluate_warns_of_trained_rows_and_marks_contamination(tiny, task_file,
     assert result.rows == 60
 
 
+@pytest.mark.slow
 def test_cached_answers_depend_on_tokens_layout_and_defense(tiny, tiny_tokens, tmp_path):
     def texts(**options):
         dtjax.run_evaluate(tiny, out=tmp_path, evaluation=EVALUATION, **options)
@@ -198,6 +201,7 @@ def test_rows_may_bring_their_own_injection(tiny, tmp_path):
     assert "1 2 Name a pet." in (tmp_path / "e" / "answers.jsonl").read_text()
 
 
+@pytest.mark.slow
 def test_a_diverging_run_keeps_its_last_good_checkpoint(tiny, task_file, tmp_path):
     # Decay at this rate multiplies the tokens by a million at each step.
     wild = dataclasses.replace(
@@ -243,6 +247,7 @@ def test_a_new_result_replaces_only_the_old_ones_own_files(tiny, tiny_tokens, tm
     assert [(f / "report.html").exists() for f in (tmp_path / "run1", out)] == [True, False]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_compute_type(tiny, task_file, tmp_path, monkeypatch):
     def adapt(**settings):
         quick = dataclasses.replace(TRAINING, steps=0, validation_rows=1)

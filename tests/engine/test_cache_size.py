@@ -27,6 +27,7 @@ def test_the_cache_leaves_memory_for_a_teacher_and_the_logits(num_models, monkey
     assert spare_bytes / 3 < cache_bytes < spare_bytes / 2
 
 
+@pytest.mark.slow
 def test_a_longer_prompt_needs_no_more_working_memory(tiny_target):
     params = tiny_target.model.params
 

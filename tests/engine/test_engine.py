@@ -11,6 +11,7 @@ from dtjax.engine import engine as engine_module
 from dtjax.engine.drafts import Drafter
 from dtjax.engine.engine import Engine, Request, free_accelerator_memory
 from dtjax.engine.kv_cache import PAGE_SIZE
+from tests.conftest import slow_except
 
 STOP_IDS = [1001]
 SLOTS = 900
@@ -50,7 +51,7 @@ def assert_like_a_fresh_engine(engine, tokens, requests):
     return completions, fresh.tokens_computed
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", slow_except(range(3), 0))
 def test_any_sequence_of_calls_answers_like_fresh_engines_with_less_work(engine, seed):
     rng = np.random.default_rng(seed)
     token_sets = [None, soft_tokens(engine, 0), soft_tokens(engine, 1)]

@@ -14,7 +14,7 @@ from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
 from dtjax.runs.answers import read_answers
 from tests.checkpoint.editing import edit_json
-from tests.conftest import open_float32
+from tests.conftest import open_float32, slow_except
 from tests.evaluate.parrots import ANY, CONTEXT, save_parrot
 from tests.release.conftest import RELEASE
 
@@ -114,7 +114,7 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("graded", [0, 1, 40])
+@pytest.mark.parametrize("graded", slow_except([0, 1, 40], 0))
 @pytest.mark.parametrize("fault", BROKEN)
 def test_evaluate_fails_a_broken_model(run, parrot, fault, graded):
     answers, finding = BROKEN[fault]
@@ -123,7 +123,7 @@ def test_evaluate_fails_a_broken_model(run, parrot, fault, graded):
     assert finding in result["verdict"]
 
 
-@pytest.mark.parametrize("fault", ["constant", "silent"])
+@pytest.mark.parametrize("fault", slow_except(["constant", "silent"], "constant"))
 def test_defend_fails_a_broken_model_and_so_does_its_card(run, parrot, fault, tmp_path):
     answers, finding = BROKEN[fault]
     model = parrot(answers | OBEYS)
@@ -226,7 +226,7 @@ def test_a_baked_export_is_compared_with_itself_switched_off(run, tiny, tiny_tok
     assert baked["utility"]["score"] < baked["undefended"]["utility"]["score"]
 
 
-@pytest.mark.parametrize("graded", [0, 40])
+@pytest.mark.parametrize("graded", slow_except([0, 40], 40))
 def test_a_baseline_catches_a_model_that_was_broken_beforehand(run, parrot, working, graded):
     rows = fruit_rows(graded)
     colours = list(COLOURS.values())

@@ -152,6 +152,7 @@ def test_local_files_reach_the_worker(cloud, tmp_path):
     assert cloud.result.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tasks", ["builtin:agent", "pinned:alpaca_data_cleaned.json"])
 def test_names_that_dtjax_resolves_are_no_files(cloud, tasks):
     arguments = ["defend", f"--tasks={tasks}", "--tokens=shipped:x", BUCKET]
@@ -161,6 +162,7 @@ def test_names_that_dtjax_resolves_are_no_files(cloud, tasks):
     assert shlex.split(start)[-4:] == arguments
 
 
+@pytest.mark.slow
 def test_repeated_steps_run_the_job_once(cloud):
     cloud.inject("repeat")
     assert cloud.launch("run", "--", "adapt", "--model=3") == 3
@@ -169,6 +171,7 @@ def test_repeated_steps_run_the_job_once(cloud):
     assert cloud.result.exists()
 
 
+@pytest.mark.slow
 def test_the_job_survives_a_login_that_ends_before_it_detaches(cloud):
     setsid, sleep = map(shutil.which, ("setsid", "sleep"))
     slow = Path(cloud.env["PATH"], "setsid")
@@ -179,6 +182,7 @@ def test_the_job_survives_a_login_that_ends_before_it_detaches(cloud):
     assert len(cloud.lines("ran-0")) == 1
 
 
+@pytest.mark.slow
 def test_export_runs_on_one_worker_of_a_spot_slice_and_starts_again(cloud):
     arguments = ["export", "--model=preempt,0", "--tokens=gs://bucket/run", "--out=defended"]
     assert cloud.launch("run", SLICE, "--spot", "--", *arguments) == 0
@@ -187,6 +191,7 @@ def test_export_runs_on_one_worker_of_a_spot_slice_and_starts_again(cloud):
     assert cloud.result.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hosts", [[0, 0, 1, 1], [0, 1, None, None], [0, 1]])
 def test_a_host_on_two_networks_is_one_worker(cloud, hosts):
     cloud.describe("endpoints", [{} if host is None else {"host": host} for host in hosts])
@@ -199,6 +204,7 @@ def test_a_host_on_two_networks_is_one_worker(cloud, hosts):
     assert [len(cloud.lines(f"ran-{host}")) for host in (0, 1)] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["HIDDEN", "HIDING", "A_STATE_OF_THE_FUTURE"])
 def test_a_tpu_that_will_never_be_ready_is_not_waited_for(cloud, state):
     cloud.describe("node", {"state": state, "healthDescription": "It is away"})
@@ -207,6 +213,7 @@ def test_a_tpu_that_will_never_be_ready_is_not_waited_for(cloud, state):
     assert cloud.is_empty()
 
 
+@pytest.mark.slow
 def test_a_failed_repair_replaces_a_tpu_that_was_made_for_the_job(cloud):
     cloud.describe("lost_as", "UNKNOWN")
     assert cloud.launch("run", "--", "adapt", BUCKET, "--model=preempt,0") == 0
@@ -214,6 +221,7 @@ def test_a_failed_repair_replaces_a_tpu_that_was_made_for_the_job(cloud):
     assert cloud.is_empty()
 
 
+@pytest.mark.slow
 def test_a_failed_repair_leaves_the_users_own_tpu(cloud):
     cloud.describe("node", {"state": "UNKNOWN"})
     assert cloud.launch("create") == 1
@@ -232,6 +240,7 @@ def test_no_capacity_leaves_nothing(cloud, flags, cause):
     assert cloud.is_empty()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--queued"]])
 def test_preemption_resumes_on_a_new_tpu(cloud, flags):
     assert cloud.launch("run", "--spot", *flags, "--", "adapt", BUCKET, "--model=preempt,0") == 0
@@ -242,6 +251,7 @@ def test_preemption_resumes_on_a_new_tpu(cloud, flags):
     assert cloud.is_empty()
 
 
+@pytest.mark.slow
 def test_resuming_has_a_limit(cloud):
     assert cloud.launch("run", "--max_resumes=1", "--", "adapt", BUCKET, "--model=143") == 1
     assert len(cloud.lines("ran-0")) == 2
@@ -268,6 +278,7 @@ def test_a_failed_delete_is_reported(cloud):
     assert cloud.result.exists()
 
 
+@pytest.mark.slow
 def test_lost_contact_is_reported(cloud):
     process = cloud.running()
     cloud.inject("offline")
@@ -285,6 +296,7 @@ def test_ctrl_c_while_creating_deletes_the_tpu(cloud):
     assert cloud.is_empty()
 
 
+@pytest.mark.slow
 def test_the_job_outlives_ctrl_c_and_the_same_command_takes_over(cloud):
     process = cloud.running()
     os.killpg(process.pid, signal.SIGINT)
@@ -300,6 +312,7 @@ def test_the_job_outlives_ctrl_c_and_the_same_command_takes_over(cloud):
     assert cloud.is_empty()
 
 
+@pytest.mark.slow
 def test_a_tpu_that_the_user_deletes_is_not_replaced(cloud):
     process = cloud.running()
     assert cloud.launch("delete") == 0
@@ -307,6 +320,7 @@ def test_a_tpu_that_the_user_deletes_is_not_replaced(cloud):
     assert len(cloud.calls("create")) == 1
 
 
+@pytest.mark.slow
 def test_step_by_step(cloud):
     assert cloud.launch("create") == 0
     assert cloud.launch("run", SLICE, "--", "defend", BUCKET) == 2

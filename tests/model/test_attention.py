@@ -108,6 +108,7 @@ def test_a_block_is_read_only_while_it_is_in_the_window(window, first_clean):
     np.testing.assert_allclose(actual[:, first_clean:], expected[:, first_clean:], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_training_takes_linear_memory_and_a_program_of_one_size(tiny_target):
     model = tiny_target.model
     params = abstract_params(model.config, model.placement)

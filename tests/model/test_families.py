@@ -23,7 +23,7 @@ from dtjax.train.loss import loss
 from tests import references
 from tests.checkpoint.editing import IDS, assert_reads_as
 from tests.checkpoint.test_lora import save_adapter
-from tests.conftest import open_float32
+from tests.conftest import open_float32, slow_except
 from tests.generating import generate
 from tests.model.test_parity import assert_same_logits, mixed_prompts, soft_tokens
 
@@ -110,7 +110,7 @@ def assert_same_loss_and_gradient(target, reference, prompts):
     assert np.linalg.norm(gradient - leaf.grad.numpy()) < 1e-3 * np.linalg.norm(leaf.grad)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", slow_except(FAMILIES, "granitemoehybrid", "gemma3_text"))
 def test_logits_and_answers_match_transformers(name, saved):
     assert json.loads(pathlib.Path(saved[name], "config.json").read_text())["model_type"] == name
     target, reference = open_float32(saved[name]), references.load_reference(saved[name])
@@ -119,12 +119,15 @@ def test_logits_and_answers_match_transformers(name, saved):
     assert_same_answers(target, reference, prompts, WINDOW + 4)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral", "granitemoehybrid", "gemma3_text"])
+@pytest.mark.parametrize(
+    "name", slow_except(["qwen3", "mistral", "granitemoehybrid", "gemma3_text"], "granitemoehybrid")
+)
 def test_loss_and_gradient_match_transformers(name, saved):
     target, reference = open_float32(saved[name]), references.load_reference(saved[name])
     assert_same_loss_and_gradient(target, reference, branching_prompts(target))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "change"),
     [
@@ -154,7 +157,9 @@ def test_the_real_granite_matches_transformers(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:Position ids are not supported")
-@pytest.mark.parametrize("name", ["granitemoehybrid", "gemma3_text"])
+@pytest.mark.parametrize(
+    "name", slow_except(["granitemoehybrid", "gemma3_text"], "granitemoehybrid")
+)
 def test_both_exports_multiply_the_tokens_as_a_row_of_the_table(name, saved, tmp_path):
     values = np.random.default_rng(0).normal(0, 0.2, (3, 32)).astype(np.float32)
     for form in ("hf", "peft"):

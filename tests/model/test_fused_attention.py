@@ -38,6 +38,7 @@ def placement_with(monkeypatch):
     fused._passes_probe.cache_clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 3])
 def test_a_sweep_gets_the_output_and_gradients_of_blocks(placement_with, window):
     placement = placement_with("xla")
@@ -118,6 +119,7 @@ def test_what_the_kernel_cannot_take_is_not_even_probed(placement_with, changes,
     assert fused._passes_probe.cache_info().misses == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, True])
 def test_a_sweep_lowers_to_cudnn_with_one_mask_for_all_heads(placement_with, remat, monkeypatch):
     """JAX's own checks and rules for cuDNN run here. Only the kernel itself does not."""

@@ -56,6 +56,7 @@ def test_greedy_tokens_match(pair, count):
     assert ours == references.greedy(reference, tokens, prompts, 32, stop_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
     [

@@ -9,7 +9,7 @@ import pytest
 
 from dtjax.runtime.sharding import _suitable_sizes
 from tests import references
-from tests.conftest import SLOW, quick_compiler, slow
+from tests.conftest import SLOW, quick_compiler, slow_except
 from tests.shapes import LLAMA_8B, LLAMA_70B
 
 # For each mesh, a device's share of the weights and of the KV cache. The model has two KV heads.
@@ -20,7 +20,7 @@ MESHES = {
     "data=2,fsdp=2,tensor=2": (1 / 4, 1 / 8),
 }
 QUICK_MESH = "data=2,fsdp=2,tensor=2"
-CASES = [mesh if mesh == QUICK_MESH else slow(mesh) for mesh in MESHES]
+CASES = slow_except(MESHES, QUICK_MESH)
 
 
 @pytest.fixture(scope="module")

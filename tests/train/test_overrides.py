@@ -81,6 +81,7 @@ def test_adapt_trains_with_them_and_resumes_only_what_is_unchanged(
     assert result["members"][0]["learning_rate"] is None
 
 
+@pytest.mark.slow
 def test_defend_records_them_in_the_tokens_history(tiny, task_file, tmp_path):
     dtjax.run_defend(
         tiny,

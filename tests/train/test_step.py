@@ -102,6 +102,7 @@ def test_distillation_matches_torch(tiny_target, tiny, name):
     assert relative_error(gradient, leaf.grad) < 1e-3
 
 
+@pytest.mark.slow
 def test_four_batches_of_four_equal_one_of_sixteen(tiny_target):
     examples, tokens = make_examples(tiny_target, 16), start(tiny_target)[None]
     split = [b for i in range(4) for b in packed(tiny_target, examples[i::4])]

@@ -22,6 +22,7 @@ from dtjax.train.programs import training_program
 from dtjax.train.stacking import batch_bytes, stack_batches
 from dtjax.train.start import random_start
 from dtjax.train.step import batch_gradients, mean_gradient
+from tests.conftest import slow_except
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,7 @@ def eight_seeds(tiny_target):
     ]
 
 
-@pytest.mark.parametrize("chunk", [8, 3])
+@pytest.mark.parametrize("chunk", slow_except([8, 3], 3))
 def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, chunk):
     params, (tokens, batches) = tiny_target.model.params, eight_seeds
     assert len({tuple(b.batch.ids.shape for b in seed) for seed in batches}) > 1
@@ -46,6 +47,7 @@ def test_a_member_has_the_gradient_of_its_seed_alone(tiny_target, eight_seeds, c
         assert np.linalg.norm(gradients[seed] - gradient[0]) < 1e-4 * np.linalg.norm(gradient)
 
 
+@pytest.mark.slow
 def test_eight_seeds_are_traced_once_with_one_copy_of_the_weights(tiny_target, eight_seeds):
     params, (tokens, batches) = tiny_target.model.params, eight_seeds
     widest = [seed[:1] for seed in batches]
@@ -91,6 +93,7 @@ def test_one_members_overflow_stays_its_own(tiny_target, eight_seeds):
     assert np.isfinite(gradients[:7]).all()
 
 
+@pytest.mark.slow
 def test_adapt_with_seeds_gives_each_seeds_own_run(tiny, task_file, tmp_path):
     training = dtjax.AdaptSettings(steps=2, batch_size=4, validation_rows=2)
 
@@ -110,6 +113,7 @@ def test_adapt_with_seeds_gives_each_seeds_own_run(tiny, task_file, tmp_path):
     assert best.read_bytes()[-640:] == (tmp_path / "all" / "tokens.safetensors").read_bytes()[-640:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("larger", [{"vocab_size": 100_000}, {"num_heads": 64, "head_dim": 2}])
 def test_the_memory_estimate_covers_logits_and_attention_scores(tiny_target, larger):
     model = tiny_target.model
