@@ -53,6 +53,7 @@ with epy.lazy_api_imports(globals()):
     from dtjax.defense.tokens import Tokens
     from dtjax.evaluate.metrics import Metric
     from dtjax.model.decoder import forward
+    from dtjax.runs.answers import read_answers
     from dtjax.train.loss import loss
     from dtjax.train.optimizer import Optimizer, TrainState, initial_state
     from dtjax.train.step import step, sweep
@@ -106,6 +107,7 @@ __all__ = [
     "load",
     "loss",
     "procrustes",
+    "read_answers",
     "run_adapt",
     "run_attack",
     "run_defend",
