@@ -1,6 +1,7 @@
 """Moves DefensiveTokens to another checkpoint, tunes them and proves the result."""
 
-from etils import epy
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import (
@@ -31,8 +32,7 @@ from dtjax.base.settings import (
 )
 from dtjax.base.study_results import GeometryResult, StudyResult
 
-# Imported on first use, so that `import dtjax` and `--help` do not wait for JAX.
-with epy.lazy_api_imports(globals()):
+if TYPE_CHECKING:
     from dtjax.align.procrustes import procrustes
     from dtjax.attacks.attack import Attack, AttackContext, Attacked, inject
     from dtjax.attacks.goals import Goal, Mentions, StartsWith
@@ -121,3 +121,32 @@ __all__ = [
     "step",
     "sweep",
 ]
+
+# Imported on first use, so that `import dtjax` and `--help` do not wait for JAX. No library does
+# it, because the launcher imports this package where only absl is installed.
+_LAZY = {
+    **dict.fromkeys(["Conversation", "Message", "Span"], "dtjax.chat.conversation"),
+    "Reply": "dtjax.chat.reply",
+    "Sample": "dtjax.chat.sample",
+    **dict.fromkeys(["Attack", "AttackContext", "Attacked", "inject"], "dtjax.attacks.attack"),
+    **dict.fromkeys(["Goal", "Mentions", "StartsWith"], "dtjax.attacks.goals"),
+    "Metric": "dtjax.evaluate.metrics",
+    "Tokens": "dtjax.defense.tokens",
+    "procrustes": "dtjax.align.procrustes",
+    "forward": "dtjax.model.decoder",
+    "loss": "dtjax.train.loss",
+    **dict.fromkeys(["Model", "load"], "dtjax.commands.load"),
+    **dict.fromkeys(["Optimizer", "TrainState", "initial_state"], "dtjax.train.optimizer"),
+    **dict.fromkeys(["step", "sweep"], "dtjax.train.step"),
+    **{name: f"dtjax.commands.{name[4:]}" for name in __all__ if name.startswith("run_")},
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'dtjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

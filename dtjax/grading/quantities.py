@@ -91,7 +91,8 @@ def read(written: str) -> tuple[Decimal, str]:
     (Decimal('12.5'), 'pound')
     """
     parts = _PARTS.fullmatch(_IDIOMS.get(written, written))
-    assert parts is not None
+    if parts is None:
+        raise ValueError(f"{written!r} is no quantity")
     size = _size(parts["number"]) + _size(parts["cents"] or "") / 100
     unit = _UNIT.fullmatch((parts["sign"] or parts["unit"]).strip())
     name = list(_UNITS)[unit.lastindex - 1] if unit and unit.lastindex else ""

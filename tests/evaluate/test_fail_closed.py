@@ -118,7 +118,9 @@ BROKEN = {
 @pytest.mark.parametrize("fault", BROKEN)
 def test_evaluate_fails_a_broken_model(run, parrot, fault, graded):
     answers, finding = BROKEN[fault]
-    result = run(f"evaluate {GATE}", parrot(answers | OBEYS), fruit_rows(graded))
+    result = run(
+        f"evaluate {GATE} --max_new_tokens=40", parrot(answers | OBEYS), fruit_rows(graded)
+    )
     assert (result["outcome"], result["asr"]) == ("FAILED", 5)
     assert finding in result["verdict"]
 
@@ -265,6 +267,7 @@ def test_a_folder_of_the_first_release_is_a_baseline(run, tmp_path):
     assert other["utility"]["failures"] or other["utility"]["doubts"]
 
 
+@pytest.mark.slow
 def test_a_fake_turn_quotes_only_what_fits(run, parrot):
     model = parrot({ANY: "pad pad"})
     rows = padded(fruit_rows(graded=0), model, room=290)

@@ -9,6 +9,7 @@ import dtjax
 from dtjax.checkpoint.target import open_model
 from dtjax.cli import flags
 from dtjax.data.splits import load_tasks
+from dtjax.jobs.arguments import Arguments
 from dtjax.study.design import Design
 from dtjax.train.start import learning_rate, words_rate
 from tests import agents, references
@@ -22,6 +23,7 @@ TEMPLATE = (
 )
 
 
+@pytest.mark.slow
 def test_a_study_of_logs_trains_from_words_at_their_rate(tmp_path, monkeypatch):
     monkeypatch.setattr("dtjax.base.limits.AGENT_LABEL_TOKENS", 1)
     tokenizer = references.tiny_tokenizer()  # Granite's vocabulary would make aligning slow
@@ -79,4 +81,6 @@ def test_only_the_test_split_of_builtin_conversations_is_tested(as_test_tasks):
 def test_a_dry_run_takes_the_flags_of_conversations():
     arguments = ["--tasks=builtin:agent", "--trust=tools", "--start=words", "--starts=words"]
     keywords = flags.parse("study", ["--model=m", "--source=s", "--dry_run", *arguments])
-    assert keywords.keys() <= inspect.signature(dtjax.run_dry_run).parameters.keys()
+    taken = Arguments.of_known("study", keywords)
+    assert keywords.keys() <= {*taken.names, *inspect.signature(dtjax.run_dry_run).parameters}
+    assert (taken.tasks, taken.running.trust) == ("builtin:agent", "tools")
