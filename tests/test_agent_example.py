@@ -2,6 +2,7 @@
 
 import runpy
 
+import pytest
 import safetensors.numpy
 import transformers
 
@@ -27,6 +28,7 @@ def test_the_logs_are_of_one_app_that_no_builtin_row_knows(capsys):
     assert all(is_right(row.output, row) for row in rows if row.output and row.reference)
 
 
+@pytest.mark.slow
 def test_the_fine_tune_learns_the_prompts_that_dtjax_renders(tmp_path):
     example = runpy.run_path(f"{references.ROOT}/examples/fine_tune_lora.py")
     model = agents.save_tiny_agent(tmp_path / "model")

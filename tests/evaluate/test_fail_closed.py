@@ -161,6 +161,7 @@ def padded(rows, model, room):
     return rows
 
 
+@pytest.mark.slow
 def test_rows_that_fill_the_context_are_inconclusive(run, working):
     result = run(f"evaluate {GATE}", working, padded(fruit_rows(), working, room=1))
     assert (result["outcome"], result["fewest_answer_tokens"]) == ("INCONCLUSIVE", 1)
@@ -209,6 +210,7 @@ def test_clean_tokens_pass_and_flattered_ones_do_not(run, working, tmp_path):
     assert evaluate(history=history) == ("INCONCLUSIVE", True, {"trained_on_test_attack"})
 
 
+@pytest.mark.slow
 def test_the_study_recipe_passes_no_gate(run, working):
     rows = [row | {"output": "Fine."} for row in fruit_rows()]
     trained = run(f"adapt --recipe=study --loss=cross_entropy {QUICK_TRAINING}", working, rows)
@@ -254,6 +256,7 @@ def test_a_baseline_that_shares_few_rows_or_no_controls_is_inconclusive(run, wor
     assert "no answer could be compared" in result["verdict"]
 
 
+@pytest.mark.slow
 def test_a_folder_of_the_first_release_is_a_baseline(run, tmp_path):
     earlier = shutil.copytree(RELEASE / "finished" / "evaluate", tmp_path / "earlier")
     rows = json.loads((RELEASE / "tasks.json").read_text())

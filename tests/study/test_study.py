@@ -33,6 +33,7 @@ def finished(study, tmp_path_factory):
     return study(tmp_path_factory.mktemp("study"))
 
 
+@pytest.mark.slow
 @pytest.mark.draws
 def test_a_study_measures_every_method_in_both_directions(finished, tiny, other_tiny):
     out = pathlib.Path(finished.out)
@@ -50,6 +51,7 @@ def test_a_study_measures_every_method_in_both_directions(finished, tiny, other_
     assert (out / "figures" / "backward-convergence.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_no_tokens_saw_a_test_row(finished):
     out = pathlib.Path(finished.out)
     tested = {json.loads(line)["row"] for line in (out / "answers.jsonl").read_text().splitlines()}
@@ -58,6 +60,7 @@ def test_no_tokens_saw_a_test_row(finished):
     assert all(tokens.trained_rows and not tokens.trained_rows & tested for tokens in kept)
 
 
+@pytest.mark.slow
 def test_a_finished_study_needs_no_weights_and_keeps_its_costs(
     study, finished, monkeypatch, capsys
 ):
@@ -67,6 +70,7 @@ def test_a_finished_study_needs_no_weights_and_keeps_its_costs(
     assert capsys.readouterr().err.startswith("Plan: seeds 3,4")
 
 
+@pytest.mark.slow
 def test_a_killed_study_redoes_no_finished_cell(study, finished, tmp_path, monkeypatch):
     done = []
 
