@@ -81,6 +81,12 @@ def undrawn_charts(request, monkeypatch):
         monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
+@pytest.fixture(autouse=True)
+def no_heartbeat(monkeypatch):
+    """On a busy machine, its lines would join those that a test reads."""
+    monkeypatch.setattr("dtjax.base.progress._LONGEST_SILENCE_SECONDS", 3600)
+
+
 def quick_compiler():
     """An environment for child processes with tiny models."""
     return os.environ | {

@@ -81,6 +81,6 @@ def test_only_the_test_split_of_builtin_conversations_is_tested(as_test_tasks):
 def test_a_dry_run_takes_the_flags_of_conversations():
     arguments = ["--tasks=builtin:agent", "--trust=tools", "--start=words", "--starts=words"]
     keywords = flags.parse("study", ["--model=m", "--source=s", "--dry_run", *arguments])
-    taken = Arguments.of_known("study", keywords)
+    taken = Arguments.of_known(keywords.pop("command"), keywords)
     assert keywords.keys() <= {*taken.names, *inspect.signature(dtjax.run_dry_run).parameters}
     assert (taken.tasks, taken.running.trust) == ("builtin:agent", "tools")
