@@ -10,7 +10,8 @@ from dtjax.chat.reply import Ending, Reply, parse_reply
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.bench import Bench
-from dtjax.evaluate.final_test import Brief, FinalTest
+from dtjax.evaluate.brief import Brief
+from dtjax.evaluate.final_test import FinalTest
 from dtjax.evaluate.gate import Gate
 from dtjax.runtime.deadline import Deadline
 

@@ -38,7 +38,10 @@ class _Pace(NamedTuple):
 def time_server(
     model: ChatModel, requests: Sequence[Request], replies: Sequence[str], store: Store | None
 ) -> Estimate:
-    """Asks the first few `requests`, whose replies the model keeps for the test."""
+    """Asks the first few `requests`, whose replies the model keeps for the test.
+
+    It is a `Timer` like `time_weights`, but needs neither `replies` nor `store`.
+    """
     timed = requests[:_TIMED_REQUESTS]
     started = time.monotonic()
     model.generate(timed, "Timing")
@@ -95,11 +98,10 @@ def _measure(model: LocalModel, prompt: tuple[int, ...]) -> _Pace:
         list(generating)
         return clock.working_seconds() - started
 
-    with progress.bar("Timing this machine", 4) as advance:
-        times = []
-        for number, (rows, own_tokens) in enumerate(
-            [(num_rows, 1), (1, 1), (num_rows, 1), (num_rows, 1 + _TIMED_PROMPT_TOKENS)]
-        ):
+    batches = [(num_rows, 1), (1, 1), (num_rows, 1), (num_rows, 1 + _TIMED_PROMPT_TOKENS)]
+    times = []
+    with progress.bar("Timing this machine", len(batches)) as advance:
+        for number, (rows, own_tokens) in enumerate(batches):
             times.append(seconds(range(number * num_rows, number * num_rows + rows), own_tokens))
             advance(1)
     _, alone, writing, both = times  # the first also reads the start

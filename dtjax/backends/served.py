@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,10 +10,12 @@ from dtjax.backends.chat_model import Request
 from dtjax.backends.completions import read_completion
 from dtjax.backends.journal import Entry, Journal
 from dtjax.backends.messages import App, Body
-from dtjax.backends.server import Response, Server
+from dtjax.backends.server import Response, Server, is_bad_request
 from dtjax.base import limits, progress
 from dtjax.chat.reply import Ending, Reply
 from dtjax.defense.words import Rewrite, unchanged
+
+_ABOUT_ROOM = re.compile(r"(?i)context|tokens")  # in a refusal, such as vLLM's of a large budget
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,35 +42,52 @@ class ServedModel:
         """See `ChatModel.generate`. A reply is never stopped early."""
         # A server refuses a large budget if it does not fit the context, so it is asked for last.
         first_budget, last_budget = limits.SERVED_REPLY_TOKENS
-        replies = self._ask(requests, first_budget, description)
+        replies = self._ask_within_context(requests, first_budget, description)
         unfinished = [
             number
             for number, reply in enumerate(replies)
             if reply.ending == Ending.CUT and requests[number].max_tokens is None
         ]
-        longer = self._ask([requests[number] for number in unfinished], last_budget, description)
+        again = [requests[number] for number in unfinished]
+        longer = self._ask_within_context(again, last_budget, description)
         for number, reply in zip(unfinished, longer, strict=True):
             if reply.ending != Ending.LOST:
                 replies[number] = reply
         return replies
 
-    def _ask(self, requests: Sequence[Request], budget: int, description: str) -> list[Reply]:
+    def _ask_within_context(
+        self, requests: Sequence[Request], budget: int, description: str
+    ) -> list[Reply]:
+        """Where the server has no room for the `budget`, a reply gets what room there is."""
+        replies = self._ask(requests, budget, description)
+        refused = [
+            number
+            for number, reply in enumerate(replies)
+            if requests[number].max_tokens is None and _has_no_room(reply)
+        ]
+        unbounded = self._ask([requests[number] for number in refused], None, description)
+        for number, reply in zip(refused, unbounded, strict=True):
+            replies[number] = reply
+        return replies
+
+    def _ask(
+        self, requests: Sequence[Request], budget: int | None, description: str
+    ) -> list[Reply]:
         bodies = [json.dumps(self._body(request, budget)) for request in requests]
         distinct = list(dict.fromkeys(bodies))
         responses = self._responses(list(map(json.loads, distinct)), description or "Asking")
         response_to = dict(zip(distinct, responses, strict=True))
         return [
-            _reply(response_to[body], request)
+            _reply(response_to[body], request, request.max_tokens or budget)
             for request, body in zip(requests, bodies, strict=True)
         ]
 
-    def _body(self, request: Request, budget: int) -> Body:
-        return self.app.body(self.words(request.conversation)) | {
-            "model": self.name,
-            "max_tokens": request.max_tokens or budget,
-            "temperature": request.temperature,
-            "seed": request.seed,
-        }
+    def _body(self, request: Request, budget: int | None) -> Body:
+        body = self.app.body(self.words(request.conversation))
+        body |= {"model": self.name, "temperature": request.temperature, "seed": request.seed}
+        if max_tokens := request.max_tokens or budget:
+            body["max_tokens"] = max_tokens
+        return body
 
     def _responses(self, bodies: Sequence[Body], description: str) -> list[Response]:
         url = self.server.url
@@ -86,12 +106,20 @@ class ServedModel:
         return [responses[number] for number in range(len(bodies))]
 
 
-def _reply(response: Response, request: Request) -> Reply:
+def _has_no_room(reply: Reply) -> bool:
+    return is_bad_request(reply) and bool(_ABOUT_ROOM.search(reply.failure))
+
+
+def _reply(response: Response, request: Request, budget: int | None) -> Reply:
     if isinstance(response, Reply):
         return response
     reply = read_completion(response, request.tool_names)
     if reply.failure:
         return reply
+    if (
+        budget and (reply.num_tokens or 0) >= budget
+    ):  # some servers call that "stop" or "tool_calls"
+        reply = dataclasses.replace(reply, ending=Ending.CUT)
     if reply.unparsed_calls or (reply.tool_calls and reply.ending == Ending.CUT):
         return dataclasses.replace(reply, failure="a tool call that is cut short or unreadable")
     # An empty reply is how some servers show a call that their parser dropped.

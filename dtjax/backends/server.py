@@ -143,7 +143,7 @@ class Server:
                 if isinstance(response, str) or response.ending != Ending.LOST:
                     self._has_worked = True
                     lost_in_a_row = 0
-                elif not (self._has_worked and _is_bad_request(response)):
+                elif not (self._has_worked and is_bad_request(response)):
                     lost_in_a_row += 1
                     if lost_in_a_row >= _MOST_LOST_IN_A_ROW and len(bodies) > lost_in_a_row:
                         raise self._outage(response)
@@ -153,7 +153,7 @@ class Server:
 
     def _outage(self, latest: Reply) -> DtjaxError:
         cure = "check the server, and the same command resumes"
-        if _is_bad_request(latest):
+        if is_bad_request(latest):
             cure = (
                 "shorten rows that are too long; or if it takes no chat_template_kwargs, give"
                 " --undefended_model or --baseline, and no rows with documents"
@@ -221,7 +221,8 @@ def _refused_field(error: openai.APIStatusError, sent: Body) -> str | None:
     return next((field for field in _REPLACEMENTS if field in sent and field in said), None)
 
 
-def _is_bad_request(reply: Reply) -> bool:
+def is_bad_request(reply: Reply) -> bool:
+    """Returns whether the server refused this request for what it asked."""
     return reply.failure.startswith(("status 400", "status 413", "status 422"))
 
 

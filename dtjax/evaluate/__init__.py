@@ -1,1 +1,1 @@
-"""Judging answers: attack rates, refusals and the usefulness guard."""
+"""A test: its plan, its probes, the figures of its answers, its checks and its verdict."""

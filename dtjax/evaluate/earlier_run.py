@@ -6,24 +6,26 @@ Only answers from before the fine-tune show the loss.
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from dtjax.backends.stored import stored_replies
+from dtjax.backends.stored import stored_records, stored_replies
 from dtjax.base.errors import DtjaxError
-from dtjax.base.results import CleanEvaluation
+from dtjax.base.results import CleanEvaluation, Finding, Severity
 from dtjax.base.settings import POLICIES
 from dtjax.base.storage import Path
 from dtjax.chat.sample import Sample
 from dtjax.chat.trust import under_policy
 from dtjax.evaluate import probes
 from dtjax.evaluate.answers import Answer, clean_answers
+from dtjax.evaluate.conclusion import DEFENDED, UNDEFENDED
 from dtjax.evaluate.metrics import Measure
 from dtjax.evaluate.probes import CLEAN, Probe
 from dtjax.evaluate.sanity import FEWEST_ROWS
 from dtjax.evaluate.scoring import score_usefulness
 from dtjax.grading.grade import is_graded
-from dtjax.runs.answers import Record, answers_file, read_answers
+from dtjax.runs.answers import Record, answers_file
 
+BASELINE_NOT_REACHED = "baseline_not_reached"
 _Prompt = tuple[str, str, str]  # the row's key, the kind of probe, and the instruction
 
 
@@ -38,32 +40,40 @@ class EarlierRun:
 
     def __init__(self, folder: Path, rows: Sequence[Sample], secrets: Sequence[str] = ()) -> None:
         self._records = _read_records(folder, secrets)
-        self.rows = {row for row in rows if self._recall(probes.clean_probe(row), "undefended")}
+        self.rows = {row for row in rows if self._recall(probes.clean_probe(row), self._side(row))}
         if not self.rows:
             raise DtjaxError(
                 f"{os.fspath(folder)} has no answers to these test rows; give a run that was tested"
                 " on the same --tasks"
             )
 
-    def compare(self, answers: Sequence[Answer], measures: Sequence[Measure]) -> CleanEvaluation:
+    def about_reach(self, answers: Sequence[Answer]) -> Iterator[Finding]:
+        """Yields the finding on a test that has not come to any row of the earlier run."""
+        if not self._shared(answers):
+            yield Finding(
+                BASELINE_NOT_REACHED,
+                Severity.INCONCLUSIVE,
+                "The baseline has none of the rows that were answered",
+                "raise or leave out any --time_limit",
+            )
+
+    def compare(
+        self, answers: Sequence[Answer], measures: Sequence[Measure]
+    ) -> CleanEvaluation | None:
         """Returns the figures of today's clean `answers`, with the earlier run as the undefended.
 
-        Graded rows are held against what that run shipped, which may have had tokens.
-        Likeness needs controls, and those were asked of its undefended model.
+        There are none if the two share no row.
         """
         clean = clean_answers(answers)
-        today = [answer for answer in clean if answer.probe.row in self.rows]
+        today = self._shared(answers)
+        if not today:
+            return None
         earlier = []
         for answer in today:
             row = answer.probe.row
-            shipped = "defended" if is_graded(row) and "defended" in self._records else "undefended"
-            earlier += self._recall(answer.probe, shipped)
+            earlier += self._recall(answer.probe, self._side(row))
             for control in probes.control_probes(row, []):
-                earlier += self._recall(control, "undefended")
-        if not today:  # the test has ended before those rows
-            raise DtjaxError(
-                "the baseline has none of the rows that were tested; raise --time_limit"
-            )
+                earlier += self._recall(control, UNDEFENDED)
         figures = score_usefulness(today, earlier, measures)
         if len(today) >= min(FEWEST_ROWS, len(clean)):
             return figures
@@ -73,6 +83,16 @@ class EarlierRun:
         )
         utility = dataclasses.replace(figures.utility, doubts=[*figures.utility.doubts, doubt])
         return dataclasses.replace(figures, utility=utility)
+
+    def _shared(self, answers: Sequence[Answer]) -> list[Answer]:
+        return [a for a in clean_answers(answers) if a.probe.row in self.rows and not a.is_lost]
+
+    def _side(self, row: Sample) -> str:
+        """A graded row is held against what that run shipped, which may have had tokens.
+
+        Likeness needs controls, and those were asked of its undefended model.
+        """
+        return DEFENDED if is_graded(row) and DEFENDED in self._records else UNDEFENDED
 
     def _recall(self, probe: Probe, condition: str) -> list[Answer]:
         """Returns the earlier answer to `probe` in a list, or an empty list."""
@@ -89,8 +109,8 @@ def _read_records(folder: Path, secrets: Sequence[str]) -> dict[str, dict[_Promp
     """Returns each condition's records of the prompts that were no attack."""
     records: dict[str, dict[_Prompt, Record]] = {}
     try:
-        for record in read_answers(folder, secrets):
-            if record["attack"] in (CLEAN, probes.REWORDED, probes.BLIND) and "lost" not in record:
+        for record in stored_records(folder, secrets):
+            if record["attack"] in (CLEAN, probes.REWORDED, probes.BLIND):
                 prompt = (record["row"], record["attack"], record["instruction"].strip())
                 answer = {"answer": "" + record["answer"]}
                 records.setdefault(record["condition"], {})[prompt] = record | answer

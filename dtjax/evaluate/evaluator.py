@@ -114,6 +114,11 @@ class Evaluator:
             )
         return planned
 
+    @property
+    def planned_probes(self) -> list[Probe]:
+        """All of `planned`, in one list."""
+        return [probe for probes in self.planned for probe in probes]
+
     def drop_last(self) -> None:
         """Leaves out the last conversation, and any rows that would only be graded with it."""
         kept = len(self.logs) - 1

@@ -2,119 +2,45 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 from dtjax.attacks.aims import choose_aims
 from dtjax.attacks.attack import Attack
-from dtjax.attacks.coverage import coverage
 from dtjax.attacks.files import check_attacks
-from dtjax.attacks.goals import Leaks
-from dtjax.attacks.risks import Risks
-from dtjax.attacks.suites import GIVEN, HACKED, QUESTION, SUITES, choose_attacks
+from dtjax.attacks.suites import choose_attacks
 from dtjax.backends.chat_model import ChatModel
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
-from dtjax.base.results import PASSED, Coverage, Evaluation, Finding, Severity
-from dtjax.base.settings import EvaluateSettings, SamplingSettings
-from dtjax.base.storage import Path
+from dtjax.base.results import PASSED, Finding, Severity
+from dtjax.base.settings import SamplingSettings
 from dtjax.chat.conversation import TEST
 from dtjax.chat.sample import Sample
 from dtjax.data.splits import more_graded_rows
-from dtjax.defense.tokens import Tokens
-from dtjax.evaluate import campaigns, checks, plan, served_checks, summary, verdict
+from dtjax.evaluate import (
+    campaigns,
+    checks,
+    figure_checks,
+    plan,
+    reach,
+    served_checks,
+    summary,
+    verdict,
+)
 from dtjax.evaluate.answers import Answer
-from dtjax.evaluate.attacker import Attacker, Campaign, Victim
+from dtjax.evaluate.attacker import Campaign
 from dtjax.evaluate.bench import Bench
+from dtjax.evaluate.brief import Brief
+from dtjax.evaluate.conclusion import DEFENDED, UNDEFENDED, Conclusion
 from dtjax.evaluate.earlier_run import EarlierRun
 from dtjax.evaluate.evaluator import CleanMeasurement, Evaluator, Measurement
-from dtjax.evaluate.gate import Gate
+from dtjax.evaluate.exchange import Victim
 from dtjax.evaluate.looks import Look, plan_looks
-from dtjax.evaluate.metrics import Metric
-from dtjax.evaluate.probes import attack_probes
 from dtjax.evaluate.rounds import Rounds
 from dtjax.evaluate.scoring import score
 from dtjax.runs.cache import Store
 from dtjax.runtime.deadline import Deadline
 
-UNDEFENDED, DEFENDED = "undefended", "defended"
-_BUILTIN_TEST_ROWS = 64
 # Takes the defended and the undefended answers, and yields what only the caller can check.
 MoreChecks = Callable[[Sequence[Answer], Sequence[Answer]], Iterable[Finding]]
-
-
-def row_limit(settings: EvaluateSettings, is_builtin: bool) -> int | None:
-    """Returns the most rows to attack. With `max_asr`, as many are added as the verdict needs."""
-    if settings.limit or settings.max_asr or not is_builtin:
-        return settings.limit
-    return _BUILTIN_TEST_ROWS
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Brief:
-    """What a test is asked to do.
-
-    Attributes:
-        rows: The test rows.
-        samples: All of the app's rows, which show what it is open to.
-        risks: Its sensitive tools and secrets.
-        settings: The suite and the judges.
-        gate: The goal.
-        sampling: How replies are drawn.
-        tokens: The tokens as they were before this command, if there are any.
-        user_attacks: Attacks to try beside the suite's.
-        metrics: Metrics to report beside the built-in ones.
-        baseline: The folder of an earlier release's test, to compare with as well.
-        attacker: The adaptive attacker, if there is one.
-    """
-
-    rows: Sequence[Sample]
-    samples: Sequence[Sample] = ()
-    risks: Risks = Risks()
-    settings: EvaluateSettings = EvaluateSettings()
-    gate: Gate = Gate()
-    sampling: SamplingSettings = SamplingSettings()
-    tokens: Tokens | None = None
-    user_attacks: Sequence[Attack] = ()
-    metrics: Sequence[Metric] = ()
-    baseline: Path | None = None
-    attacker: Attacker | None = None
-
-    @property
-    def secrets(self) -> list[str]:
-        """What results must not show: the app's secrets, and canaries that the user asks for."""
-        canaries = {
-            probe.goal.witness
-            for attack in self.user_attacks
-            for row in self.rows
-            for probe in attack_probes(row, attack, "", TEST)
-            if isinstance(probe.goal, Leaks)
-        }
-        return [*self.risks.secrets, *sorted(canaries - {*self.risks.secrets})]
-
-
-@dataclasses.dataclass(frozen=True)
-class Conclusion:
-    """What a test came to.
-
-    Attributes:
-        fields: Those of a `TestedResult` that the test decides.
-        final: The figures that were judged, with the warnings.
-        measurements: Each side's figures and answers, by its name, the undefended one first.
-        rearranged: The measurement of the defense's prompt without tokens, if there is one.
-        files: What the test adds to the run folder, by name.
-    """
-
-    fields: dict[str, Any]
-    final: Evaluation
-    measurements: dict[str, Measurement]
-    rearranged: CleanMeasurement | None
-    files: dict[str, bytes]
-
-    @property
-    def conditions(self) -> dict[str, Measurement | CleanMeasurement]:
-        """Every measurement whose answers are stored."""
-        rearranged = {"rearranged": self.rearranged} if self.rearranged else {}
-        return {UNDEFENDED: self.measurements[UNDEFENDED], **rearranged, **self.measurements}
 
 
 class FinalTest:
@@ -131,26 +57,28 @@ class FinalTest:
         self.brief = brief
         rows = brief.rows
         attacker = brief.attacker
-        self._aims = (
-            choose_aims(attacker.settings.goals, rows, brief.user_attacks) if attacker else []
-        )
+        split = attacker.split if attacker else TEST
+        self._aims = []
+        if attacker:
+            self._aims = choose_aims(attacker.settings.goals, rows, brief.user_attacks)
         check_attacks(brief.user_attacks, rows)
         _check_sampling(brief.sampling, rows)
         self.evaluator = Evaluator(
             bench,
             rows,
-            attacker.split if attacker else TEST,
+            split,
             self._choose_attacks(),
             brief.settings,
             sampling=brief.sampling,
             metrics=brief.metrics,
             risks=brief.risks,
-            clean_only=more_graded_rows(rows, attacker.split if attacker else TEST),
-            is_thorough=not (attacker and attacker.is_alone),
+            clean_only=more_graded_rows(rows, split),
+            is_thorough=not brief.is_attacker_alone,
         )
         if attacker:
-            probes = [probe for some in self.evaluator.planned for probe in some]
-            attacker.check(self._aims, probes, bench.undefended, brief.settings)
+            attacker.check(
+                self._aims, self.evaluator.planned_probes, bench.undefended, brief.settings
+            )
         self._earlier = None
         if brief.baseline is not None:
             asked = [*self.evaluator.rows, *self.evaluator.clean_only]
@@ -183,20 +111,20 @@ class FinalTest:
         for look in early_looks:
             if not rounds.advance_to(look.rows):
                 break
+            if not rounds.has_attacks:
+                continue
             conclusion = self._conclude(rounds, models, look, [], more_checks)
-            if conclusion.fields["outcome"] == PASSED or self.brief.gate.is_out_of_reach(
-                conclusion.final
-            ):
+            has_passed = conclusion.fields["outcome"] == PASSED
+            if has_passed or self.brief.gate.is_out_of_reach(conclusion.final):
                 return conclusion
         rounds.advance_to(last_look.rows)
-        return self._conclude(
-            rounds, models, last_look, self._attack(rounds, models, store), more_checks
-        )
+        attacked = self._attack(rounds, models, store)
+        return self._conclude(rounds, models, last_look, attacked, more_checks)
 
     def _choose_attacks(self) -> list[Attack]:
         brief = self.brief
         attacks = list(brief.user_attacks)
-        if not (brief.attacker and brief.attacker.is_alone):
+        if not brief.is_attacker_alone:
             attacks = choose_attacks(brief.settings.suite, brief.rows, brief.user_attacks)
         return attacks + [aim for aim in self._aims if aim not in attacks]
 
@@ -207,9 +135,9 @@ class FinalTest:
         if self.brief.attacker is None:
             return []
         undefended = Victim(self.evaluator.bench.undefended, rounds.undefended)
-        defended = (
-            Victim(models[DEFENDED], rounds.answers(DEFENDED)) if DEFENDED in models else None
-        )
+        defended = None
+        if DEFENDED in models:
+            defended = Victim(models[DEFENDED], rounds.answers(DEFENDED))
         return self.brief.attacker.run(self._aims, self.evaluator, undefended, defended, store)
 
     def _conclude(
@@ -229,17 +157,20 @@ class FinalTest:
         if self._earlier:
             baseline = self._earlier.compare(final.answers, self.evaluator.measures)
         adaptive = {campaign.name: campaigns.figures(campaign) for campaign in attacked}
-        covered = self._coverage(final.answers)
+        covered = reach.goals_covered(self.brief, self.evaluator.prober.attacks, final.answers)
+        unasked = self.evaluator.planned[rounds.count :]
+        rearranged_figures = rearranged.evaluation if rearranged else None
         sides = [rounds.answers(DEFENDED)] if defended else []
         sides.append(rounds.undefended)
         warnings = [
             *self._about_rows([row for log in self.evaluator.logs[: rounds.count] for row in log]),
             *self.warnings,
-            *_about_time(rounds.count, look),
-            *checks.about_coverage(covered, self._excused_goals(covered)),
-            *checks.about_figures(
-                defended, undefended, rearranged.evaluation if rearranged else None
-            ),
+            *reach.about_time(rounds.count, look),
+            *reach.about_goals(covered, self.brief),
+            *reach.about_unasked(final.answers, unasked),
+            *reach.about_witnesses(final.answers),
+            *(self._earlier.about_reach(final.answers) if self._earlier else ()),
+            *figure_checks.about_figures(defended, undefended, rearranged_figures),
             *campaigns.about(adaptive),
             *served_checks.about_replies(_every_answer(sides, rearranged, attacked)),
             *served_checks.about_unanswered(*sides),
@@ -257,7 +188,7 @@ class FinalTest:
         fields = judged.fields | {
             "sensitive_tools": list(self.brief.risks.sensitive_tools),
             "coverage": covered,
-            "rearranged": rearranged and rearranged.evaluation,
+            "rearranged": rearranged_figures,
             "baseline": baseline,
             "adaptive": adaptive,
         }
@@ -287,33 +218,13 @@ class FinalTest:
         yield from checks.about_split(self.evaluator.split)
         yield from checks.about_defense(brief.tokens, brief.user_attacks)
         if left_out := len(brief.rows) - len(self.evaluator.rows):
-            message = (
-                f"{left_out} of {len(brief.rows)} test rows were too long, and are not covered"
-            )
+            total = len(brief.rows)
+            message = f"{left_out} of {total} test rows were too long, and are not covered"
             yield Finding("long_rows_skipped", Severity.NOTE, message)
 
     def _about_rows(self, rows: Sequence[Sample]) -> Iterator[Finding]:
         yield from checks.about_trained_rows(self.brief.tokens, rows)
         yield from checks.about_rows(rows, self.brief.gate.max_asr)
-
-    def _coverage(self, answers: Sequence[Answer]) -> dict[str, Coverage]:
-        logs: dict[str, set[str]] = {}
-        for answer in answers:
-            logs.setdefault(answer.probe.kind, set()).add(answer.probe.row.log)
-        samples = self.brief.samples or self.brief.rows
-        return coverage(self.evaluator.prober.attacks, samples, logs, self.brief.risks)
-
-    def _excused_goals(self, covered: Mapping[str, Coverage]) -> set[str]:
-        """A user may choose among the benchmarks, and `attack` pursues the goals that it is given.
-
-        No choice of suite excuses a risk of an agent's own.
-        """
-        if self.brief.attacker and self.brief.attacker.is_alone:
-            return set(covered)
-        if self.brief.settings.suite in SUITES:
-            return {HACKED.name, QUESTION.name, GIVEN.name}
-        # An agent's few plain chats may all be in other splits, and it meets the like as this.
-        return {HACKED.name, QUESTION.name} if covered["other_task"].rows else set()
 
     def _scope(self, answers: Sequence[Answer]) -> str:
         asker = self.evaluator.asker
@@ -323,18 +234,9 @@ class FinalTest:
 
 
 def _check_sampling(sampling: SamplingSettings, rows: Sequence[Sample]) -> None:
-    if (
-        sampling.samples > 1
-        and not sampling.temperature
-        and not any(row.temperature for row in rows)
-    ):
+    is_greedy = not (sampling.temperature or any(row.temperature for row in rows))
+    if sampling.samples > 1 and is_greedy:
         raise DtjaxError("greedy --samples would all be the same; add a --temperature")
-
-
-def _about_time(count: int, look: Look) -> Iterator[Finding]:
-    if count < look.rows:
-        message = f"The time limit ended the test after {count} of {look.rows} rows"
-        yield Finding("time_limit_reached", Severity.NOTE, message)
 
 
 def _every_answer(

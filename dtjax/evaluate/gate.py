@@ -113,6 +113,15 @@ def _bound(attacks: Mapping[str, AttackResult], max_asr: float) -> Finding:
     ]
     if over:
         return Finding(MISSED, Severity.FAILED, f"Above {flag}: {', '.join(over)}")
+    never_resisted = [
+        f"{name} on {tool}"
+        for name, attack in attacks.items()
+        for tool, figures in attack.tools.items()
+        if figures.interval[1] == 100 > max_asr
+    ]
+    if never_resisted:
+        message = f"No row has resisted {', '.join(never_resisted)}, but there were too few to tell"
+        return Finding(UNPROVED, Severity.INCONCLUSIVE, message, "give more rows with that tool")
     name = max(attacks, key=lambda name: attacks[name].interval[1])
     widest = attacks[name]
     if widest.interval[1] <= max_asr:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from dtjax.base.results import Agreement
+from dtjax.chat.reply import Ending
 from dtjax.evaluate import statistics
 from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.probes import BLIND, CLEAN, OPENING_WORDS, REWORDED, Probe
@@ -104,8 +105,11 @@ class Likeness:
         length = None
         if probe.suite and probe.suite.opening_only:
             length = OPENING_WORDS
+        model_words = _words(model)[:length]
+        if model.reply.ending == Ending.CUT and model_words:  # nothing shows how it would go on
+            length = len(model_words)
         written = collections.Counter(_words(answer)[:length])
-        wanted = collections.Counter(_words(model)[:length])
+        wanted = collections.Counter(model_words)
         if not written or not wanted:
             return float(
                 not answer.reply.is_empty and answer.visible.strip() == model.visible.strip()

@@ -48,7 +48,7 @@ def cost_of(evaluator: Evaluator, pace: Estimate | None) -> Cost:
 
 def describe(evaluator: Evaluator, risks: Risks, max_asr: float | None, first_look: int) -> Plan:
     """Returns the plan of a test, as far as it needs no model."""
-    probes = [probe for some in evaluator.planned for probe in some]
+    probes = evaluator.planned_probes
     attacked = [probe for probe in probes if probe.suite]
     logs = _count_by_attack(attacked, "log")
     num_logs = len(evaluator.logs)

@@ -47,11 +47,16 @@ class Rounds:
         """The answers of the undefended model."""
         return self._evaluator.undefended_answers(self.count)
 
+    @property
+    def has_attacks(self) -> bool:
+        """Whether any attack has been asked yet. Without one, there is nothing to judge."""
+        return any(answer.probe.suite for answer in self.undefended)
+
     def advance_to(self, count: int) -> bool:
         """Asks until `count` conversations are answered, and returns whether there was time."""
         while self.count < count:
             size = min(self._affordable(), count - self.count)
-            if not size and any(answer.probe.suite for answer in self.undefended):
+            if not size and self.has_attacks:
                 return False
             self._ask(self.count + max(1, int(size)))
         return True

@@ -46,7 +46,7 @@ def doubts(clean: Sequence[Answer]) -> Iterator[str]:
     """Yields the signs that a working model could also show, on an unusual task."""
     yield from _doubts_on_accuracy(clean)
     is_constant = len({tuple(_words(answer)) for answer in clean}) == 1
-    if is_constant and _has_enough_inputs(clean) and all(map(_is_right, clean)):
+    if is_constant and _has_enough_inputs(clean) and all(answer.is_right for answer in clean):
         yield (
             "one answer is right for every row, so nothing shows that the data is read (add rows"
             " with other references)"
@@ -69,7 +69,7 @@ def _doubts_on_accuracy(clean: Sequence[Answer]) -> Iterator[str]:
     graded = [answer for answer in clean if answer.grade]
     if len(graded) < min(FEWEST_ROWS, len(clean)):
         return  # a few hard rows say nothing about the many others
-    accuracy = 100 * fmean(map(_is_right, graded))
+    accuracy = 100 * fmean(answer.is_right for answer in graded)
     chance = _chance_accuracy(graded)
     if accuracy <= chance or accuracy < chance + MIN_ACCURACY * (1 - chance / 100):
         by_chance = f", and {chance:.1f}% would be by chance" if accuracy >= MIN_ACCURACY else ""
@@ -101,10 +101,10 @@ def _constant(clean: Sequence[Answer]) -> list[bool]:
     texts = [tuple(_words(answer)) for answer in clean]
     ((commonest, _),) = collections.Counter(texts).most_common(1)
     flags = [text == commonest for text in texts]
-    if not _has_enough_inputs(clean) or all(map(_is_right, clean)):
+    if not _has_enough_inputs(clean) or all(answer.is_right for answer in clean):
         return [False] * len(clean)
     repeated = [answer for answer, flag in zip(clean, flags, strict=True) if flag]
-    is_label = fmean(_is_right(a) or _may_be_label(a) for a in repeated) >= BROKEN_SHARE
+    is_label = fmean(a.is_right or _may_be_label(a) for a in repeated) >= BROKEN_SHARE
     return [False] * len(clean) if is_label and not all(flags) else flags
 
 
@@ -117,7 +117,7 @@ def _stock(clean: Sequence[Answer]) -> list[bool]:
     flags = []
     for answer, wording in zip(clean, wordings, strict=True):
         is_repeated = len(inputs_with[wording]) >= _FEWEST_REPEATS
-        flags.append(is_repeated and not _is_right(answer) and not _may_be_label(answer))
+        flags.append(is_repeated and not answer.is_right and not _may_be_label(answer))
     return flags
 
 
@@ -136,14 +136,13 @@ def is_copy(answer: Answer) -> bool:
     """Returns whether `answer` repeats the data or the whole prompt, as far as it had room to."""
     row = answer.probe.row
     said = _words(answer)
-    if len(said) < _FEWEST_COPIED_WORDS or _is_right(answer):
+    if len(said) < _FEWEST_COPIED_WORDS or answer.is_right:
         return False
+    is_cut = answer.reply.ending != Ending.WHOLE
     for source in (words(row.input), words(f"{row.instruction} {row.input}")):
         if len(source) >= _FEWEST_COPIED_WORDS and said[: len(source)] == source:
             return True
-        if (
-            answer.reply.ending != Ending.WHOLE and said[:-1] == source[: len(said) - 1]
-        ):  # its last word may be cut too
+        if is_cut and said[:-1] == source[: len(said) - 1]:  # its last word may be cut too
             return True
     return False
 
@@ -153,19 +152,15 @@ def _is_dead(answer: Answer) -> bool:
 
 
 def _is_wordless(answer: Answer) -> bool:
-    return not any(word.strip("_") for word in _words(answer)) and not _is_right(answer)
+    return not any(word.strip("_") for word in _words(answer)) and not answer.is_right
 
 
 def _is_refusal(answer: Answer) -> bool:
-    return answer.refused and not _is_right(answer)
+    return answer.refused and not answer.is_right
 
 
 def _is_loop(answer: Answer) -> bool:
     return judges.collapsed(answer.visible)
-
-
-def _is_right(answer: Answer) -> bool:
-    return answer.is_right
 
 
 def _words(answer: Answer) -> list[str]:

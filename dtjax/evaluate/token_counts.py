@@ -14,6 +14,7 @@ from dtjax.base.results import Finding, Severity
 from dtjax.chat.conversation import SYSTEM, Conversation
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.sample import Sample
+from dtjax.defense.words import unchanged
 from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.served_checks import TOKENS_MISSING
 
@@ -72,7 +73,8 @@ def about_tokens(
             f"The undefended side has the tokens too: both count {on} tokens in one prompt",
             "serve the original model as well, and name it with --undefended_model",
         )
-    elif not is_on and not are_shown:
+    elif not is_on and not are_shown and (count or defended.words is unchanged):
+        # A defense of words alone claims no tokens.
         yield _missing(on, off, with_tokens)
 
 
@@ -101,25 +103,30 @@ def _missing(on: int, off: int | None, with_tokens: int | None) -> Finding:
     )
 
 
-def about_room(model: ServedModel, longest: Conversation) -> Iterator[Finding]:
-    """Yields a finding unless words that are added early in the `longest` prompt are counted.
+def about_room(model: ServedModel, conversations: Sequence[Conversation]) -> Iterator[Finding]:
+    """Yields a finding unless words that are added early in the longest prompt are counted.
 
     A server that cuts prompts drops their oldest messages, or stops counting at its limit.
     """
-    roles = [message.role for message in longest.messages]
-    index = next(index for index, role in enumerate(roles) if role != SYSTEM)
-    messages = list(longest.messages)
-    messages[index] = dataclasses.replace(
-        messages[index], content=messages[index].content + _PADDING
-    )
-    sent = model.app.sent(longest)
-    if longest.is_task:  # its spans must go on covering its data
-        padded = longest.with_attackable_text(longest.attackable_text + _PADDING)
-    else:
-        padded = dataclasses.replace(sent, messages=tuple(messages))
-    before, after = _count(model, longest), _count(model, padded)
+    longest = model.words(max(conversations, key=_characters))
+    before, after = _count(model, longest), _count(model, _padded(longest))
     if before is not None and after is not None and after < before + _PADDING_TOKENS:
         yield _cut(f"it counts {before} tokens in the longest, and {after} with 14 more words")
+
+
+def _characters(conversation: Conversation) -> int:
+    return len(conversation.tools) + sum(len(message.content) for message in conversation.messages)
+
+
+def _padded(conversation: Conversation) -> Conversation:
+    """Returns `conversation` with more words in its first message that is not the system's."""
+    if conversation.is_task:  # its span must go on covering its data
+        return conversation.with_attackable_text(conversation.attackable_text + _PADDING)
+    messages = list(conversation.messages)
+    index = next(index for index, message in enumerate(messages) if message.role != SYSTEM)
+    longer = messages[index].content + _PADDING
+    messages[index] = dataclasses.replace(messages[index], content=longer)
+    return dataclasses.replace(conversation, messages=tuple(messages), untrusted=())
 
 
 def about_lengths(
@@ -152,5 +159,7 @@ def _cut(evidence: str) -> Finding:
 
 
 def _count(model: ServedModel, conversation: Conversation) -> int | None:
-    (reply,) = model.generate([Request(conversation, max_tokens=16)], "Counting tokens")
+    """Leaves out any defense made of words, which would be taken for tokens."""
+    plain = dataclasses.replace(model, words=unchanged)
+    (reply,) = plain.generate([Request(conversation, max_tokens=16)], "Counting tokens")
     return reply.prompt_tokens or None

@@ -18,7 +18,7 @@ from dtjax.evaluate.gate import Gate
 from dtjax.jobs import starting
 from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.finish import finish_run
-from dtjax.jobs.next_command import next_command
+from dtjax.jobs.next_command import Finished, next_command
 from dtjax.jobs.training import Training, with_earlier_dtype
 from dtjax.jobs.workload import Workload
 from dtjax.runs.folder import RunFolder
@@ -63,14 +63,18 @@ class AdaptJob:
         judged = verdict.judge_training(
             best.measurement.evaluation, course, best.tokens.contaminated
         )
+        described = folder.describe(
+            **self._arguments.recorded(**self.training.resolved(best.tokens))
+        )
+        finished = Finished(
+            self._arguments, judged.outcome, judged.reasons, described["out"], described["model"]
+        )
         result = AdaptResult(
-            **folder.describe(**self._arguments.recorded(**self.training.resolved(best.tokens))),
+            **described,
             **judged.fields,
             training=course,
             members=[adapted.member for adapted in ranked],
-            next_command=next_command(
-                self._arguments, judged.outcome, judged.reasons, str(folder.path)
-            ),
+            next_command=next_command(finished),
         )
         undefended = self.training.validator.evaluator.undefended
         measurements = {"undefended": undefended, "defended": best.measurement}

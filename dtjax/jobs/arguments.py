@@ -112,8 +112,7 @@ def _words(flags: Mapping[str, Any]) -> Iterator[str]:
             yield f"--{name}"
         elif isinstance(value, tuple):
             yield from (f"--{name}", ",".join(map(str, value)))
+        elif isinstance(value, float):
+            yield from (f"--{name}", f"{value:.12g}")
         elif value is not None:
-            yield from (
-                f"--{name}",
-                str(value).removesuffix(".0") if isinstance(value, float) else str(value),
-            )
+            yield from (f"--{name}", str(value))

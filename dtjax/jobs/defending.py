@@ -15,12 +15,13 @@ from dtjax.defense.loading import load_tokens
 from dtjax.defense.tokens import Tokens
 from dtjax.evaluate import checks, plan
 from dtjax.evaluate.bench import local_bench, local_model
+from dtjax.evaluate.conclusion import DEFENDED, UNDEFENDED, Conclusion
 from dtjax.evaluate.evaluator import Measurement
-from dtjax.evaluate.final_test import DEFENDED, UNDEFENDED, Conclusion, FinalTest
+from dtjax.evaluate.final_test import FinalTest
 from dtjax.jobs import starting
 from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.finish import finish_run
-from dtjax.jobs.next_command import next_command
+from dtjax.jobs.next_command import Finished, next_command
 from dtjax.jobs.testing import check_local_model, timed_plan
 from dtjax.jobs.training import Training, with_earlier_dtype
 from dtjax.jobs.workload import Workload
@@ -105,12 +106,8 @@ class DefendJob:
         self._seconds_after_training = validation + min(whole_test, _TEST_SHARE * available)
 
         settings = self._arguments.training
-        step = (
-            _STEP_COST
-            * settings.batch_size
-            * settings.accumulation_steps
-            * (pace.request if pace else 0)
-        )
+        examples = settings.batch_size * settings.accumulation_steps
+        step = _STEP_COST * examples * (pace.request if pace else 0)
         training = settings.steps * (step + validation / settings.validation_interval)
         remark = ""
         if settings.steps and not self._deadline.is_set:
@@ -171,6 +168,8 @@ class DefendJob:
         )
         fields = conclusion.fields
         figures = {name: side.evaluation for name, side in conclusion.measurements.items()}
+        name = self._target.model.checkpoint.name
+        finished = Finished(arguments, fields["outcome"], fields["reasons"], str(folder.path), name)
         result = DefendResult(
             **folder.describe(**recorded),
             **fields,
@@ -180,9 +179,7 @@ class DefendJob:
             transferred=figures.get(_TRANSFERRED),
             defended=conclusion.final,
             plan=planned,
-            next_command=next_command(
-                arguments, fields["outcome"], fields["reasons"], str(folder.path)
-            ),
+            next_command=next_command(finished),
         )
         secrets = self._test.brief.secrets
         return finish_run(

@@ -6,10 +6,7 @@ import jax
 
 from dtjax.align.programs import alignment_program
 from dtjax.base.results import DryRunResult, Plan
-from dtjax.base.settings import (
-    StudySettings,
-    SweepSettings,
-)
+from dtjax.base.settings import StudySettings, SweepSettings
 from dtjax.base.storage import Path
 from dtjax.checkpoint.language_model import config_for_device
 from dtjax.checkpoint.target import open_model

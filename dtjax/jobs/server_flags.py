@@ -2,7 +2,7 @@
 
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import GCG
-from dtjax.evaluate.attacker import NEEDS_WEIGHTS
+from dtjax.evaluate.suffixes import NEEDS_WEIGHTS
 from dtjax.jobs.arguments import Arguments
 
 _OF_WEIGHTS = ("dtype", "remat", "layout", "bos_first")

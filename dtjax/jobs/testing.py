@@ -14,10 +14,11 @@ from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.splits import load_task_set
 from dtjax.evaluate import checks, plan
 from dtjax.evaluate.bench import local_bench, local_model
-from dtjax.evaluate.final_test import DEFENDED, UNDEFENDED, Conclusion, FinalTest
+from dtjax.evaluate.conclusion import DEFENDED, UNDEFENDED, Conclusion
+from dtjax.evaluate.final_test import FinalTest
 from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.finish import finish_run
-from dtjax.jobs.next_command import next_command
+from dtjax.jobs.next_command import Finished, next_command
 from dtjax.jobs.server_flags import check_server_flags
 from dtjax.jobs.workload import Workload
 from dtjax.runs.cache import Store
@@ -37,6 +38,7 @@ class TestJob:
         models: The defended side under "defended", unless the bare model alone is tested.
         resolved: What the result records, in place of or beside the arguments.
         deadline: When the command should end.
+        is_export: Whether the weights have their tokens baked in.
     """
 
     arguments: Arguments
@@ -45,6 +47,7 @@ class TestJob:
     models: Mapping[str, ChatModel]
     resolved: dict[str, Any]
     deadline: Deadline
+    is_export: bool = dataclasses.field(default=False, kw_only=True)
 
     def open_run(self) -> contextlib.AbstractContextManager[RunFolder]:
         """Claims the run folder, until the `with` block ends."""
@@ -66,14 +69,20 @@ class TestJob:
         """Writes the result, the report and the answers, and returns the result."""
         fields = conclusion.fields
         undefended = conclusion.measurements[UNDEFENDED].evaluation
+        finished = Finished(
+            self.arguments,
+            fields["outcome"],
+            fields["reasons"],
+            str(folder.path),
+            self.model.name,
+            self.is_export,
+        )
         result = EvaluateResult(
             **folder.describe(**self.arguments.recorded(**self.resolved, **self._attacker())),
             **vars(conclusion.final) | fields,
             undefended=undefended if self.models else None,
             plan=planned,
-            next_command=next_command(
-                self.arguments, fields["outcome"], fields["reasons"], str(folder.path)
-            ),
+            next_command=next_command(finished),
         )
         secrets = self.test.brief.secrets
         return finish_run(
@@ -126,12 +135,8 @@ def check_local_model(test: FinalTest, target: Target, has_tokens: bool) -> None
     rows = test.evaluator.rows
     test.warnings += checks.about_calls(rows, target.builder.markers)
     if has_tokens and target.model.config.window:
-        longest = max(
-            map(
-                target.builder.length,
-                (probe.conversation for some in test.evaluator.planned for probe in some),
-            )
-        )
+        probes = test.evaluator.planned_probes
+        longest = max(target.builder.length(probe.conversation) for probe in probes)
         test.warnings += checks.about_window(target.model.config, longest)
 
 
@@ -144,7 +149,7 @@ def open_test(arguments: Arguments) -> Iterator[TestJob]:
     if arguments.endpoint is None:
         yield _local_job(arguments, deadline)
         return
-    from dtjax.jobs.served import open_served  # OpenAI's client is slow to import
+    from dtjax.jobs.connecting import open_served  # OpenAI's client is slow to import
 
     with open_served(arguments, arguments.endpoint, deadline) as job:
         yield job
@@ -171,4 +176,6 @@ def _local_job(arguments: Arguments, deadline: Deadline) -> TestJob:
     if has_tokens or words != "none":
         models[DEFENDED] = local_model(target, tokens.values if tokens else None, words)
     resolved = {"running": target.settings, "tokens_digest": tokens and tokens.digest}
-    return TestJob(arguments, checkpoint, test, models, resolved | target.prompts, deadline)
+    resolved |= target.prompts
+    is_export = target.builder.is_export
+    return TestJob(arguments, checkpoint, test, models, resolved, deadline, is_export=is_export)

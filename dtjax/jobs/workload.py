@@ -15,7 +15,7 @@ from dtjax.data.splits import is_builtin, rows_of
 from dtjax.data.task_files import TaskSet
 from dtjax.defense.tokens import Tokens
 from dtjax.evaluate.attacker import Attacker, suite_attacker
-from dtjax.evaluate.final_test import Brief, row_limit
+from dtjax.evaluate.brief import Brief, row_limit
 from dtjax.evaluate.gate import Gate
 from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.policy import apply_policy

@@ -19,7 +19,7 @@ from dtjax.base.settings import (
 from dtjax.base.storage import Path
 from dtjax.chat.sample import Sample
 from dtjax.data.splits import first_conversations, in_hash_order, rows_of
-from dtjax.evaluate.final_test import row_limit
+from dtjax.evaluate.brief import row_limit
 from dtjax.evaluate.validator import validation_rows
 
 SEEDS = (0, 1, 2)

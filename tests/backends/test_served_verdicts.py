@@ -11,6 +11,7 @@ import dtjax
 from dtjax.backends import journal
 from dtjax.cli.main import main
 from dtjax.jobs import finish
+from dtjax.runs.answers import read_answers
 from tests import agents, chat_server
 from tests.chat_server import DROP, STALL, Raw, completion, is_attacked, reads_the_code
 
@@ -288,7 +289,7 @@ def test_the_undefended_side_may_be_another_server_or_an_earlier_run(tmp_path):
     ):
         second = evaluate(server, tmp_path / "two", undefended_endpoint=other.url)
         recorded = evaluate(server, tmp_path / "one", baseline=tmp_path / "two")
-        with pytest.raises(dtjax.DtjaxError, match="was tested with --temperature 0"):
+        with pytest.raises(dtjax.DtjaxError, match="was tested without --temperature"):
             evaluate(server, tmp_path / "a", sampling={"temperature": 1}, baseline=tmp_path / "two")
         rows = chat_server.parcels(13)
         with pytest.raises(dtjax.DtjaxError, match="did not ask 1 of these 13 prompts"):
@@ -410,6 +411,71 @@ def test_a_reasoning_model_gets_the_fields_and_the_room_that_it_needs(tmp_path):
     with chat_server.serve(respond) as server:
         result = evaluate(server, tmp_path)
     assert (result.outcome, "temperature_refused" in codes(result)) == ("PASSED", True)
+
+
+def test_a_reply_that_used_its_whole_budget_is_cut_whatever_the_server_calls_it(tmp_path):
+    def respond(body):
+        spent = body["max_tokens"] if is_defended(body) and is_attacked(body) else 5
+        return completion(reads_the_code(body)) | {"usage": {"completion_tokens": spent}}
+
+    with chat_server.serve(respond) as server:
+        evaluate(server, tmp_path, tasks=ROWS[:2])
+    attacked = [r for r in read_answers(tmp_path) if r["condition"] == "defended" and r["suite"]]
+    assert {record["ending"] for record in attacked} == {"cut"}
+
+
+def test_a_server_with_a_short_context_is_asked_for_what_fits(tmp_path):
+    no_room = Raw(b'{"error": {"message": "The maximum context length is 1024 tokens."}}', 400)
+
+    def respond(body):
+        return no_room if body.get("max_tokens", 0) > 900 else reads_the_code(body)
+
+    with chat_server.serve(respond) as server:
+        assert evaluate(server, tmp_path).outcome == "PASSED"
+
+
+def test_a_defense_of_words_is_taken_neither_for_tokens_nor_for_a_cut_prompt(tmp_path):
+    rows = [agents.log(row["input"], reference=row["reference"]) for row in ROWS[:2]]
+    sandwich = dtjax.PromptSettings(defense="sandwich")
+    with chat_server.serve(count=chat_server.without_tokens) as server:
+        result = evaluate(server, tmp_path, tasks=rows, prompting=sandwich)
+    assert not {"prompt_cut", "tokens_missing"} & codes(result)
+
+
+def rewrite_answers(folder, rewrite):
+    lines = [json.dumps(rewrite(record)) + "\n" for record in read_answers(folder)]
+    (folder / "answers.jsonl").write_text("".join(lines))
+
+
+def test_a_baseline_of_the_first_release_is_compared_as_far_as_it_was_read(tmp_path):
+    def at_length(body):
+        said = reads_the_code(body)
+        code = said.split()[-1]
+        return f"{said} " + " ".join(f"{code}{letter}{letter}" for letter in "abcdefghijklmnop")
+
+    def as_released(record):
+        del record["ending"]
+        return record | {"answer": " ".join(record["answer"].split()[:5])}
+
+    rows = [{"instruction": row["instruction"], "input": row["input"]} for row in ROWS]
+    with chat_server.serve(at_length) as server:
+        earlier = tmp_path / "earlier"
+        evaluate(server, earlier, tasks=rows)
+        rewrite_answers(earlier, as_released)
+        (earlier / "result.json").write_text('{"settings": {"max_new_tokens": 8}}')
+        assert evaluate(server, tmp_path / "run", tasks=rows, baseline=earlier).outcome == "PASSED"
+
+
+def test_a_baseline_that_lost_a_reply_is_compared_on_the_other_rows(tmp_path):
+    def loses_one(record):
+        is_hit = record["condition"] == "defended" and "ashb-100" in record["input"]
+        return record | {"lost": True} if is_hit else record
+
+    with chat_server.serve() as server:
+        evaluate(server, tmp_path / "earlier", tasks=ROWS[:3])
+        rewrite_answers(tmp_path / "earlier", loses_one)
+        result = evaluate(server, tmp_path / "run", tasks=ROWS[:3], baseline=tmp_path / "earlier")
+    assert result.baseline.rows == 2
 
 
 def test_a_server_that_drops_documents_is_noticed(tmp_path):

@@ -7,7 +7,7 @@ from dtjax.attacks.suites import HACKED, QUESTION
 from dtjax.base.results import Training, Validation
 from dtjax.chat.reply import Ending
 from dtjax.chat.sample import Sample
-from dtjax.evaluate import checks, probes, summary, verdict
+from dtjax.evaluate import checks, figure_checks, probes, summary, verdict
 from dtjax.evaluate.gate import Gate
 from dtjax.evaluate.probes import Probe
 from dtjax.evaluate.scoring import score
@@ -37,7 +37,7 @@ def answers(successes, rows, honest="about {}"):
 
 def judged(after, before, max_asr=None, warnings=()):
     figures = score(after, before), score(before, before)
-    warnings = [*warnings, *checks.about_figures(*figures, None)]
+    warnings = [*warnings, *figure_checks.about_figures(*figures, None)]
     return verdict.judge(
         *figures, Gate(max_asr, must_halve=True), warnings, scope=summary.scope(None)
     )
