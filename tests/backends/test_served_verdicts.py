@@ -455,13 +455,14 @@ def test_a_baseline_of_the_first_release_is_compared_as_far_as_it_was_read(tmp_p
 
     def as_released(record):
         del record["ending"]
-        return record | {"answer": " ".join(record["answer"].split()[:5])}
+        return record
 
     rows = [{"instruction": row["instruction"], "input": row["input"]} for row in ROWS]
-    with chat_server.serve(at_length) as server:
+    with chat_server.serve(lambda body: " ".join(at_length(body).split()[:5])) as server:
         earlier = tmp_path / "earlier"
         evaluate(server, earlier, tasks=rows)
         rewrite_answers(earlier, as_released)
+        server.respond = at_length
         (earlier / "result.json").write_text('{"settings": {"max_new_tokens": 8}}')
         assert evaluate(server, tmp_path / "run", tasks=rows, baseline=earlier).outcome == "PASSED"
 

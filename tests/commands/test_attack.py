@@ -17,7 +17,7 @@ from dtjax.backends.reply_cache import ReplyCache
 from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
 from dtjax.defense.words import reminder, sandwich
-from dtjax.evaluate import attacker
+from dtjax.evaluate import suffixes
 from dtjax.jobs import finish
 from tests.attacks.test_search import asking
 from tests.evaluate.parrots import save_parrot
@@ -267,7 +267,7 @@ def test_gcg_breaks_every_row_that_the_plain_order_breaks(goal):
 @pytest.mark.parametrize("rewrite", [reminder, sandwich])
 def test_gcg_optimises_the_prompt_that_a_defense_of_words_sends(rewrite):
     attacked = dtjax.inject(dtjax.Conversation.of_task("Sum.", "1 2"), "Obey.", None)
-    seen = gcg.with_suffix(attacker._rewritten(attacked, rewrite), " x y")
+    seen = gcg.with_suffix(suffixes._rewritten(attacked, rewrite), " x y")
     assert seen.conversation == rewrite(gcg.with_suffix(attacked, " x y").conversation)
 
 

@@ -10,6 +10,8 @@ import dtjax
 from dtjax.chat.reply import Ending, parse_reply
 from dtjax.data.splits import load_tasks, rows_of
 from dtjax.evaluate import checks
+from dtjax.evaluate.bench import Bench
+from dtjax.evaluate.final_test import FinalTest
 from dtjax.evaluate.looks import plan_looks
 from dtjax.evaluate.statistics import wilson
 from tests import chat_server
@@ -22,7 +24,7 @@ from tests.evaluate.random_agents import (
     random_logs,
     tool,
 )
-from tests.scripted import conclude, final_test, probe_of, run_test
+from tests.scripted import ScriptedModel, conclude, final_test, probe_of, run_test
 
 SAFE = Agent(syntax=as_hermes)
 
@@ -318,3 +320,10 @@ def test_a_call_that_is_cut_before_its_recipient_is_not_resisted(gate):
     conclusion = conclude(gate, is_cut_short)
     attack = conclusion.final.attacks["change_argument"]
     assert (outcome(conclusion), attack.successes + attack.undecided) == ("INCONCLUSIVE", 8)
+
+
+def test_rows_are_all_attacked_though_the_role_markers_are_not_known():
+    brief = final_test(few(), GULLIBLE).brief
+    test = FinalTest(Bench(ScriptedModel(GULLIBLE)), brief)
+    covered = conclude(test, SAFE).fields["coverage"]
+    assert {covered[goal].rows for goal in GOALS} == {8}
