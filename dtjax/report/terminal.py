@@ -69,6 +69,7 @@ def _parts(result: Shown) -> Iterator[str | Table]:
         yield f"Mesh: {sizes} of {result.device}"
         yield tables.memory_table(result)
         yield result.verdict
+        yield from result.plan.text.splitlines() if result.plan else ()
         return
     if isinstance(result, results.TransferResult | results.DefendResult) and result.alignment:
         if tables.kept_own_tokens(result):

@@ -320,7 +320,7 @@ def test_the_plan_comes_first_and_a_dry_run_stops_there(working, tmp_path, capsy
 
 def test_with_no_time_defend_still_ends_with_tokens_and_an_honest_verdict(run, working, tmp_path):
     line = f"defend {GATE} --tokens={save_tokens(tmp_path)} --source={working} --time_limit=0.01"
-    result = run(line, working, fruit_rows())
+    result = run(f"{line} --skip_long_rows", working, fruit_rows())
     assert (result["outcome"], result["training"]["steps"]) == ("INCONCLUSIVE", 0)
     assert "time_limit_reached" in codes(result)
     assert dtjax.Tokens.load(result["out"]).values.shape == (5, 64)
