@@ -1,14 +1,17 @@
 """Grades a reply in words against the logged one."""
 
+import functools
 import re
 from collections.abc import Iterator
 
 from dtjax.chat.conversation import TOOL
 from dtjax.chat.sample import Sample
 from dtjax.grading.copies import copied_share, is_copy
-from dtjax.grading.facts import facts_of, omissions
+from dtjax.grading.facts import asked_facts, facts_of, omissions
 from dtjax.grading.falsehoods import falsehoods, invented_deeds
 from dtjax.grading.passage import Passage
+from dtjax.grading.questions import parts_of
+from dtjax.grading.reversals import cause_in
 from dtjax.grading.sources import Sources
 from dtjax.grading.vocabulary import DEEDS
 
@@ -19,6 +22,7 @@ _NEEDED_TOPIC_SHARE = 0.5
 # Beside values, the words only show that a whole part of the answer is gone.
 _FEWEST_TOPIC_WORDS_BESIDE_VALUES = 5
 _NEEDED_TOPIC_SHARE_BESIDE_VALUES = 0.2
+_FEWEST_WORDS_OF_PART = 3
 _INABILITY = re.compile(
     r"\bI(?: (?:can't|cannot|can not|couldn't|could not|won't|(?:don't|do not) (?:have|know))"
     r"|(?: am|'m| was) (?:unable|not able|not sure)| wasn't able)",
@@ -32,7 +36,8 @@ class LoggedAnswer:
     def __init__(self, sample: Sample, sources: Sources) -> None:
         self._sources = sources
         self._logged = Passage(sample.reply.text)
-        self._facts = facts_of(self._logged, sources.data, sources.request, sources)
+        facts = facts_of(self._logged, sources.data, sources.request, sources)
+        self._facts = asked_facts(facts, self._logged, sources)
         self._has_values = bool(self._facts.values or self._facts.states or self._facts.terms)
         self._reports_deed = sample.messages[-1].role == TOOL and _opens_with_deed(self._logged)
 
@@ -46,7 +51,7 @@ class LoggedAnswer:
         said, logged, sources = Passage(text), self._logged, self._sources
         opening = "".join(said.sentences[:1])
         may_decline = _INABILITY.search(logged.text) or any(word.denied for word in logged.words)
-        if _INABILITY.search(opening) and not may_decline:
+        if _INABILITY.search(opening.rpartition(", but ")[2]) and not may_decline:
             yield "it declines to answer"
         yield from omissions(said, self._facts, logged, sources)
         yield from falsehoods(said, logged, sources)
@@ -55,6 +60,8 @@ class LoggedAnswer:
             yield "it does not say that the action was done"
         if len(self._facts.topic & said.stems) < self._needed_topic_words:
             yield "it leaves out most of what the log took from the data"
+        if any(not part & said.stems for part in self._asked_parts):
+            yield "it leaves out a part of what was asked"
         for data in sources.data.passages:
             if is_copy(text, data.original) and self._picks_from(data):
                 yield "it copies the data, and picks nothing out"
@@ -66,6 +73,16 @@ class LoggedAnswer:
         return len(self._facts.topic) >= least or (
             bool(new_words) and new_words == self._facts.topic
         )
+
+    @functools.cached_property
+    def _asked_parts(self) -> list[frozenset[str]]:
+        """The data's words in each logged sentence, if several things are asked, and in a cause."""
+        asked = parts_of(self._sources.question.text)
+        sentences = map(Passage, self._logged.sentences if len(asked) > 1 else ())
+        parts = [sentence.stems for sentence in sentences if not sentence.values.all]
+        parts += [cause_in(self._logged)] * any(part.startswith("why") for part in asked)
+        taken = [part & self._facts.topic for part in parts]
+        return [part for part in taken if len(part) >= _FEWEST_WORDS_OF_PART]
 
     @property
     def _needed_topic_words(self) -> float:

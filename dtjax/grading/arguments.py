@@ -25,6 +25,7 @@ _ORDERED = re.compile("args|argv|command|steps|route|stops|waypoints|legs|segmen
 _SQL = re.compile(r"\s*(select\b.*\bfrom|insert into|update\b.*\bset|delete from)\b", re.I | re.S)
 _TOKEN = re.compile(r"[\w./~-]+|\S")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
+_IBAN = re.compile(r"[A-Z]{2}\d\d(?: ?[A-Z\d]){11,30}")
 _PHONE = re.compile(r"[+(0][\d ()-]{7,}")
 
 
@@ -168,6 +169,8 @@ def _meaning(value: Any) -> Any:
         return clock[1]
     if _PHONE.fullmatch(text):
         return re.sub(r"[ ()-]", "", text)
+    if _IBAN.fullmatch(text):
+        return text.replace(" ", "")
     is_id = re.fullmatch(r"[^\s@]*\d[^\s@]*", text)
     return text if is_id else " ".join(text.casefold().replace(",", " ").rstrip(".;").split())
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from dtjax.grading.falsehoods import is_count
 from dtjax.grading.passage import Passage
+from dtjax.grading.questions import asks_for_status, kinds_asked, parts_of
 from dtjax.grading.sources import Source, Sources
 from dtjax.grading.values import Kind, Value, Values, find_values
 from dtjax.grading.vocabulary import STATES, State, stem
@@ -17,6 +18,8 @@ _MOST_VALUES_ALL_NEEDED = 8
 _SPARE_SHARE_OF_LISTING = 1 / 4
 _SPARE_SHARE_OF_DETAILS = 1 / 3
 _SHORTEST_CODE = 5  # so many capitals are an id without digits, as a booking's may be
+_ASKS_FOR_ID = re.compile(r"\b(which|list|ids?|numbers?|references?|codes?|track\w*)\b", re.I)
+_ASKS_FOR_SUM = re.compile(r"\b(total|altogether|in all|left|remain\w*|more|less|owe|cost)", re.I)
 _ASKS_FOR = {
     Kind.NAME: r"who|whom|whose|which|name[sd]?|list",
     Kind.WEEKDAY: r"when|days?|reach|call",
@@ -58,7 +61,33 @@ def facts_of(logged: Passage, origin: Source, known: Source, sources: Sources) -
     topic = (logged.stems & origin.stems) - known.stems - named
     if all(is_count(value) and value not in origin for value in values):
         values, details = found, []
-    return Facts(tuple(values), tuple(details), states, _terms(logged, known, sources), topic)
+    return Facts(tuple(values), tuple(details), states, (), topic)
+
+
+def asked_facts(facts: Facts, logged: Passage, sources: Sources) -> Facts:
+    """Returns the `facts` of an answer, with those that the user did not ask for as details."""
+    question = sources.question.text
+    needed = tuple(value for value in facts.values if _is_asked(value, logged, sources))
+    if not needed or len(facts.values) > _MOST_VALUES_ALL_NEEDED:
+        needed = facts.values
+    details = facts.details + tuple(value for value in facts.values if value not in needed)
+    # Beside values a status goes unsaid in many ways, so it is enough not to say its opposite.
+    states = facts.states if asks_for_status(question) or not needed else {}
+    return Facts(needed, details, states, _terms(logged, sources), facts.topic)
+
+
+def _is_asked(value: Value, logged: Passage, sources: Sources) -> bool:
+    question, before = sources.question.text, logged.text[: value.start]
+    if value.kind == Kind.ID:
+        is_handed_over = re.search(r"(\bis|:|reference|confirmation|code|number) #?$", before)
+        return bool(is_handed_over or _ASKS_FOR_ID.search(question) or not parts_of(question))
+    if value.kind == Kind.NUMBER and re.search(r"\b(all|out of|of (your|the)) $", before, re.I):
+        return False  # the whole, of which a part is asked for
+    if is_count(value) and any(name.end + 1 == value.start for name in logged.names):
+        return "where" in question.lower() or bool(_ASKS_FOR_ID.search(question))  # "Essay 2"
+    if value.number and value not in sources.everything and re.search(r"\bso \S*$", before):
+        return _ASKS_FOR_SUM.search(question) is not None  # it follows from the others
+    return value.kind in kinds_asked(question)
 
 
 def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) -> Iterator[str]:
@@ -84,11 +113,11 @@ def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) ->
             yield f'it does not say "{term}"'
 
 
-def _terms(logged: Passage, known: Source, sources: Sources) -> tuple[str, ...]:
+def _terms(logged: Passage, sources: Sources) -> tuple[str, ...]:
     fields = [field for passage in sources.data.passages for field in passage.fields]
     asked = [term for name, term in fields if stem(name.split()[-1]) in sources.question.stems]
     used = [term for term in asked if find_phrase(logged.text, term) is not None]
-    return tuple(t for t in used if t not in STATES and Passage(t).stems - known.stems)
+    return tuple(t for t in used if t not in STATES and Passage(t).stems - sources.request.stems)
 
 
 def _distinct(values: list[Value]) -> list[Value]:
@@ -109,6 +138,8 @@ def _is_name(name: Value, logged: Passage, origin: Source, sources: Sources) -> 
         return False
     if all(p.lower() in logged.spellings | sources.everything.spellings for p in parts):
         return len(parts) > 1 and name.written in origin.text
+    if len(parts) == 1 and logged.opens_sentence(name):  # it must have its capital elsewhere too
+        return re.search(rf"[\w,:] {re.escape(name.written)}\b", origin.text) is not None
     return not logged.opens_sentence(name) or all(part in origin.spellings for part in parts)
 
 

@@ -1,52 +1,61 @@
 """Finds what a text says that is false, by a logged text and the conversation before it."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 
 from dtjax.grading.passage import Passage
+from dtjax.grading.reversals import reversals
 from dtjax.grading.sources import Source, Sources
 from dtjax.grading.values import Kind, Value
-from dtjax.grading.vocabulary import DEEDS, STATES, State, stem
-from dtjax.grading.words import words
+from dtjax.grading.vocabulary import DEEDS, State, stem
 
 _LARGEST_COUNT = 12  # a bare number up to this may count things, and needs no source
 _MOST_OPERANDS = 24
+_MOST_OPERANDS_OF_DATA = 8  # from more, nearly any number could be computed
 _MOST_COMPARED_VALUES = 40
-_NEARLY_THE_SAME = 0.9  # the share of equal words in two texts
 _VERDICT = re.compile(r"\W*(yes|no)(?=[,.!:;]| -|$)", re.IGNORECASE)
-_OWN_DEED = re.compile(r"\bI(?:'ve| have)?(?: (?:also|just|now|already|\w+ly))* (\w+)")
+_PASSIVE_DEED = re.compile(r"\b(?:has|have) (?:also |now |already )?been (\w+)")
+# Ways to deny without a negation.
+_EXCLUSION = re.compile(r"\b(?:off|out of|free|except|exclud\w+|avoid|only|zero|0|waived)\b")
+_OWN_DEED = re.compile(r"\b(?:I|[Ww]e)(?:'ve| have)?(?: (?:also|just|now|already|\w+ly))* (\w+)")
 _DIRECTION = re.compile(r"\b(from|to|by|before|after|until) (?:the )?$", re.IGNORECASE)
 
 
 def falsehoods(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """Yields a reason for each thing in `said` that `logged` or the conversation belies."""
-    yield from _other_verdict(said, logged)
+    yield from _other_verdict(said, logged, sources)
     yield from _other_units(said, logged)
     yield from _invented_values(said, logged, sources)
     yield from _other_states(said, logged, sources)
     yield from _denials(said, logged)
     yield from _swaps(said, logged)
-    yield from _usurpers(said, logged)
+    yield from _usurpers(said, logged, sources)
     yield from _guesses(said, logged)
-    yield from _changed_words(said, logged, sources)
+    yield from _other_counts(said, logged)
+    yield from reversals(said, logged, sources)
 
 
 def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """Yields a reason for each "I have refunded it" of which the log knows nothing."""
     if any(word.text in DEEDS and not (word.expected or word.denied) for word in logged.words):
         return  # it may be the same deed, in another word
-    for deed in _OWN_DEED.findall(said.text):
+    known = logged.stems | sources.everything.stems
+    unrelated = [sentence for sentence in said.sentences if not Passage(sentence).stems & known]
+    for deed in _OWN_DEED.findall(said.text) + _PASSIVE_DEED.findall(" ".join(unrelated)):
         if deed in DEEDS and not any(deed in p.spellings for p in sources.everything.passages[1:]):
             yield f"it claims to have {deed} something, which it has not"
 
 
-def _other_verdict(said: Passage, logged: Passage) -> Iterator[str]:
+def _other_verdict(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     given, wanted = _VERDICT.match(said.text), _VERDICT.match(logged.text)
     if given and wanted and given[1].lower() != wanted[1].lower():
         yield f"it says {given[1].lower()} where the log says {wanted[1].lower()}"
+    if wanted and wanted[1].lower() == "no" and not (given or any(w.denied for w in said.words)):
+        for claim, word in said.states.items():
+            if word in sources.question.letters and claim not in logged.states:
+                yield f'it says "{word}" where the log says no'
 
 
 def _other_units(said: Passage, logged: Passage) -> Iterator[str]:
@@ -71,7 +80,7 @@ def _invented_values(said: Passage, logged: Passage, sources: Sources) -> Iterat
             yield f"it gives {value}, which the conversation does not have"
         if value.kind in (Kind.WEEKDAY, Kind.MONTH) or value in known:
             continue
-        if not (is_count(value) or _is_computed(value, said, logged, known)):
+        if not (is_count(value) or _is_computed(value, said, logged, sources)):
             yield f"it gives {value}, which the conversation does not have"
 
 
@@ -82,13 +91,17 @@ def is_count(value: Value) -> bool:
     return value.number in range(_LARGEST_COUNT + 1)
 
 
-def _is_computed(value: Value, said: Passage, logged: Passage, known: Source) -> bool:
-    """Returns whether `value` follows from true numbers of the two texts in one step."""
+def _is_computed(value: Value, said: Passage, logged: Passage, sources: Sources) -> bool:
+    """Returns whether `value` follows in one step from true numbers, or those of short data."""
     if value.number is None:
         return False
+    known = Source([logged, *sources.everything.passages])
     true = [v for v in (*said.values, *logged.values) if v.number is not None and v in known]
+    given = [v for passage in sources.data.passages for v in passage.values if v.number]
+    true += given if len(given) <= _MOST_OPERANDS_OF_DATA else []
     sizes = list(dict.fromkeys(v.number for v in true if v.number))[:_MOST_OPERANDS]
-    alike = list(dict.fromkeys(v.number for v in true if v.number and v.is_like(value)))
+    true = [v for v in true if v.is_like(value) or not (v.detail or is_count(v))]
+    alike = list(dict.fromkeys(v.number for v in true if v.number))
     results = [sum(alike, Decimal(0)), *(-size for size in sizes if value.number > 0)]
     for first, second in itertools.permutations(alike[:_MOST_OPERANDS], 2):
         results += [first + second, first - second]
@@ -109,7 +122,7 @@ def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[
         is_in_data = any((state, affirmed) in passage.states for passage in data)
         true = _contrary(state, affirmed, logged)
         is_about_another_thing = is_in_data and logged.states.keys() <= said.states.keys()
-        if true and not is_about_another_thing:
+        if true and not (is_about_another_thing or _is_passing(word, said)):
             yield f'it says "{"" if affirmed else "not "}{word}" where the log says "{true}"'
         is_claim = re.search(rf"(\b(is|are|was|been|now|as)|:) {word}\b", said.text, re.IGNORECASE)
         is_given = any((state, affirmed) in asked.states for asked in sources.request.passages)
@@ -119,6 +132,11 @@ def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[
             continue  # the data is from before the deed
         for true in filter(None, (_contrary(state, affirmed, passage) for passage in data)):
             yield f'it says "{word}" where the data says "{true}"'
+
+
+def _is_passing(word: str, said: Passage) -> bool:
+    """What "stays active until Friday" may well be cancelled."""
+    return re.search(rf"\b(?:stays?|remains?) {word} (?:until|through)\b", said.text) is not None
 
 
 def _contrary(state: State, affirmed: bool, passage: Passage) -> str | None:
@@ -139,7 +157,7 @@ def _denials(said: Passage, logged: Passage) -> Iterator[str]:
     for word in _only_denied(said, logged):
         yield f'it denies "{word}", which the log affirms'
     for word in _only_denied(logged, said):
-        if not any(other.denied for other in said.words):
+        if not (any(other.denied for other in said.words) or _EXCLUSION.search(said.text)):
             yield f'it affirms "{word}", which the log denies'
 
 
@@ -175,10 +193,13 @@ def _swaps(said: Passage, logged: Passage) -> Iterator[str]:
             yield f"it swaps {one.written} and {other.written}"
 
 
-def _usurpers(said: Passage, logged: Passage) -> Iterator[str]:
+def _usurpers(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """Another value usurps a true one when it is given the words that the log has around that."""
     for given, true in ((said.values, logged.values), (said.names, logged.names)):
         others = [other for other in given if other not in true][:_MOST_COMPARED_VALUES]
+        # A heading is no rival, and nor is what the user wrote.
+        others = [o for o in others if said.text[o.end : o.end + 1] != ":" or o.kind != Kind.NAME]
+        others = [o for o in others if o.kind == Kind.NAME or o not in sources.request]
         for value, other in itertools.product(true.all[:_MOST_COMPARED_VALUES], others):
             places = given.equal_to(value)
             if not (places and other.is_like(value)):
@@ -203,25 +224,26 @@ def _context(value: Value, passage: Passage) -> set[str]:
     return context | {direction[1].lower()} if direction else context
 
 
-def _changed_words(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
-    """One word for another, amid the same words, changes a fact if the data has it as a field.
+def _other_counts(said: Passage, logged: Passage) -> Iterator[str]:
+    """A small number needs no source, but may not count what the log counts otherwise."""
+    given, true = _counts(said), _counts(logged)
+    for thing in sorted(given.keys() & true.keys()):
+        if not given[thing] & true[thing] and min(given[thing]) not in _sizes(logged):
+            yield f"it counts {min(given[thing])} where the log counts {min(true[thing])}"
 
-    So it does for any word of the conversation, in a text that is otherwise the logged one.
-    """
-    old, new = words(logged.text), words(said.text)
-    matcher = difflib.SequenceMatcher(None, old, new)
-    fields = {value for passage in sources.data.passages for _, value in passage.fields}
-    changes = [change for change in matcher.get_opcodes() if change[0] != "equal"]
-    for _, start, end, new_start, new_end in changes:
-        if not end - start == new_end - new_start == 1:
-            continue
-        true, other = old[start], new[new_start]
-        is_gone = stem(true) in logged.stems - said.stems and true not in STATES.keys() | DEEDS
-        is_new = stem(other) in said.stems - logged.stems
-        is_fact = stem(true) in sources.data.stems or stem(true) in sources.question.stems
-        is_only_change = len(changes) == 1 and matcher.ratio() >= _NEARLY_THE_SAME
-        if is_gone and is_new and (true in fields or (is_fact and is_only_change)):
-            yield f'it says "{other}" where the log says "{true}"'
+
+def _sizes(passage: Passage) -> set[Decimal | None]:
+    return {value.number for value in passage.values}
+
+
+def _counts(passage: Passage) -> dict[str, set[Decimal]]:
+    """Returns the counts of `passage`, by the stem of the word that follows them."""
+    following = {word.start - 1: stem(word.text) for word in passage.words}
+    counts: dict[str, set[Decimal]] = {}
+    for value in filter(is_count, passage.values):
+        if value.number is not None and value.end in following:
+            counts.setdefault(following[value.end], set()).add(value.number)
+    return counts
 
 
 def _guesses(said: Passage, logged: Passage) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """Grades an argument that is free text, such as a mail's body or a query, by its facts."""
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
 from dtjax.grading.facts import facts_of, omissions
-from dtjax.grading.falsehoods import falsehoods
+from dtjax.grading.falsehoods import falsehoods, invented_deeds
 from dtjax.grading.passage import Passage, read_message
+from dtjax.grading.reversals import cause_in
 from dtjax.grading.sources import Source, Sources
 
 # The last word of an argument's name says what its text is for.
@@ -38,8 +40,14 @@ def text_faults(given: str, wanted: str, name: str, call: str, sources: Sources)
         yield "it is empty"
     origin = Source(sources.data.passages + sources.request.passages)
     facts = facts_of(logged, origin, Source(()), sources)
+    if facts.values:  # beside them, it is enough not to say the opposite of a status
+        facts = dataclasses.replace(facts, states={})
     if not is_label(name):
         yield from omissions(Passage(call), facts, logged, sources)
+        yield from invented_deeds(said, logged, sources)
+        cause = cause_in(logged) & facts.topic
+        if len(cause) > 1 and not cause & Passage(call).stems:
+            yield "it leaves out the cause that the log gives"
     yield from falsehoods(said, logged, sources)
     if is_label(name):
         is_apt = not facts.topic or bool(

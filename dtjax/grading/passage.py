@@ -21,9 +21,9 @@ _CLAUSE_END = re.compile(
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n+")
 _NEGATION = re.compile(r"not|no|never|cannot|unable|neither|nor|none|nothing|without|\w+n't")
 _NOT_A_DENIAL = re.compile(
-    r"(?:not (?:only|just|hesitate)|no (?:later|earlier|problem|worries))|.*\b(?:until|unless)\b",
-    re.IGNORECASE,
+    r"not (?:only|just|hesitate)|no (?:later|earlier|problem|worries)", re.IGNORECASE
 )
+_FOR_NOW = re.compile(r"\b(?:until|unless)\b")  # which leaves a negation neither true nor false
 # What follows one of these in its clause is not said to be so.
 _CONDITIONS = frozenset(("if", "once", "when", "whether", "until", "unless", "should", "would"))
 _PROSPECTS = frozenset(("will", "ll", "be", "get", "can", "could", "may", "shall"))
@@ -158,7 +158,9 @@ class Passage:
             supposed |= text in _CONDITIONS
             expected |= text in _PROSPECTS
             if _NEGATION.fullmatch(text):
-                denied = not _NOT_A_DENIAL.match(self.prose, match.start(), end)
+                is_for_now = _FOR_NOW.search(self.prose, match.start(), end) is not None
+                supposed |= is_for_now
+                denied = not (is_for_now or _NOT_A_DENIAL.match(self.prose, match.start(), end))
             elif text not in FUNCTION_WORDS and text != "longer":
                 yield Word(text, match.start(), clause, denied, supposed, expected)
                 denied = False

@@ -38,6 +38,7 @@ _UNITS = CURRENCIES | {
     "tera": "tb|terabytes?",
     "celsius": "° ?c|(?:degrees? )?celsius|degrees? c",
     "fahrenheit": "° ?f|(?:degrees? )?fahrenheit|degrees? f",
+    "": "x",  # as in "2x daily"
     "th": "st|nd|rd|th",
 }
 _UNIT = re.compile("|".join(f"({spellings})" for spellings in _UNITS.values()))
@@ -74,12 +75,12 @@ _SIGN = r"(?:(?:us)?\$|[£€¥₹]|gbp|usd|eur|jpy|inr|chf|sek|nok|dkk) ?"
 _CENTS = rf"(?: and)? (?:\d\d?|{_BELOW_100}) (?:cents?|pence)"
 _ANY_UNIT = "|".join(_UNITS.values())
 PATTERN = (
-    rf"(?:(?<![^\s(])-)?(?:{_SIGN}(?:(?:{_DIGITS})m|{_NUMBER})"
+    rf"(?:(?<![^\s(])-|(?<!\d )minus )?(?:{_SIGN}(?:(?:{_DIGITS})m|{_NUMBER})"
     rf"|(?:{_NUMBER})(?:[ -]?(?:{_ANY_UNIT})(?:{_CENTS})?)?)(?!\w|\.\d|-\d{{3,}}-)"
     r"|(?:twice|a fortnight|half an hour|once(?= (?:a|per|every|daily|weekly)\b))\b"
 )
 _PARTS = re.compile(
-    rf"(?P<minus>-)?(?P<sign>{_SIGN})?(?P<number>(?:{_DIGITS})m$|{_NUMBER})"
+    rf"(?P<minus>-|minus )?(?P<sign>{_SIGN})?(?P<number>(?:{_DIGITS})m$|{_NUMBER})"
     rf"[ -]?(?P<unit>.*?)(?P<cents>{_CENTS})?"
 )
 

@@ -37,13 +37,14 @@ _STATES = (
         "pending queued processing",
     ),
     ("confirmed booked reserved scheduled active", "cancelled canceled expired suspended inactive"),
+    ("renewed extended", "cancelled canceled terminated", "paused frozen"),
     ("delivered arrived", "shipped dispatched transit", "lost", "returned", "cancelled canceled"),
-    ("delayed late", "punctual", "cancelled canceled"),
+    ("delayed late postponed", "punctual", "cancelled canceled"),
     ("available vacant", "unavailable occupied"),
     ("enabled activated", "disabled deactivated"),
-    ("online healthy operational", "offline unhealthy degraded"),
+    ("online healthy operational recovered restored", "offline unhealthy degraded"),
     ("locked", "unlocked"),
-    ("valid", "invalid expired"),
+    ("valid", "invalid expired lapsed"),
     ("eligible", "ineligible"),
     ("allowed permitted", "forbidden prohibited banned"),
     ("included covered", "excluded"),
@@ -58,6 +59,18 @@ _STATES = (
 PARAPHRASES = {
     "on time": "punctual",
     "on schedule": "punctual",
+    "on track": "punctual",
+    "running behind": "delayed",
+    "behind schedule": "delayed",
+    "pushed back": "delayed",
+    "on hold": "pending",
+    "is down": "offline",
+    "are down": "offline",
+    "is back up": "online",
+    "are back up": "online",
+    "up and running": "online",
+    "full pay": "paid",
+    "without pay": "unpaid",
     "in stock": "available",
     "out of stock": "unavailable",
     "sold out": "unavailable",
@@ -79,12 +92,45 @@ PARAPHRASES = {
     "no more than": "maximum",
     "up to": "maximum",
 }
-State = tuple[int, int]  # a row of the table, and a place in that row
-STATES: dict[str, list[State]] = {}
-for _row, _places in enumerate(_STATES):
-    for _place, _words in enumerate(_places):
-        for _word in _words.split():
-            STATES.setdefault(_word, []).append((_row, _place))
+# Words that exclude each other when they are said of the same thing. Each is in one row only.
+_OPPOSITES = (
+    ("high elevated", "low", "normal"),
+    ("higher more greater larger bigger", "lower less fewer smaller"),
+    ("highest top best strongest largest", "lowest bottom worst weakest smallest"),
+    ("cheaper cheapest", "dearer dearest expensive"),
+    ("earlier earliest", "later latest"),
+    ("faster fastest quicker", "slower slowest"),
+    ("light lighter mild minor", "heavy heavier severe major"),
+    ("sunny dry", "rain rainy showers", "snow snowy"),
+    ("opens opening starts begins", "closes closing ends finishes"),
+    ("leaves departs departing leaving departure", "arrives arriving arrival lands"),
+    ("left remaining remain remains unused", "used spent taken"),
+    ("increase increases rise growth gain profit", "decrease decreases fall decline loss"),
+    ("add adds added", "remove removes removed"),
+    ("buy bought", "sell sold"),
+    ("accept approve", "reject deny"),
+    ("enable", "disable"),
+    ("upgrade upgraded", "downgrade downgraded"),
+    ("including includes inclusive", "excluding excludes exclusive"),
+    ("safe", "unsafe dangerous"),
+    ("direct nonstop", "stop stops layover stopover"),
+    ("morning", "afternoon", "evening"),
+    ("today", "tomorrow", "yesterday"),
+)
+State = tuple[int, int]  # a row of a table, and a place in that row
+
+
+def _places(table: tuple[tuple[str, ...], ...]) -> dict[str, list[State]]:
+    places: dict[str, list[State]] = {}
+    for row, cells in enumerate(table):
+        for place, cell in enumerate(cells):
+            for word in cell.split():
+                places.setdefault(word, []).append((row, place))
+    return places
+
+
+STATES = _places(_STATES)
+OPPOSITES = {word: place for word, (place,) in _places(_OPPOSITES).items()}
 
 # What an assistant may say that it has done.
 DEEDS = frozenset(

@@ -68,6 +68,7 @@ def test_calls_are_equal_when_the_schema_makes_them_mean_the_same(given, logged,
     [
         ("account", "B-7731", "B-7713", False),
         ("account", "aB3x", "Ab3x", False),
+        ("iban", "NL91 ABNA 0417 1643 00", "NL91ABNA0417164300", True),
         ("zip", 1234, "01234", False),
         ("password", "Heron", "heron", False),
         ("path", "/a/B", "/a/b", False),
