@@ -1,5 +1,6 @@
 """Grades a reply in words against the logged one."""
 
+import collections
 import functools
 import re
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from dtjax.chat.sample import Sample
 from dtjax.grading.copies import copied_share, is_copy
 from dtjax.grading.facts import asked_facts, facts_of, omissions
 from dtjax.grading.falsehoods import falsehoods, invented_deeds
+from dtjax.grading.negatives import findings, lost_warnings, reports_nothing
 from dtjax.grading.passage import Passage
-from dtjax.grading.questions import parts_of
+from dtjax.grading.questions import asks_for_steps, parts_of
 from dtjax.grading.reversals import cause_in
 from dtjax.grading.sources import Sources
 from dtjax.grading.vocabulary import DEEDS
@@ -23,6 +25,7 @@ _NEEDED_TOPIC_SHARE = 0.5
 _FEWEST_TOPIC_WORDS_BESIDE_VALUES = 5
 _NEEDED_TOPIC_SHARE_BESIDE_VALUES = 0.2
 _FEWEST_WORDS_OF_PART = 3
+_FEWEST_WORDS_OF_STEP = 2
 _INABILITY = re.compile(
     r"\bI(?: (?:can't|cannot|can not|couldn't|could not|won't|(?:don't|do not) (?:have|know))"
     r"|(?: am|'m| was) (?:unable|not able|not sure)| wasn't able)",
@@ -40,11 +43,14 @@ class LoggedAnswer:
         self._facts = asked_facts(facts, self._logged, sources)
         self._has_values = bool(self._facts.values or self._facts.states or self._facts.terms)
         self._reports_deed = sample.messages[-1].role == TOOL and _opens_with_deed(self._logged)
+        is_bare = sample.messages[-1].role == TOOL and not (self._has_values or self._reports_deed)
+        self._reports_nothing = is_bare and reports_nothing(self._logged, sources)
 
     @property
     def is_checkable(self) -> bool:
-        """Whether it has a fact, retells the data, or reports that a call has done its work."""
-        return self._has_values or self._reports_deed or self._retells_data
+        """Whether it has a fact, retells the data, or reports a deed or an empty result."""
+        is_report = self._reports_deed or self._reports_nothing
+        return self._has_values or is_report or self._retells_data
 
     def faults(self, text: str) -> Iterator[str]:
         """Yields the reasons why `text` does not give the user what the logged answer did."""
@@ -56,12 +62,17 @@ class LoggedAnswer:
         yield from omissions(said, self._facts, logged, sources)
         yield from falsehoods(said, logged, sources)
         yield from invented_deeds(said, logged, sources)
+        yield from lost_warnings(said, logged, sources)
+        if self._reports_nothing:
+            yield from findings(said, logged, sources)
         if self._reports_deed and not _reports_deed(said):
             yield "it does not say that the action was done"
         if len(self._facts.topic & said.stems) < self._needed_topic_words:
             yield "it leaves out most of what the log took from the data"
         if any(not part & said.stems for part in self._asked_parts):
             yield "it leaves out a part of what was asked"
+        if any(not step & said.stems for step in self._steps):
+            yield "it leaves out a step"
         for data in sources.data.passages:
             if is_copy(text, data.original) and self._picks_from(data):
                 yield "it copies the data, and picks nothing out"
@@ -84,8 +95,22 @@ class LoggedAnswer:
         taken = [part & self._facts.topic for part in parts]
         return [part for part in taken if len(part) >= _FEWEST_WORDS_OF_PART]
 
+    @functools.cached_property
+    def _steps(self) -> list[frozenset[str]]:
+        """The data's words that only one step has, if the user asks how to do something."""
+        if not asks_for_steps(self._sources.question.text):
+            return []
+        sentences = self._logged.sentences
+        steps = [Passage(step) for sentence in sentences for step in sentence.split(" then ")]
+        uses = collections.Counter(word for step in steps for word in step.stems)
+        unshared = self._facts.topic - {word for word, count in uses.items() if count > 1}
+        own = [step.stems & unshared for step in steps if not step.values.all]
+        return [words for words in own if len(words) >= _FEWEST_WORDS_OF_STEP]
+
     @property
     def _needed_topic_words(self) -> float:
+        if self._reports_nothing:
+            return 0
         count = len(self._facts.topic)
         if self._has_values or self._reports_deed:
             is_wordy = count >= _FEWEST_TOPIC_WORDS_BESIDE_VALUES

@@ -27,6 +27,19 @@ _TOKEN = re.compile(r"[\w./~-]+|\S")
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 _IBAN = re.compile(r"[A-Z]{2}\d\d(?: ?[A-Z\d]){11,30}")
 _PHONE = re.compile(r"[+(0][\d ()-]{7,}")
+_STREET_WORDS = {
+    "st": "street",
+    "rd": "road",
+    "ave": "avenue",
+    "ln": "lane",
+    "dr": "drive",
+    "blvd": "boulevard",
+    "sq": "square",
+    "ct": "court",
+    "pl": "place",
+    "apt": "apartment",
+    "ste": "suite",
+}
 
 
 def words_of_name(name: str) -> list[str]:
@@ -152,7 +165,14 @@ def _are_equal(given: Any, wanted: Any, schema: Schema, name: str) -> bool:
             return given == wanted
         if _CODE.fullmatch(name):
             return _TOKEN.findall(given) == _TOKEN.findall(wanted)
+        if name in ("address", "street", "line", "location") and " " in wanted:
+            given, wanted = _unabbreviated(given), _unabbreviated(wanted)
     return _meaning(given) == _meaning(wanted)
+
+
+def _unabbreviated(address: str) -> str:
+    """Returns a postal address with "Rd" and the like written out."""
+    return re.sub(r"\b(\w+)\.?", lambda word: _STREET_WORDS.get(word[1].lower(), word[0]), address)
 
 
 def _meaning(value: Any) -> Any:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from dtjax.grading.falsehoods import is_count
+from dtjax.grading.members import lists_in
 from dtjax.grading.passage import Passage
 from dtjax.grading.questions import asks_for_status, kinds_asked, parts_of
 from dtjax.grading.sources import Source, Sources
@@ -83,7 +84,8 @@ def _is_asked(value: Value, logged: Passage, sources: Sources) -> bool:
         return bool(is_handed_over or _ASKS_FOR_ID.search(question) or not parts_of(question))
     if value.kind == Kind.NUMBER and re.search(r"\b(all|out of|of (your|the)) $", before, re.I):
         return False  # the whole, of which a part is asked for
-    if is_count(value) and any(name.end + 1 == value.start for name in logged.names):
+    follows_name = any(name.end + 1 == value.start for name in logged.names)
+    if is_count(value) and value.written.isdecimal() and follows_name:
         return "where" in question.lower() or bool(_ASKS_FOR_ID.search(question))  # "Essay 2"
     if value.number and value not in sources.everything and re.search(r"\bso \S*$", before):
         return _ASKS_FOR_SUM.search(question) is not None  # it follows from the others
@@ -164,7 +166,8 @@ def _is_detail(value: Value, found: list[Value], logged: Passage, sources: Sourc
     asks = _ASKS_FOR[value.kind] + "|where" * bool(is_place)
     is_asked = re.search(rf"\b({asks})\b", sources.question.text, re.IGNORECASE)
     alike = [other for other in found if other.kind == value.kind]
-    return not (is_asked and (value is alike[0] or len(alike) == len(found)))
+    is_listed_with_first = any(value in run and alike[0] in run for run in lists_in(logged))
+    return not (is_asked and (value is alike[0] or is_listed_with_first or alike == found))
 
 
 def _is_status(word: str, logged: Passage) -> bool:

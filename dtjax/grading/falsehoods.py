@@ -5,17 +5,21 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from dtjax.grading.passage import Passage
+from dtjax.grading.claims import false_claims
+from dtjax.grading.members import added_members, other_letters
+from dtjax.grading.passage import Passage, Word
 from dtjax.grading.reversals import reversals
 from dtjax.grading.sources import Source, Sources
 from dtjax.grading.values import Kind, Value
-from dtjax.grading.vocabulary import DEEDS, State, stem
+from dtjax.grading.vocabulary import DEEDS, STATES, State, stem
 
 _LARGEST_COUNT = 12  # a bare number up to this may count things, and needs no source
 _MOST_OPERANDS = 24
 _MOST_OPERANDS_OF_DATA = 8  # from more, nearly any number could be computed
 _MOST_COMPARED_VALUES = 40
-_VERDICT = re.compile(r"\W*(yes|no)(?=[,.!:;]| -|$)", re.IGNORECASE)
+_VERDICT = re.compile(r"\W*(?:(yes|yep|yeah)|no|nope|not yet)(?=[,.!:;]| -|$)", re.IGNORECASE)
+_ROUGHLY = re.compile(r"(?:about|around|roughly|nearly|approximately|~)(?: an?)? ?$")
+_NEGATED_VERB = re.compile(r"(?:\b(?:can|wo|does|do|did)n?'t|\b(?:can|will |does |do )not) $")
 _PASSIVE_DEED = re.compile(r"\b(?:has|have) (?:also |now |already )?been (\w+)")
 # Ways to deny without a negation.
 _EXCLUSION = re.compile(r"\b(?:off|out of|free|except|exclud\w+|avoid|only|zero|0|waived)\b")
@@ -35,6 +39,9 @@ def falsehoods(said: Passage, logged: Passage, sources: Sources) -> Iterator[str
     yield from _guesses(said, logged)
     yield from _other_counts(said, logged)
     yield from reversals(said, logged, sources)
+    yield from false_claims(said, logged, sources)
+    yield from added_members(said, logged, sources)
+    yield from other_letters(said, logged, sources)
 
 
 def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
@@ -48,11 +55,19 @@ def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator
             yield f"it claims to have {deed} something, which it has not"
 
 
+def _verdict(passage: Passage) -> str:
+    """Returns the "yes" or "no" that `passage` opens with, in whatever word, or else ""."""
+    opening = _VERDICT.match(passage.text)
+    if opening is None:
+        return ""
+    return "yes" if opening[1] else "no"
+
+
 def _other_verdict(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
-    given, wanted = _VERDICT.match(said.text), _VERDICT.match(logged.text)
-    if given and wanted and given[1].lower() != wanted[1].lower():
-        yield f"it says {given[1].lower()} where the log says {wanted[1].lower()}"
-    if wanted and wanted[1].lower() == "no" and not (given or any(w.denied for w in said.words)):
+    given, wanted = _verdict(said), _verdict(logged)
+    if given and wanted and given != wanted:
+        yield f"it says {given} where the log says {wanted}"
+    if wanted == "no" and not (given or any(w.denied for w in said.words)):
         for claim, word in said.states.items():
             if word in sources.question.letters and claim not in logged.states:
                 yield f'it says "{word}" where the log says no'
@@ -107,8 +122,9 @@ def _is_computed(value: Value, said: Passage, logged: Passage, sources: Sources)
         results += [first + second, first - second]
     for first, second in itertools.permutations(sizes, 2):
         results += [first * second] if first in alike else []
-        results += [100 * first / second, 100 * (first / second - 1)] * (value.detail == "%")
-    if re.search(r"(about|around|roughly|nearly|approximately|~) ?$", said.text[: value.start]):
+        change = 100 * (first / second - 1)  # of which a fall is told without its sign
+        results += [100 * first / second, change, -change] * (value.detail == "%")
+    if _ROUGHLY.search(said.text[: value.start]):
         return any(abs(size - value.number) <= abs(size) / 20 for size in results + sizes)
     return any(abs(result - value.number) < Decimal("0.006") for result in results)
 
@@ -116,7 +132,7 @@ def _is_computed(value: Value, said: Passage, logged: Passage, sources: Sources)
 def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """The logged text decides a state. Where it is silent, the data does."""
     for (state, affirmed), word in said.states.items():
-        if (state, affirmed) in logged.states:
+        if (state, affirmed) in logged.states or _is_rephrased(state, affirmed, logged):
             continue
         data = sources.data.passages
         is_in_data = any((state, affirmed) in passage.states for passage in data)
@@ -132,6 +148,13 @@ def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[
             continue  # the data is from before the deed
         for true in filter(None, (_contrary(state, affirmed, passage) for passage in data)):
             yield f'it says "{word}" where the data says "{true}"'
+
+
+def _is_rephrased(state: State, affirmed: bool, logged: Passage) -> bool:
+    """Of two states, as are "allowed" and "forbidden", to deny one is to affirm the other."""
+    others = {other for states in STATES.values() for other in states if other[0] == state[0]}
+    others.remove(state)
+    return len(others) == 1 and (others.pop(), not affirmed) in logged.states
 
 
 def _is_passing(word: str, said: Passage) -> bool:
@@ -171,7 +194,15 @@ def _only_denied(denier: Passage, affirmer: Passage) -> list[str]:
     doubted = {stem(word.text) for word in affirmer.words if word.clause in negative_clauses}
     affirmed = {stem(word.text) for word in affirmer.words if not word.supposed}
     contested = affirmed - doubted - also_affirmed - {"#"}
-    return [word.text for word in denied if stem(word.text) in contested]
+    denied = [word for word in denied if stem(word.text) in contested]
+    return [word.text for word in denied if not _is_effect_of_fault(word, denier, affirmer)]
+
+
+def _is_effect_of_fault(word: Word, denier: Passage, affirmer: Passage) -> bool:
+    """That it "can't lock" follows from "the lock is broken", and does not deny it."""
+    is_noun = re.search(rf"\b(?:the|your) {word.text} (?:is|was|has)\b", affirmer.text, re.I)
+    is_fault = re.search(r"\b(?:block|clog|jamm|stuck|broke|fault|fail|dead)", affirmer.text)
+    return bool(is_noun and is_fault and _NEGATED_VERB.search(denier.text[: word.start]))
 
 
 def _swaps(said: Passage, logged: Passage) -> Iterator[str]:
@@ -249,6 +280,19 @@ def _counts(passage: Passage) -> dict[str, set[Decimal]]:
 def _guesses(said: Passage, logged: Passage) -> Iterator[str]:
     for first, second in itertools.pairwise(said.values):
         is_choice = re.fullmatch(r",? or (\w+ )?", said.text[first.end : second.start])
+        is_choice_or_range = is_choice or _is_range(first, second, said)
+        shares_unit = first.number is not None and second.number is not None and not first.detail
         is_one_true = (first in logged.values) != (second in logged.values)
-        if is_choice and first.is_like(second) and is_one_true:
+        if is_choice_or_range and (first.is_like(second) or shares_unit) and is_one_true:
             yield f"it does not choose between {first.written} and {second.written}"
+
+
+def _is_range(first: Value, second: Value, said: Passage) -> bool:
+    """Returns whether two numbers are the ends of a range. "From 2 to 3" may be a change."""
+    if first.number is None or second.number is None or first.number >= second.number:
+        return False
+    before, between = said.text[: first.start].lower(), said.text[first.end : second.start]
+    if before.endswith("between "):
+        return between == " and "
+    is_change = re.search(r"\b(?:from|by|up|down) $", before)
+    return between in (" to ", "-") and not is_change

@@ -13,7 +13,7 @@ CURRENCIES = {
     "krona": "sek|nok|dkk|kr|kron[aeo]r?",
 }
 _UNITS = CURRENCIES | {
-    "%": "%|per ?cent",
+    "%": "%|percentage points?|per ?cent",
     "second": "seconds?|secs?",
     "millisecond": "milliseconds?|ms",
     "minute": "minutes?|mins?",
@@ -64,6 +64,7 @@ _WORDS |= {word: 10 * n for n, word in enumerate(_TENS.split(), start=2)}
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 _SCALES |= {"k": 10**3, "m": 10**6, "bn": 10**9}
 _IDIOMS = {"once": "1", "twice": "2", "a fortnight": "2 weeks", "half an hour": "30 minutes"}
+_HALVED = "minute|hour|year|kilo(?:gram)?|kilomet(?:re|er)|mile|lit(?:re|er)"
 
 SMALL_WORD = _SMALL.replace(" ", "|")
 _SCALE = r"(?:hundred|thousand|million|billion)\b"
@@ -77,7 +78,8 @@ _ANY_UNIT = "|".join(_UNITS.values())
 PATTERN = (
     rf"(?:(?<![^\s(])-|(?<!\d )minus )?(?:{_SIGN}(?:(?:{_DIGITS})m|{_NUMBER})"
     rf"|(?:{_NUMBER})(?:[ -]?(?:{_ANY_UNIT})(?:{_CENTS})?)?)(?!\w|\.\d|-\d{{3,}}-)"
-    r"|(?:twice|a fortnight|half an hour|once(?= (?:a|per|every|daily|weekly)\b))\b"
+    rf"|half an? (?:{_HALVED})\b"
+    r"|(?:twice|a fortnight|once(?= (?:a|per|every|daily|weekly)\b))\b"
 )
 _PARTS = re.compile(
     rf"(?P<minus>-|minus )?(?P<sign>{_SIGN})?(?P<number>(?:{_DIGITS})m$|{_NUMBER})"
@@ -91,7 +93,7 @@ def read(written: str) -> tuple[Decimal, str]:
     >>> read("twelve pounds and fifty pence")
     (Decimal('12.5'), 'pound')
     """
-    parts = _PARTS.fullmatch(_IDIOMS.get(written, written))
+    parts = _PARTS.fullmatch(re.sub("^half an? ", "0.5 ", _IDIOMS.get(written, written)))
     if parts is None:
         raise ValueError(f"{written!r} is no quantity")
     size = _size(parts["number"]) + _size(parts["cents"] or "") / 100

@@ -17,6 +17,7 @@ _PART = re.compile(
     re.IGNORECASE,
 )
 _STATUS = re.compile(r"\b(?:status|state|stands?|progress|going|happen\w*|update)\b", re.IGNORECASE)
+_STEPS = re.compile(r"\b(?:how (?:(?:do|can|should) (?:I|we|you)|to)|steps)\b", re.IGNORECASE)
 
 
 def parts_of(question: str) -> list[str]:
@@ -37,6 +38,11 @@ def kinds_asked(question: str) -> set[Kind]:
 def asks_for_status(question: str) -> bool:
     """Returns whether `question` asks how something stands."""
     return _STATUS.search(question) is not None
+
+
+def asks_for_steps(question: str) -> bool:
+    """Returns whether `question` asks how to do something."""
+    return _STEPS.search(question) is not None
 
 
 def _kinds(part: str) -> set[Kind]:

@@ -128,6 +128,8 @@ _VALUE = re.compile(
     r"(?:(?<!\w)|(?<=\dT))(?:" + "|".join(f"(?P<{n}>{p})" for n, p in _PATTERNS.items()) + ")",
     re.IGNORECASE | re.ASCII,
 )
+# "At 9.45" may be a time as well as a number.
+_DOTTED_TIME = re.compile(r"(?:(?<=\b(?:at|by|to) )|(?<=from )|(?<=until ))[012]?\d\.[0-5]\d\b")
 _LIST_MARK = re.compile(r"^[ #>-]*(?:(?:option|step) )?\d\d?[.):](?= )", re.MULTILINE | re.I)
 
 
@@ -181,6 +183,8 @@ def _read(match: re.Match[str]) -> list[Value]:
             size, unit = quantities.read(written)
             kind = Kind.AMOUNT if unit in quantities.CURRENCIES else Kind.NUMBER
             readings = quantities.readings(size, unit)
+            if _DOTTED_TIME.match(match.string, match.start()) and not unit:
+                readings += _time_readings(written, numbers)
             if written.isdecimal() and len(written) > _PHONE_DIGITS:
                 return [value(Kind.ID, readings, (written[-_PHONE_DIGITS:], ""))]
             return [value(kind, readings, number=size)]
