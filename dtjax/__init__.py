@@ -131,6 +131,7 @@ _LAZY = {
     **dict.fromkeys(["Attack", "AttackContext", "Attacked", "inject"], "dtjax.attacks.attack"),
     **dict.fromkeys(["Goal", "Mentions", "StartsWith"], "dtjax.attacks.goals"),
     "Metric": "dtjax.evaluate.metrics",
+    "read_answers": "dtjax.runs.answers",
     "Tokens": "dtjax.defense.tokens",
     "procrustes": "dtjax.align.procrustes",
     "forward": "dtjax.model.decoder",

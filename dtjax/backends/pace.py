@@ -16,6 +16,7 @@ _TIMED_REQUESTS = 8  # of a server
 _TIMED_REPLY_TOKENS = 4
 _TIMED_PROMPT_TOKENS = 32  # in each row of a batch, after the start that they share
 _USUAL_REPLY_TOKENS = 64  # where nothing shows how long a reply is
+_FEWEST_REPLY_TOKENS = 32  # a model says more than a terse reference does
 _LONGEST_OVER_MEAN = 3  # a batch ends with its longest reply, which is written nearly alone
 _NO_STOP = -(2**30)  # no model writes this id
 
@@ -64,9 +65,10 @@ def time_weights(
     once = sum(map(len, ends)) - tree_size(ends)  # the start that the whole run shares
     new_tokens = tree_size(prompts) - once
     encode = model.defense.builder.tokenizer.encode
+    lengths = [len(encode(reply)) or _USUAL_REPLY_TOKENS for reply in replies]
     reply_tokens = fmean(
-        min(len(encode(reply)) or _USUAL_REPLY_TOKENS, request.max_tokens or 2**31)
-        for request, reply in zip(requests, replies, strict=True)
+        min(max(length, _FEWEST_REPLY_TOKENS), request.max_tokens or 2**31)
+        for request, length in zip(requests, lengths, strict=True)
     )
 
     typical = sorted(prompts, key=len)[len(prompts) // 2]
