@@ -11,6 +11,7 @@ _QUOTE = re.compile(r"""\"\"\"|'''|["']|<escape>|<\|"\|>""")  # the last two are
 _BARE_KEY = re.compile(r"([\w-]+)\s*[:=](?!=)")
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,99})(?:\.\d+)?(?:[eE][+-]?\d{1,2})?(?![\w.])", re.ASCII)
 _CONSTANT = re.compile(r"(?:[Tt]rue|[Ff]alse|null|None)\b")
+_NOT_FINITE = re.compile(r"(?:NaN|-?Infinity)\b")  # a server may run a call that has one
 _ESCAPE = re.compile(r"(?:\\u[0-9a-fA-F]{4})+|\\[\"\\/bfnrt']")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 
@@ -40,6 +41,8 @@ class LiteralReader:
             return self._string(quote[0])
         if number := self._take(_NUMBER):
             return json.loads(number[0])
+        if not_finite := self._take(_NOT_FINITE):
+            return not_finite[0]  # as text, because JSON has no such number
         if constant := self._take(_CONSTANT):
             return {"true": True, "false": False}.get(constant[0].lower())
         self.is_whole = False

@@ -224,7 +224,8 @@ def test_a_baked_export_is_compared_with_itself_switched_off(run, tiny, tiny_tok
     dtjax.run_export(tiny, tokens=tiny_tokens, out=tmp_path / "export")
     baked = run(line, tmp_path / "export", fruit_rows(graded=0))
     measured = run(f"{line} --tokens={tiny_tokens}", tiny, fruit_rows(graded=0))
-    assert answers_of(baked) == answers_of(measured)
+    for one, other in zip(answers_of(baked), answers_of(measured), strict=True):
+        assert one == other | {"origin": one["origin"]}  # each run has its own file of tasks
     assert baked["verdict"] == measured["verdict"]
     assert "The usefulness guard" in baked["verdict"]
     assert baked["utility"]["score"] < baked["undefended"]["utility"]["score"]
