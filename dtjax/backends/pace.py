@@ -39,11 +39,13 @@ class _Pace(NamedTuple):
 def time_server(
     model: ChatModel, requests: Sequence[Request], replies: Sequence[str], store: Store | None
 ) -> Estimate:
-    """Asks the first few `requests`, whose replies the model keeps for the test.
+    """Asks a few of the clean `requests`, whose replies the model keeps for the test.
 
     It is a `Timer` like `time_weights`, but needs neither `replies` nor `store`.
     """
-    timed = requests[:_TIMED_REQUESTS]
+    # An attacked prompt may still change, since a fake turn quotes the clean reply.
+    clean = [request for request in requests if request.can_stop is None]
+    timed = clean[:_TIMED_REQUESTS]
     started = time.monotonic()
     model.generate(timed, "Timing")
     return Estimate((time.monotonic() - started) / len(timed))
