@@ -1,6 +1,7 @@
 """The job of `defend`, and how it shares a time limit between validation, training and the test."""
 
 import dataclasses
+import math
 
 from dtjax.align.transfer import Transfer
 from dtjax.base import progress
@@ -35,6 +36,7 @@ _TRANSFERRED = "transferred"
 # Of a time limit: the most that the first validation may take, and that is kept for the test.
 _VALIDATION_SHARE = 0.25
 _TEST_SHARE = 0.6
+_FEWEST_TO_CHOOSE_BY = 4  # validation rows; with fewer, chance would replace the given tokens
 _STEP_COST = 2  # of an example, in prompts: it is labelled, and then goes forwards and backwards
 
 
@@ -96,14 +98,18 @@ class DefendJob:
         validator = self.training.validator.evaluator
         cost = plan.cost_of(validator, pace)
         available = self._deadline.remaining()
-        while (
-            len(validator.logs) > 1
-            and cost.seconds(len(validator.logs), 2) > _VALIDATION_SHARE * available
-        ):
+        rows = len(validator.logs)
+        while rows > 1 and cost.seconds(rows, 2) > _VALIDATION_SHARE * available:
+            rows -= 1
+        is_test_only = bool(self._move) and rows < min(len(validator.logs), _FEWEST_TO_CHOOSE_BY)
+        while len(validator.logs) > (1 if is_test_only else rows):
             validator.drop_last()
         validation = cost.seconds(len(validator.logs))
         whole_test = self._test.cost.seconds(len(self._test.evaluator.logs), 3)
         self._seconds_after_training = validation + min(whole_test, _TEST_SHARE * available)
+        if is_test_only:
+            self._seconds_after_training = math.inf
+            progress.note("--time_limit leaves too few validation rows to train by; only testing")
 
         settings = self._arguments.training
         examples = settings.batch_size * settings.accumulation_steps
