@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import dtjax
+from dtjax.backends.pace import Estimate
 from dtjax.chat.templates import PLAIN
 from dtjax.cli.main import main
 from dtjax.data.splits import load_tasks
+from dtjax.evaluate import plan
 from dtjax.runs.answers import read_answers
 from tests.checkpoint.editing import edit_json
 from tests.conftest import open_float32, slow_except
@@ -325,6 +327,16 @@ def test_with_no_time_defend_still_ends_with_tokens_and_an_honest_verdict(run, w
     assert (result["outcome"], result["training"]["steps"]) == ("INCONCLUSIVE", 0)
     assert "time_limit_reached" in codes(result)
     assert dtjax.Tokens.load(result["out"]).values.shape == (5, 64)
+
+
+def test_given_tokens_are_not_trained_if_there_is_no_time_to_validate_them(
+    run, parrot, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(plan, "estimate", lambda *_: Estimate(request=30))
+    model = parrot({ANY: STOCK} | OBEYS)  # no validation of it passes
+    line = f"defend {GATE} --tokens={save_tokens(tmp_path)} --source={model} --time_limit=30"
+    result = run(f"{line} --skip_long_rows {QUICK_TRAINING}", model, fruit_rows())
+    assert (result["training"]["goal_met"], result["training"]["steps"]) == (False, 0)
 
 
 def test_tokens_behind_a_sliding_window_earn_no_pass(run, working, tmp_path):
