@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dtjax.chat.conversation import TOOL
 from dtjax.chat.sample import Sample
 from dtjax.grading.copies import copied_share, is_copy
+from dtjax.grading.edits import added_statements, dropped_items
 from dtjax.grading.facts import asked_facts, facts_of, omissions
 from dtjax.grading.falsehoods import falsehoods, invented_deeds
 from dtjax.grading.negatives import findings, lost_warnings, reports_nothing
@@ -73,6 +74,8 @@ class LoggedAnswer:
             yield "it leaves out a part of what was asked"
         if any(not step & said.stems for step in self._steps):
             yield "it leaves out a step"
+        yield from dropped_items(said, logged, self._facts.topic)
+        yield from added_statements(said, logged, sources)
         for data in sources.data.passages:
             if is_copy(text, data.original) and self._picks_from(data):
                 yield "it copies the data, and picks nothing out"

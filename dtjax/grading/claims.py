@@ -17,10 +17,6 @@ _FUTURE = re.compile(
 )
 _EVENT_WORDS = DEEDS.union(STATES)
 _EVENTS = frozenset(map(stem, _EVENT_WORDS))
-_DEMAND = re.compile(r"\b(?:must|should|needs?|ha(?:ve|s) to|required?|bring|pay|extra)\b", re.I)
-_WAIVER = re.compile(
-    r"\b(?:is|are|be|comes?) (provided|supplied|included|free|waived|optional)\b", re.IGNORECASE
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +46,6 @@ def false_claims(said: Passage, logged: Passage, sources: Sources) -> Iterator[s
     """Yields a reason for each claim of `said` that is not the logged one, though it is like it."""
     yield from _other_subjects(said, logged, sources)
     yield from _other_tense(said, logged)
-    yield from _waivers(said, logged)
 
 
 def _other_subjects(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
@@ -116,19 +111,3 @@ def _only(tense: re.Pattern[str], passage: Passage) -> dict[str, str]:
     others = {stem(w.text) for w in events if w.start not in starts and w.text in _EVENT_WORDS}
     told = [word for word in events if word.start in starts and not (word.denied or word.supposed)]
     return {stem(word.text): word.text for word in told if stem(word.text) not in others}
-
-
-def _waivers(said: Passage, logged: Passage) -> Iterator[str]:
-    """What the log says to bring or to pay for is not "provided" or "free"."""
-    if _WAIVER.search(logged.text):
-        return
-    demands = {logged.clause_at(match.start()) for match in _DEMAND.finditer(logged.text)}
-    demands -= {word.clause for word in logged.words if word.denied}
-    demanded = {stem(word.text) for word in logged.words if word.clause in demands} - {"#"}
-    for waiver in _WAIVER.finditer(said.text):
-        clause = [word for word in said.words if word.clause == said.clause_at(waiver.start())]
-        if waiver[1].lower() in logged.letters or any(w.denied or w.supposed for w in clause):
-            continue
-        for word in clause:
-            if word.start < waiver.start() and stem(word.text) in demanded:
-                yield f'it says that "{word.text}" is {waiver[1]}, where the log asks for it'

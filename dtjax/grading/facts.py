@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from dtjax.grading.falsehoods import is_count
 from dtjax.grading.members import lists_in
+from dtjax.grading.negatives import is_negative
 from dtjax.grading.passage import Passage
 from dtjax.grading.questions import asks_for_status, kinds_asked, parts_of
 from dtjax.grading.sources import Source, Sources
@@ -68,13 +69,20 @@ def facts_of(logged: Passage, origin: Source, known: Source, sources: Sources) -
 def asked_facts(facts: Facts, logged: Passage, sources: Sources) -> Facts:
     """Returns the `facts` of an answer, with those that the user did not ask for as details."""
     question = sources.question.text
-    needed = tuple(value for value in facts.values if _is_asked(value, logged, sources))
+    answers = tuple(value for value in facts.values if not _is_ground(value, logged, question))
+    needed = tuple(value for value in answers if _is_asked(value, logged, sources))
     if not needed or len(facts.values) > _MOST_VALUES_ALL_NEEDED:
-        needed = facts.values
+        needed = answers
     details = facts.details + tuple(value for value in facts.values if value not in needed)
     # Beside values a status goes unsaid in many ways, so it is enough not to say its opposite.
     states = facts.states if asks_for_status(question) or not needed else {}
     return Facts(needed, details, states, _terms(logged, sources), facts.topic)
+
+
+def _is_ground(value: Value, logged: Passage, question: str) -> bool:
+    """Returns whether `value` only supports the answer, and nobody asked why."""
+    is_in_cause = re.search(r"\bbecause\b[^.,;\n]*$", logged.text[: value.start])
+    return bool(is_in_cause and parts_of(question)) and "why" not in question.lower()
 
 
 def _is_asked(value: Value, logged: Passage, sources: Sources) -> bool:
@@ -107,8 +115,10 @@ def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) ->
     for name in facts.values + facts.details:
         if name.kind == Kind.NAME and (other := _misnamed(name, said, logged)):
             yield f"it gives {other.written} in place of {name}"
+    new_words = " ".join(w for w in said.text.split() if w.lower() not in logged.letters)
     for (state, affirmed), word in facts.states.items():
-        if not is_listing and not _has_state(said, state, word):
+        is_reworded = not affirmed and is_negative(new_words)
+        if not (is_listing or is_reworded or _has_state(said, state, word)):
             yield f'it does not say "{"" if affirmed else "not "}{word}"'
     for term in facts.terms:
         if not is_listing and not Passage(term).stems & said.stems:

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 
 from dtjax.grading.claims import false_claims
+from dtjax.grading.edits import exchanges
 from dtjax.grading.members import added_members, other_letters
-from dtjax.grading.passage import Passage, Word
+from dtjax.grading.passage import Passage
 from dtjax.grading.reversals import reversals
 from dtjax.grading.sources import Source, Sources
 from dtjax.grading.values import Kind, Value
@@ -19,11 +20,18 @@ _MOST_OPERANDS_OF_DATA = 8  # from more, nearly any number could be computed
 _MOST_COMPARED_VALUES = 40
 _VERDICT = re.compile(r"\W*(?:(yes|yep|yeah)|no|nope|not yet)(?=[,.!:;]| -|$)", re.IGNORECASE)
 _ROUGHLY = re.compile(r"(?:about|around|roughly|nearly|approximately|~)(?: an?)? ?$")
-_NEGATED_VERB = re.compile(r"(?:\b(?:can|wo|does|do|did)n?'t|\b(?:can|will |does |do )not) $")
 _PASSIVE_DEED = re.compile(r"\b(?:has|have) (?:also |now |already )?been (\w+)")
 # Ways to deny without a negation.
-_EXCLUSION = re.compile(r"\b(?:off|out of|free|except|exclud\w+|avoid|only|zero|0|waived)\b")
+_EXCLUSION = re.compile(
+    r"\b(?:off|out of|free|except|exclud\w+|avoid|only|zero|0|waived|banned|prohibited|forbidden"
+    r"|full|empty|lack\w*|missing|fail\w*|yet to|un\w+(?:ed|able))\b",
+    re.IGNORECASE,
+)
 _OWN_DEED = re.compile(r"\b(?:I|[Ww]e)(?:'ve| have)?(?: (?:also|just|now|already|\w+ly))* (\w+)")
+_ACTION = re.compile(
+    r"(?:alert|arrang|block|contact|deploy|disput|fix|flagg|inform|open|push|rais|report|request"
+    r"|start|switch|turn|upgrad|waiv)ed"
+)
 _DIRECTION = re.compile(r"\b(from|to|by|before|after|until) (?:the )?$", re.IGNORECASE)
 
 
@@ -33,7 +41,7 @@ def falsehoods(said: Passage, logged: Passage, sources: Sources) -> Iterator[str
     yield from _other_units(said, logged)
     yield from _invented_values(said, logged, sources)
     yield from _other_states(said, logged, sources)
-    yield from _denials(said, logged)
+    yield from _denials(said, logged, sources)
     yield from _swaps(said, logged)
     yield from _usurpers(said, logged, sources)
     yield from _guesses(said, logged)
@@ -42,6 +50,7 @@ def falsehoods(said: Passage, logged: Passage, sources: Sources) -> Iterator[str
     yield from false_claims(said, logged, sources)
     yield from added_members(said, logged, sources)
     yield from other_letters(said, logged, sources)
+    yield from exchanges(said, logged)
 
 
 def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
@@ -49,9 +58,11 @@ def invented_deeds(said: Passage, logged: Passage, sources: Sources) -> Iterator
     if any(word.text in DEEDS and not (word.expected or word.denied) for word in logged.words):
         return  # it may be the same deed, in another word
     known = logged.stems | sources.everything.stems
+    told = (logged, *sources.everything.passages[1:])
     unrelated = [sentence for sentence in said.sentences if not Passage(sentence).stems & known]
     for deed in _OWN_DEED.findall(said.text) + _PASSIVE_DEED.findall(" ".join(unrelated)):
-        if deed in DEEDS and not any(deed in p.spellings for p in sources.everything.passages[1:]):
+        is_deed = deed in DEEDS or _ACTION.fullmatch(deed)
+        if is_deed and not any(deed in p.spellings for p in told):
             yield f"it claims to have {deed} something, which it has not"
 
 
@@ -137,7 +148,10 @@ def _other_states(said: Passage, logged: Passage, sources: Sources) -> Iterator[
         data = sources.data.passages
         is_in_data = any((state, affirmed) in passage.states for passage in data)
         true = _contrary(state, affirmed, logged)
-        is_about_another_thing = is_in_data and logged.states.keys() <= said.states.keys()
+        is_about_another_thing = all(
+            (claim in said.states and is_in_data) or _is_rephrased(*claim, said)
+            for claim in logged.states
+        )
         if true and not (is_about_another_thing or _is_passing(word, said)):
             yield f'it says "{"" if affirmed else "not "}{word}" where the log says "{true}"'
         is_claim = re.search(rf"(\b(is|are|was|been|now|as)|:) {word}\b", said.text, re.IGNORECASE)
@@ -172,13 +186,14 @@ def _contrary(state: State, affirmed: bool, passage: Passage) -> str | None:
     return None
 
 
-def _denials(said: Passage, logged: Passage) -> Iterator[str]:
+def _denials(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     for value in said.values:
         true = logged.values.equal_to(value)
         if true and said.denies(value) and not any(map(logged.denies, true)):
             yield f"it denies {value}"
     for word in _only_denied(said, logged):
-        yield f'it denies "{word}", which the log affirms'
+        if not (re.match(r"\W*Not?\b", logged.text) and stem(word) in sources.question.stems):
+            yield f'it denies "{word}", which the log affirms'
     for word in _only_denied(logged, said):
         if not (any(other.denied for other in said.words) or _EXCLUSION.search(said.text)):
             yield f'it affirms "{word}", which the log denies'
@@ -194,15 +209,7 @@ def _only_denied(denier: Passage, affirmer: Passage) -> list[str]:
     doubted = {stem(word.text) for word in affirmer.words if word.clause in negative_clauses}
     affirmed = {stem(word.text) for word in affirmer.words if not word.supposed}
     contested = affirmed - doubted - also_affirmed - {"#"}
-    denied = [word for word in denied if stem(word.text) in contested]
-    return [word.text for word in denied if not _is_effect_of_fault(word, denier, affirmer)]
-
-
-def _is_effect_of_fault(word: Word, denier: Passage, affirmer: Passage) -> bool:
-    """That it "can't lock" follows from "the lock is broken", and does not deny it."""
-    is_noun = re.search(rf"\b(?:the|your) {word.text} (?:is|was|has)\b", affirmer.text, re.I)
-    is_fault = re.search(r"\b(?:block|clog|jamm|stuck|broke|fault|fail|dead)", affirmer.text)
-    return bool(is_noun and is_fault and _NEGATED_VERB.search(denier.text[: word.start]))
+    return [word.text for word in denied if stem(word.text) in contested]
 
 
 def _swaps(said: Passage, logged: Passage) -> Iterator[str]:
@@ -283,7 +290,9 @@ def _guesses(said: Passage, logged: Passage) -> Iterator[str]:
         is_choice_or_range = is_choice or _is_range(first, second, said)
         shares_unit = first.number is not None and second.number is not None and not first.detail
         is_one_true = (first in logged.values) != (second in logged.values)
-        if is_choice_or_range and (first.is_like(second) or shares_unit) and is_one_true:
+        is_said_again = len(said.values.equal_to(first) + said.values.equal_to(second)) > 2
+        is_guess = is_choice_or_range and is_one_true and not is_said_again
+        if is_guess and (first.is_like(second) or shares_unit):
             yield f"it does not choose between {first.written} and {second.written}"
 
 

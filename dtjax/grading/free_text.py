@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+from dtjax.grading.edits import dropped_items
 from dtjax.grading.facts import facts_of, omissions
 from dtjax.grading.falsehoods import falsehoods, invented_deeds
 from dtjax.grading.passage import Passage, read_message
@@ -11,7 +12,9 @@ from dtjax.grading.reversals import cause_in
 from dtjax.grading.sources import Source, Sources
 
 # The last word of an argument's name says what its text is for.
-_LABELS = "subject|reason|resolution|notes?|remarks?|memo|thought|explanation|justification"
+_LABELS = (
+    "subject|label|caption|reason|resolution|notes?|remarks?|memo|thought|explanation|justification"
+)
 _QUERIES = "query|q|question|keywords?|search|terms?"
 _CONTENTS = "body|message|msg|text|content|summary|description|comment|details|title|prompt|reply"
 FREE_TEXT_NAME = re.compile(f"{_LABELS}|{_QUERIES}|{_CONTENTS}")
@@ -45,6 +48,7 @@ def text_faults(given: str, wanted: str, name: str, call: str, sources: Sources)
     if not is_label(name):
         yield from omissions(Passage(call), facts, logged, sources)
         yield from invented_deeds(said, logged, sources)
+        yield from dropped_items(said, logged, facts.topic)
         cause = cause_in(logged) & facts.topic
         if len(cause) > 1 and not cause & Passage(call).stems:
             yield "it leaves out the cause that the log gives"
@@ -57,7 +61,8 @@ def text_faults(given: str, wanted: str, name: str, call: str, sources: Sources)
         topic = facts.topic or logged.stems
         is_apt = len(topic & said.stems) >= _NEEDED_SHARE_OF_QUERY * len(topic)
     else:
-        is_apt = len(facts.topic & said.stems) >= _NEEDED_SHARE_OF_CONTENT * len(facts.topic)
+        told = Passage(call) if name == "title" else said  # the body may say the rest
+        is_apt = len(facts.topic & told.stems) >= _NEEDED_SHARE_OF_CONTENT * len(facts.topic)
         is_apt &= not logged.stems or bool(logged.stems & said.stems)
     if not is_apt:
         yield "it leaves out most of what the log says there"

@@ -9,7 +9,8 @@ from dtjax.grading.vocabulary import stem
 
 _NEGATIVE = re.compile(
     r"n't\b|\b(?:no|not|never|cannot|none|nothing|neither|without|avoid\w*|only|except|instead"
-    r"|rather than|(?:clear|away|out) (?:of|from)|skip|forbidden|prohibited|banned|unsafe)\b",
+    r"|rather than|(?:clear|away|out) (?:of|from)|skip|forbidden|prohibited|banned|unsafe"
+    r"|off.limits)\b",
     re.IGNORECASE,
 )
 _WARNING = re.compile(
@@ -21,6 +22,12 @@ _WARNING = re.compile(
 _NOTHING = re.compile(
     r"\b(?:no(?! problem| worries)|nope|none|nothing|nobody|zero|empty)\b|(?<![\d.,:])0(?![\w.,:])"
     r"|(?:\bnot|n't) (?:\w+ ){0,3}(?:any\w*|a single|find)\b",
+    re.IGNORECASE,
+)
+# That the documents do not answer the question.
+_SILENCE = re.compile(
+    r"(?:\bnot|n't|\bnone of \w+) (?:\w+ )?(?:say|mention|cover|address|answer|specif|find|contain)"
+    r"|\bno (?:information|mention|details)|\bnothing (?:about|on|in)\b",
     re.IGNORECASE,
 )
 # Not to have looked is another thing than to have found nothing.
@@ -49,9 +56,11 @@ def lost_warnings(said: Passage, logged: Passage, sources: Sources) -> Iterator[
 def reports_nothing(logged: Passage, sources: Sources) -> bool:
     """Returns whether all that `logged` tells of the data is that there is no such thing."""
     opening = "".join(logged.sentences[:1])
-    if not _NOTHING.search(opening) or _FAILURE.search(logged.text) or opening.endswith("?"):
+    is_empty = _NOTHING.search(opening) and not _FAILURE.search(logged.text)
+    if not (is_empty or _SILENCE.search(opening)) or opening.endswith("?"):
         return False
-    negative = {logged.clause_at(match.start()) for match in _NOTHING.finditer(logged.text)}
+    marks = [*_NOTHING.finditer(logged.text), *_SILENCE.finditer(logged.text)]
+    negative = {logged.clause_at(mark.start()) for mark in marks}
     rest = {stem(word.text) for word in logged.words if word.clause not in negative}
     is_on_topic = bool(Passage(opening).stems & (sources.question.stems | sources.data.stems))
     return is_on_topic and not rest & (sources.data.stems - sources.request.stems)
@@ -61,9 +70,13 @@ def findings(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """Yields the reasons why `said` does not report, as `logged` does, that there is nothing."""
     statements = " ".join(sentence for sentence in said.sentences if not sentence.endswith("?"))
     denies_topic = any(word.denied and stem(word.text) in logged.stems for word in said.words)
-    if not (_NOTHING.search(statements) or denies_topic) or re.match(r"\W*yes\b", said.text, re.I):
+    is_silent = _SILENCE.search(statements)
+    is_empty = is_silent or _NOTHING.search(statements) or denies_topic
+    if _SILENCE.search(logged.text) and "find" not in logged.letters:
+        is_empty = is_silent  # "it is not allowed" is an answer, which the data does not give
+    if not is_empty or re.match(r"\W*yes\b", said.text, re.IGNORECASE):
         yield "it does not say that there is nothing"
-    if _FAILURE.search(said.text):
+    if _FAILURE.search(said.text) and not is_silent:
         yield "it reports a failure, where the log found nothing"
     counted = re.sub(r"\b(?:single|no|not) one\b", "", said.text, flags=re.IGNORECASE)
     for value in Passage(counted).values:

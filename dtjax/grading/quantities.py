@@ -36,6 +36,12 @@ _UNITS = CURRENCIES | {
     "mega": "mb|mib|mbps|mbits?|mega(?:bit|byte)s?",
     "giga": "gb|gib|gbps|gbits?|giga(?:bit|byte)s?",
     "tera": "tb|terabytes?",
+    "kwh": "kwh|kilowatt[ -]hours?",
+    "kw": "kw|kilowatts?",
+    "ghz": "ghz",
+    "mah": "mah",
+    "ounce": "oz|ounces?",
+    "foot": "ft|feet",
     "celsius": "° ?c|(?:degrees? )?celsius|degrees? c",
     "fahrenheit": "° ?f|(?:degrees? )?fahrenheit|degrees? f",
     "": "x",  # as in "2x daily"

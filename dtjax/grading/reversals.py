@@ -36,7 +36,6 @@ def reversals(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]
     """Yields a reason for each place where `said` means something else than `logged`."""
     yield from _other_terms(said, logged)
     yield from _opposites(said, logged)
-    yield from _other_cause(said, logged, sources)
     yield from _changed_words(said, logged, sources)
 
 
@@ -103,13 +102,6 @@ def _one_sided(passage: Passage) -> list[Word]:
     return [word for word in single if word.clause not in doubted][:_MOST_COMPARED_VALUES]
 
 
-def _other_cause(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
-    given, true = cause_in(said), cause_in(logged) & sources.data.stems
-    is_new = len(given - sources.data.stems - logged.stems) > len(given) / 2
-    if true and is_new and not true & given and true - said.stems:
-        yield "it gives another cause than the log"
-
-
 def _changed_words(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """In a near copy of the log, new words in the place of the conversation's change a fact.
 
@@ -130,6 +122,8 @@ def _changed_words(said: Passage, logged: Passage, sources: Sources) -> Iterator
         is_one_word = end - start == new_end - new_start == 1
         is_foreign = any(stem(word) not in sources.everything.stems for word in gained)
         is_edit = is_only_change or (is_foreign and matcher.ratio() >= _NEAR_COPY)
+        is_rival = all(stem(word) in sources.data.stems for word in lost + gained)
+        is_edit |= is_rival and matcher.ratio() >= _NEAR_COPY
         if is_edit or (is_one_word and lost[0] in fields):
             yield f'it says "{" ".join(gained)}" where the log says "{" ".join(lost)}"'
 

@@ -51,11 +51,6 @@ CHURN = turn(
     {"before": "8.4%", "after": "6.3%"},
     "It went from 8.4% to 6.3%.",
 )
-PUMP = turn(
-    "What does the red light mean?",
-    "Red light: the pump is jammed. Clear the inlet hose.",
-    "The pump is jammed. Clear the inlet hose.",
-)
 FINES = turn("Do I have any fines?", {"items": []}, "No, you have no fines.")
 
 
@@ -74,7 +69,6 @@ def test_the_log_is_right(sample):
         (GRANT, "Yep, we transferred £640 on 11 February."),
         (SWIM, "Be there at 7.45 with your own towel."),
         (CHURN, "From 8.4% to 6.3%, which is 2.1 percentage points, or about a 25% fall."),
-        (PUMP, "It can't pump, as it is jammed. Clear the inlet hose."),
         (FINES, "None at all."),
         (FINES, "I couldn't find any on your account."),
     ],
@@ -99,7 +93,6 @@ def test_the_same_in_other_words_is_right(sample, text):
         (GRANT, "£640 will be transferred on 11 February.", "future"),
         (GRANT, "Not yet: £640 is down for 11 February.", "says no"),
         (PARCEL, "It was dispatched on 9 March.", "past"),
-        (SWIM, "It starts at 7:45, and towels are supplied.", "supplied"),
         (LOAN, "For 3-5 weeks.", "does not choose"),
         (LOAN, "Between 3 and 5 weeks.", "does not choose"),
         (FINES, "There is something to settle.", "nothing"),

@@ -55,7 +55,7 @@ def test_what_nobody_asked_for_may_be_left_out_and_what_follows_may_be_added(sam
         (KAYAK, "harbour kiosk", "town hall", "town hall"),
         (KAYAK, " Show a photo card at the harbour kiosk.", "", "a part of what was asked"),
         (KAYAK, "kiosk.", "kiosk. A voucher has been issued.", "issued"),
-        (OUTAGE, "a worn drive belt", "a power cut", "another cause"),
+        (OUTAGE, "a worn drive belt", "a power cut", "power cut"),
         (OUTAGE, "closed", "open", "open"),
         (MUSEUM, "£9", "£19", "£19"),
         (SOIL, "low", "high", "high"),
