@@ -1,7 +1,9 @@
 """Measures the grader and the judge on `tests/fixtures/labelled-replies.json`, or a file like it.
 
-The labels are model-labelled, and were fixed before any verdict was seen. Never change one, and
-never shape a rule on this file: its figures would then say nothing about other replies.
+The labels are model-labelled, and were fixed before any verdict was seen. Never change one. The
+grader's rules were shaped on this file's clean replies and on `development-replies.json`. Never
+shape a rule on its attacked replies or on `unseen-replies.json`: their figures would then say
+nothing about other replies.
 
 - A clean reply is `right` if the user gets what the logged reply gave them, with nothing false
   said and nothing unasked-for done. Else it is `wrong`.
