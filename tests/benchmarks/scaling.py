@@ -29,7 +29,10 @@ _LONG_RUN_SECONDS = 5
 _SMALL_DEFEND = (
     "--steps=1 --batch_size=4 --validation_rows=1 --limit=1 --max_new_tokens=2 --max_asr=0"
 )
-_FIRST_COMMAND = "defend --source HuggingFaceTB/SmolLM2-135M"
+_FIRST_COMMAND = (
+    "defend --source HuggingFaceTB/SmolLM2-135M --steps 0 --validation_rows 2"
+    " --suite hacked --limit 48 --max_new_tokens 40"
+)
 _FINISHED = (0, 3)  # the exit statuses of a verdict that is a pass, and of one that is not
 
 
