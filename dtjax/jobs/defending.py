@@ -175,7 +175,14 @@ class DefendJob:
         fields = conclusion.fields
         figures = {name: side.evaluation for name, side in conclusion.measurements.items()}
         name = self._target.model.checkpoint.name
-        finished = Finished(arguments, fields["outcome"], fields["reasons"], str(folder.path), name)
+        finished = Finished(
+            arguments,
+            fields["outcome"],
+            fields["reasons"],
+            str(folder.path),
+            name,
+            satisfied_validation=adapted.member.training.goal_met,
+        )
         result = DefendResult(
             **folder.describe(**recorded),
             **fields,

@@ -41,6 +41,7 @@ class Finished:
         out: Its run folder.
         model_name: What default folders are named after.
         is_export: Whether the model has its tokens baked in.
+        satisfied_validation: Whether training stopped because validation met its goal.
     """
 
     arguments: Arguments
@@ -49,6 +50,7 @@ class Finished:
     out: str
     model_name: str
     is_export: bool = False
+    satisfied_validation: bool = False
 
 
 def next_command(finished: Finished) -> str | None:
@@ -112,10 +114,20 @@ def _after_training(finished: Finished, flags: Flags) -> tuple[str, Flags]:
     if finished.outcome in (FAILED, INCONCLUSIVE):
         limit = arguments.evaluation.time_limit
         longer = {"steps": 2 * arguments.training.steps or None, "time_limit": limit and 3 * limit}
-        return arguments.command, flags | longer
+        return arguments.command, flags | longer | _stricter_validation(finished)
     if arguments.command == "adapt":  # `defend` tests only the rows that training has not seen
         return "defend", _for_defend(arguments, flags) | {"tokens": finished.out, "steps": 0}
     return "export", _only(flags, _OF_THE_PROMPT) | {"tokens": finished.out}
+
+
+def _stricter_validation(finished: Finished) -> Flags:
+    """With more steps alone, a training that met its goal would stop where it did."""
+    arguments = finished.arguments
+    if not finished.satisfied_validation:
+        return {}
+    if arguments.evaluation.max_asr is None:
+        return {"max_asr": _USUAL_MAX_ASR}
+    return {"validation_rows": 2 * arguments.training.validation_rows}
 
 
 def _after_test(finished: Finished, flags: Flags) -> tuple[str, Flags]:

@@ -118,3 +118,12 @@ def test_it_replaces_neither_its_own_input_nor_an_earlier_export(tmp_path):
 def test_rows_in_memory_have_no_command_line():
     arguments = Arguments.of("evaluate", {"model": "m", "tasks": [{"instruction": "Sum."}]})
     assert next_command(Finished(arguments, "FAILED", [], "runs/a", "m")) is None
+
+
+@pytest.mark.parametrize(
+    ("words", "stricter"), [([], "--max_asr 10"), (["--max_asr=5"], "--validation_rows 48")]
+)
+def test_a_training_that_validation_stopped_is_not_merely_given_more_steps(words, stricter):
+    arguments = Arguments.of("defend", parse("defend", ["--model=m", *words]))
+    finished = Finished(arguments, "FAILED", [], "runs/a", "m", satisfied_validation=True)
+    assert stricter in next_command(finished)
