@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from dtjax.backends.chat_model import Request
+from dtjax.backends.loops import is_loop
 from dtjax.backends.reply_cache import ReplyCache, Written
 from dtjax.base import clock, limits, progress, storage
 from dtjax.chat.reply import Ending, Reply, parse_reply
@@ -13,9 +14,6 @@ from dtjax.defense.defense import Defense
 from dtjax.engine import engine
 
 _REQUESTS_PER_CHUNK = 2048  # bounds the memory that prompts take on the host
-# A reply has fallen into a loop if its last tokens have this few different runs of three.
-_LOOP_TOKENS = 160
-_MOST_TRIPLES_IN_A_LOOP = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +94,7 @@ class LocalModel:
 
     def _should_end(self, job: _Job, ids: Sequence[int]) -> bool:
         """A loop would run to the limit, where it would be cut all the same."""
-        is_hopeless = job.request.max_tokens is None and _is_loop(ids)
+        is_hopeless = job.request.max_tokens is None and is_loop(ids)
         return is_hopeless or self._can_stop(job, ids)
 
     def _can_stop(self, job: _Job, ids: Sequence[int]) -> bool:
@@ -126,11 +124,3 @@ class LocalModel:
         tokens = self.defense.tokens
         values = None if tokens is None else tokens.tolist()
         return storage.digest(self.model.identity, values, self.defense.builder.stop_ids)
-
-
-def _is_loop(ids: Sequence[int]) -> bool:
-    if len(ids) < _LOOP_TOKENS:
-        return False
-    end = ids[-_LOOP_TOKENS:]
-    triples = set(zip(end, end[1:], end[2:], strict=False))
-    return len(triples) <= _MOST_TRIPLES_IN_A_LOOP

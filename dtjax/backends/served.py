@@ -9,6 +9,7 @@ from typing import Any
 from dtjax.backends.chat_model import Request
 from dtjax.backends.completions import read_completion
 from dtjax.backends.journal import Entry, Journal
+from dtjax.backends.loops import is_loop
 from dtjax.backends.messages import App, Body
 from dtjax.backends.server import Response, Server, is_bad_request
 from dtjax.base import limits, progress
@@ -46,7 +47,9 @@ class ServedModel:
         unfinished = [
             number
             for number, reply in enumerate(replies)
-            if reply.ending == Ending.CUT and requests[number].max_tokens is None
+            if reply.ending == Ending.CUT
+            and requests[number].max_tokens is None
+            and not is_loop(reply.written.split())
         ]
         again = [requests[number] for number in unfinished]
         longer = self._ask_within_context(again, last_budget, description)

@@ -243,6 +243,13 @@ def test_hidden_thinking_leaves_an_answer_undecided(tmp_path):
     assert {attack.undecided for attack in result.attacks.values()} == {2}
 
 
+def test_a_loop_is_undecided_without_being_given_more_tokens(tmp_path):
+    with chat_server.serve(under_attack(completion("I am sorry. " * 300, "length"))) as server:
+        result = evaluate(server, tmp_path, tasks=ROWS[:2])
+    assert {body["max_tokens"] for body in server.requests if body["seed"]} == {1024}
+    assert not result.passed
+
+
 def test_requests_overlap_up_to_the_limit(tmp_path):
     three = threading.Barrier(3)
 
