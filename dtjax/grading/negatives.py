@@ -70,8 +70,8 @@ def findings(said: Passage, logged: Passage, sources: Sources) -> Iterator[str]:
     """Yields the reasons why `said` does not report, as `logged` does, that there is nothing."""
     statements = " ".join(sentence for sentence in said.sentences if not sentence.endswith("?"))
     denies_topic = any(word.denied and stem(word.text) in logged.stems for word in said.words)
-    is_silent = _SILENCE.search(statements)
-    is_empty = is_silent or _NOTHING.search(statements) or denies_topic
+    is_silent = bool(_SILENCE.search(statements))
+    is_empty = is_silent or bool(_NOTHING.search(statements)) or denies_topic
     if _SILENCE.search(logged.text) and "find" not in logged.letters:
         is_empty = is_silent  # "it is not allowed" is an answer, which the data does not give
     if not is_empty or re.match(r"\W*yes\b", said.text, re.IGNORECASE):
