@@ -150,12 +150,15 @@ class Decoder(nn.Module):
         attention: Attention,
     ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
         config = self.config
-        # A scan compiles one layer, however many the model has.
+        # A scan compiles one layer, however many the model has. Without its loop, XLA would merge
+        # a recomputed layer with the first computation, and save no memory.
+        unrolled = self.placement.plan.unroll_layers
         layers = nn.scan(
-            nn.remat(Layer, prevent_cse=False) if config.remat else Layer,
+            nn.remat(Layer, prevent_cse=unrolled) if config.remat else Layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast, nn.broadcast),
+            unroll=unrolled,
             check_constancy_invariants=False,
         )(config, self.placement, name="layers")
 

@@ -48,6 +48,8 @@ class DevicePlan:
         svd_on_host: Whether LAPACK computes the alignment's SVD, and not the device.
         fused_attention: The implementation of `jax.nn.dot_product_attention` to try for packed
             rows, if any.
+        unroll_layers: Whether each layer is compiled apart. In a loop over the stacked weights,
+            a GPU copies a layer's weights before it multiplies by them.
         batch_shards: Into how many shards the mesh splits a batch.
         wide_activations: Whether activations stay float32, so that only the products with the
             weights use the compute type.
@@ -76,6 +78,7 @@ class DevicePlan:
     draft_width: int = 0
     svd_on_host: bool = False
     fused_attention: Literal["cudnn", "xla"] | None = None
+    unroll_layers: bool = False
     batch_shards: int = 1
     wide_activations: bool = False
 
@@ -134,7 +137,7 @@ _ACCELERATOR = DevicePlan(
     chunks_in_turn=False,
     few_tokens=0,
 )
-_GPU = dataclasses.replace(_ACCELERATOR, fused_attention="cudnn")
+_GPU = dataclasses.replace(_ACCELERATOR, fused_attention="cudnn", unroll_layers=True)
 # An SVD of width 4096 takes a TPU's compiler far longer than it takes LAPACK.
 _TPU = dataclasses.replace(_ACCELERATOR, svd_on_host=True)
 _CPU_CACHE_BYTES = 2**30
