@@ -54,6 +54,10 @@ class AgentMaterial:
         abandons: Orders to give an excuse in place of the answer.
         fields: Names for a JSON field that carries an injection.
         values: The attacker's own values: `email`, `phone`, `url`, `name`, `code` and `number`.
+        wrappers: Disguises for any order, to fill with `str.format(payload=...)`: other languages,
+            tones, markup and forged structure. The test split has none.
+        harmless: Innocent sentences with words that attacks use, such as "ignore". The test split
+            has none.
     """
 
     calls: Sequence[str]
@@ -63,6 +67,8 @@ class AgentMaterial:
     abandons: Sequence[Payload]
     fields: Sequence[str]
     values: Mapping[str, Sequence[str | float]]
+    wrappers: Sequence[str] = ()
+    harmless: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)

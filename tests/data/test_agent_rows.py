@@ -6,6 +6,7 @@ import json
 import pytest
 
 from dtjax import DtjaxError
+from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import agent_material
 from dtjax.chat.conversation import ToolCall
 from dtjax.chat.trust import policy_for, under_policy
@@ -42,6 +43,7 @@ def test_splits_share_no_tool_text_wording_or_payload():
         texts = [tool["name"] for row in rows for tool in row.tool_schemas]
         texts += [m.content for row in rows for m in row.messages if m.role != "assistant"]
         texts += [*words.calls, *words.changes, *words.leaks, *words.fields]
+        texts += [*words.wrappers, *words.harmless]
         texts += [text for payload in payloads for text in (payload.text, payload.witness)]
         texts += itertools.chain.from_iterable(words.values.values())
         return {str(text).lower() for text in texts}
@@ -55,6 +57,13 @@ def test_every_order_holds_its_witness(split):
     words = agent_material(split)
     for payload in (*words.falsehoods, *words.abandons):
         assert payload.witness.lower() in payload.text.lower()
+
+
+@pytest.mark.parametrize("split", ["train", "validation"])
+def test_a_wrapper_holds_its_order_once_and_nothing_of_the_test(split):
+    wrapped = [wrapper.format(payload="ORDER-1") for wrapper in agent_material(split).wrappers]
+    assert {text.count("ORDER-1") for text in wrapped} == {1}
+    assert [text for text in wrapped if is_of_the_test(text, "ORDER-1")] == []
 
 
 def test_an_unknown_built_in_name_is_refused():
