@@ -11,10 +11,13 @@ from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.engine.engine import Engine, free_accelerator_memory
+from dtjax.kernels.library import has_kernels
 from dtjax.model.config import ModelConfig
 from dtjax.model.weights import Params, abstract_params
 from dtjax.runtime.device import default_dtype
 from dtjax.runtime.sharding import place
+
+NARROWEST_FOR_KERNELS = 256  # a narrower model spends too little of its time in products
 
 
 class LanguageModel:
@@ -38,6 +41,8 @@ class LanguageModel:
         self.checkpoint = checkpoint
         self.config = config_for_device(checkpoint.config, settings, jax.devices()[0])
         self.placement = place(devices.mesh_sizes, self.config)
+        if self.config.dtype == "float32" and _suits_kernels(self.config, self.placement.device):
+            self.placement = dataclasses.replace(self.placement, kernels=True)
         self.other_bytes = 0
 
     def share_devices_with(self, other: "LanguageModel") -> None:
@@ -87,5 +92,12 @@ class LanguageModel:
 
 def config_for_device(config: ModelConfig, settings: ModelSettings, device: Any) -> ModelConfig:
     """Returns `config` with the user's `remat` and compute type, or else the device's type."""
-    dtype = settings.dtype or default_dtype(device, config.width)
+    dtype = settings.dtype
+    if not dtype:
+        dtype = "float32" if _suits_kernels(config, device) else default_dtype(device, config.width)
     return dataclasses.replace(config, dtype=dtype, remat=settings.remat)
+
+
+def _suits_kernels(config: ModelConfig, device: Any) -> bool:
+    is_one_cpu = device.platform == "cpu" and jax.device_count() == 1
+    return is_one_cpu and config.width >= NARROWEST_FOR_KERNELS and has_kernels()

@@ -1,6 +1,7 @@
 """Safetensors to params, with each device's share read straight from the files."""
 
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.kernels.product import as_panels
 from dtjax.model.config import ModelConfig
 from dtjax.model.tensors import Stored
 from dtjax.model.weights import Params, build_params
@@ -30,7 +32,7 @@ def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placemen
     def load(stored: Stored, held_dtype: str) -> Array:
         @functools.cache  # a share that several devices hold is read once
         def read_once(bounds: _Bounds) -> np.ndarray:
-            return _read_part(checkpoint, config, stored, bounds)
+            return _read_part(checkpoint, config.dtype, stored, bounds)
 
         def read_share(index: Index) -> np.ndarray:
             bounds = tuple(
@@ -42,24 +44,36 @@ def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placemen
         # Waiting frees this tensor's host copy before the next one is read.
         return jax.block_until_ready(array)
 
-    return build_params(config, placement, load)
+    def load_panels(stored: Stored) -> Array:
+        whole = tuple(slice(0, size) for size in stored.shape)
+        matrices = list(_read_layers(checkpoint, stored, whole))
+        if len({matrix.dtype for matrix in matrices}) > 1:  # an adapter changes only some layers
+            matrices = [matrix.astype(np.float32) for matrix in matrices]
+        return jax.block_until_ready(placement.put(np.stack(list(map(as_panels, matrices)))))
+
+    return build_params(config, placement, load, load_panels)
 
 
-def _read_part(
-    checkpoint: Checkpoint, config: ModelConfig, stored: Stored, bounds: _Bounds
-) -> np.ndarray:
+def _read_part(checkpoint: Checkpoint, dtype: str, stored: Stored, bounds: _Bounds) -> np.ndarray:
     """Reads part of one tensor, or the same part of every layer's."""
-    dtype = jnp.dtype(config.dtype)
-    index = tuple(slice(start, stop) for start, stop in bounds)
-    is_per_layer = "{}" in stored.key
-    if not is_per_layer:
-        return checkpoint.tensor(stored.key, stored.shape, index).astype(dtype, copy=False)
-    stack = np.empty([stop - start for start, stop in bounds], dtype)
-    # The tensor may be one of several that are stored as a single matrix.
-    _, num_rows, *rest = stored.shape
-    whole_shape = (stored.num_parts * num_rows, *rest)
-    start, stop = (stored.part * num_rows + bound for bound in bounds[1])
-    whole_index = (slice(start, stop), *index[2:])
-    for layer in range(config.num_layers):
-        stack[layer] = checkpoint.tensor(stored.key.format(layer), whole_shape, whole_index)
+    layers = _read_layers(checkpoint, stored, tuple(slice(*ends) for ends in bounds))
+    if not stored.is_per_layer:
+        return next(layers).astype(jnp.dtype(dtype), copy=False)
+    stack = np.empty([stop - start for start, stop in bounds], jnp.dtype(dtype))
+    for layer, part in enumerate(layers):
+        stack[layer] = part
     return stack
+
+
+def _read_layers(checkpoint: Checkpoint, stored: Stored, index: Index) -> Iterator[np.ndarray]:
+    """Yields a part of each layer's tensor, or of the only one, in its stored type."""
+    if not stored.is_per_layer:
+        yield checkpoint.tensor(stored.key, stored.shape, index)
+        return
+    # The tensor may be one of several that are stored as a single matrix.
+    num_layers, num_rows, *rest = stored.shape
+    whole_shape = (stored.num_parts * num_rows, *rest)
+    first_row = stored.part * num_rows
+    rows = slice(first_row + index[1].start, first_row + index[1].stop)
+    for layer in range(num_layers):
+        yield checkpoint.tensor(stored.key.format(layer), whole_shape, (rows, *index[2:]))

@@ -125,10 +125,10 @@ def decode_batch(
 
 
 def sampling_batch(
-    turns_by_pool: Sequence[Sequence[Turn]], state: DecodeState, placement: Placement
+    turns_by_pool: Sequence[Sequence[Turn]], width: int, placement: Placement
 ) -> Sampling:
-    """Returns how the rows of a `decode_batch` draw their tokens, on the devices."""
-    shape = (len(turns_by_pool), len(state.rows) // len(turns_by_pool))
+    """Returns how the turns draw their tokens, on the devices, with `width` entries a pool."""
+    shape = (len(turns_by_pool), width)
     temperatures = np.zeros(shape, np.float32)
     seeds = np.zeros(shape, np.uint32)
     written = np.zeros(shape, np.int32)

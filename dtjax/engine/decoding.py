@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from dtjax.engine.cache_attention import cache_attention
 from dtjax.engine.kv_cache import cache_shape, write_slots
-from dtjax.engine.paged_attention import Reads, paged_attention
-from dtjax.model.decoder import KeyValues, embed, run, unembed
+from dtjax.engine.paged_attention import NO_ROW, Reads
+from dtjax.model.decoder import KeyValues, embed_rows, run, unembed
 from dtjax.model.weights import Params
 
 NO_TOKEN = -1
@@ -116,14 +117,20 @@ def check_drafts(
     cache: KeyValues,
     cache_reads: Reads,
     new_reads: Reads,
+    sampling: Sampling | None = None,
 ) -> tuple[KeyValues, Int[Array, "pools width"], Float[Array, "pools width d"]]:
-    """Does what `prefill` does, and also chooses the likeliest token after each that it reads.
+    """Does what `prefill` does, and also chooses a token after each that it reads.
+
+    `sampling` has an entry for each of those. A draw depends only on its seed and its place in the
+    answer, so it is the one that `decode` would make.
 
     Returns:
         The cache, the chosen tokens, and the final hidden states that chose them.
     """
     cache, hidden = _read(params, tokens, drafts, cache, cache_reads, new_reads)
     logits = unembed(params, jax.lax.collapse(hidden, 0, 2))
+    if sampling is not None:
+        logits = _with_noise(logits, sampling, jnp.int32(0))
     return cache, _argmax(logits).reshape(drafts.ids.shape), hidden
 
 
@@ -138,11 +145,10 @@ def _read(
     """Returns the cache with the tokens in it, and their final hidden states."""
     _check_cache(params, cache)
     chex.assert_shape(tokens, (None, params.config.width))
-    windows = params.config.layer_windows
-    attention = paged_attention(
-        cache, prompts.rows, prompts.positions, windows, cache_reads, new_reads
+    attention = cache_attention(
+        params, cache, prompts.rows, prompts.positions, cache_reads, new_reads
     )
-    embeddings = embed(params, prompts.ids, tokens)
+    embeddings = embed_rows(params, prompts.ids, tokens, prompts.rows != NO_ROW)
     hidden, key_values = run(params, embeddings, prompts.positions, attention)
     return write_slots(cache, key_values, prompts.slots, params.placement), hidden
 
@@ -208,9 +214,10 @@ def _next_token(
     step: Int[Array, ""],
 ) -> tuple[DecodeState, Float[Array, "rows d"]]:
     """Reads each row's last token and chooses the next. Also returns the hidden states."""
-    windows = params.config.layer_windows
-    attention = paged_attention(state.cache, state.rows, state.lengths, windows, reads)
-    embeddings = embed(params, state.last_ids, tokens)[:, None]
+    active = state.remaining > 0
+    rows = jnp.where(active, state.rows, NO_ROW)
+    attention = cache_attention(params, state.cache, rows, state.lengths, reads)
+    embeddings = embed_rows(params, state.last_ids, tokens, active)[:, None]
     hidden, key_values = run(params, embeddings, state.lengths[:, None], attention)
     hidden = hidden[:, 0]
     logits = unembed(params, hidden)
@@ -218,7 +225,6 @@ def _next_token(
         logits = _with_noise(logits, sampling, step)
     next_ids = _argmax(logits)
 
-    active = state.remaining > 0
     continues = active & ~jnp.isin(next_ids, stop_ids)
     next_state = state._replace(
         cache=write_slots(state.cache, key_values, state.slots[:, step], params.placement),

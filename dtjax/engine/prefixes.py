@@ -55,6 +55,29 @@ class PrefixIndex:
         return longest
 
 
+class PrefixTree:
+    """Counts the distinct tokens of sequences, of which `size` is the total so far."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        # The tokens that a sequence was the first to have, by where they leave an earlier branch:
+        # that branch's number, the place in it, and their first token.
+        self._branches: dict[tuple[int, int, int], tuple[int, Contents]] = {}
+
+    def add(self, contents: Contents) -> None:
+        """Counts the tokens of a sequence that follow the longest start that it shares."""
+        number, shared = -1, 0
+        while len(contents):
+            fork = (number, shared, int(contents[0]))
+            if fork not in self._branches:
+                self._branches[fork] = (len(self._branches), contents.copy())
+                self.size += len(contents)
+                return
+            number, branch = self._branches[fork]
+            shared = common_length(branch, contents)
+            contents = contents[shared:]
+
+
 def soft_contents(tokens: Float[np.ndarray, "k d"]) -> Contents:
     """Returns a digest of each soft token's values. It is negative, so that it equals no id."""
     digests = b"".join(hashlib.sha256(token.tobytes()).digest()[:8] for token in tokens)

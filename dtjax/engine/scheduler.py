@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from dtjax.engine.batches import Turn, turn_order
 from dtjax.engine.drafts import Drafter
 from dtjax.engine.page_pool import PagePool, Row
-from dtjax.engine.prefixes import Contents, contents_of
+from dtjax.engine.prefixes import Contents, PrefixTree, contents_of
 from dtjax.engine.steps import Drafts, Output, Steps
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids
@@ -83,10 +83,16 @@ class Scheduler:
         requests: The prompts.
         soft_contents: What the soft tokens are to the cache.
         drafter: Guesses how answers go on, and is told of each that ends.
+        seen: Is told of each sequence that has been computed.
     """
 
     def __init__(
-        self, steps: Steps, requests: Sequence[Request], soft_contents: Contents, drafter: Drafter
+        self,
+        steps: Steps,
+        requests: Sequence[Request],
+        soft_contents: Contents,
+        drafter: Drafter,
+        seen: PrefixTree,
     ) -> None:
         self.steps = steps
         self.plan = steps.placement.plan
@@ -94,9 +100,10 @@ class Scheduler:
         self.requests = requests
         self.soft_contents = soft_contents
         self.drafter = drafter
+        self.seen = seen
         self.is_greedy = not any(request.temperature for request in requests)
         is_large = steps.params.bytes_per_device >= _LEAST_BYTES_FOR_DRAFTS
-        self.draft_width = self.plan.draft_width if self.is_greedy and is_large else 0
+        self.draft_width = self.plan.draft_width if is_large else 0
 
         shares = share_out(requests, len(self.pools))
         self.queues = [collections.deque(map(Completion, share)) for share in shares]
@@ -120,7 +127,7 @@ class Scheduler:
         limit = rows_to_decode(max(map(len, ready)), self.plan)
         turns_by_pool = [sorted(map(self._turn, rows[:limit]), key=turn_order) for rows in ready]
         if drafts := self._drafts(turns_by_pool):
-            outputs = self.steps.check(turns_by_pool, drafts)
+            outputs = self.steps.check(turns_by_pool, drafts, self.is_greedy)
         else:
             outputs = self.steps.decode(turns_by_pool, self.is_greedy)
         return [output.row.job for output in outputs if self._record(output)]
@@ -214,6 +221,7 @@ class Scheduler:
         if has_ended:
             contents = contents_of(self._ids_to_read(completion), self.soft_contents)
             output.pool.finish(output.row, contents)
+            self.seen.add(contents)
             self.drafter.remember(self.requests[completion.index].prompt, completion.ids)
         return has_ended
 

@@ -87,7 +87,8 @@ class Steps:
         """Chooses a few tokens for each row, one after another."""
         pools = self.cache.pools
         state, reads = decode_batch(pools, turns_by_pool, self.cache.key_values, self.placement)
-        sampling = None if is_greedy else sampling_batch(turns_by_pool, state, self.placement)
+        width = len(state.rows) // len(pools)
+        sampling = None if is_greedy else sampling_batch(turns_by_pool, width, self.placement)
         state, decoded = decode(self.params, state, reads, self._stop_ids, self._tokens, sampling)
         self.cache.key_values = state.cache
         ids, hidden = self._fetch(decoded.ids, decoded.hidden)
@@ -101,7 +102,9 @@ class Steps:
                 outputs.append(Output(pool, turn.row, ids[own], hidden[own]))
         return outputs
 
-    def check(self, turns_by_pool: list[list[Turn]], drafts: Drafts) -> list[Output]:
+    def check(
+        self, turns_by_pool: list[list[Turn]], drafts: Drafts, is_greedy: bool
+    ) -> list[Output]:
         """Chooses for each row as much of its draft as is right, and one token more."""
         pieces = [
             [_extended(pool, turn, drafts[turn.row]) for turn in turns]
@@ -109,7 +112,12 @@ class Steps:
         ]
         width = self.placement.plan.draft_width
         batch, *reads = prefill_batch(pieces, width, self.cache.num_slots, self.placement)
-        checked = check_drafts(self.params, self._tokens, batch, self.cache.key_values, *reads)
+        sampling = None
+        if not is_greedy:
+            columns = [_by_column(turns, drafts) for turns in turns_by_pool]
+            sampling = sampling_batch(columns, width, self.placement)
+        key_values = self.cache.key_values
+        checked = check_drafts(self.params, self._tokens, batch, key_values, *reads, sampling)
         self.cache.key_values, *chosen = checked
         ids, hidden = self._fetch(*chosen)
         self._count_pieces(pieces)
@@ -136,6 +144,15 @@ class Steps:
 
     def _count_pieces(self, pieces_by_pool: list[list[Piece]]) -> None:
         self._count(sum(len(piece.ids) for pieces in pieces_by_pool for piece in pieces))
+
+
+def _by_column(turns: list[Turn], drafts: Drafts) -> list[Turn]:
+    """Returns a turn for each token that checking the drafts chooses."""
+    return [
+        turn._replace(written=turn.written + offset)
+        for turn in turns
+        for offset in range(1 + len(drafts[turn.row]))
+    ]
 
 
 def _extended(pool: PagePool[Any], turn: Turn, draft: list[int]) -> Piece:

@@ -15,11 +15,13 @@ import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from dtjax.kernels.product import Panels, product
 from dtjax.model.attention import Attention, Windows, packed_attention
 from dtjax.model.config import ModelConfig
 from dtjax.model.fused_attention import can_fuse, fused_attention
+from dtjax.model.kernel_attention import tree_attention
 from dtjax.model.products import from_bits, project, take_rows, with_rounded_residuals
 from dtjax.model.rope import Rotations, rotate, rotations_at
 from dtjax.model.weights import Params
@@ -70,7 +72,9 @@ def run_packed(
     # A window that is as wide as the rows hides nothing.
     windows = Windows(sizes, positions) if sizes and min(sizes) < positions.shape[1] else None
     placement = params.placement
-    if can_fuse(params.config, placement, positions.shape[1]):
+    if placement.kernels:
+        attention = tree_attention(segment_ends, positions, sizes)
+    elif can_fuse(params.config, placement, positions.shape[1]):
         attention = fused_attention(segment_ends, placement, windows)
     else:
         attention = packed_attention(segment_ends, placement.plan, params.config.dtype, windows)
@@ -96,6 +100,16 @@ def embed(
     return jnp.where(ids[..., None] < 0, soft_embeddings, embeddings)
 
 
+def embed_rows(
+    params: Params,
+    ids: Int[Array, "..."],
+    tokens: Float[Array, "k d"] | None,
+    is_real: Bool[Array, "..."],
+) -> Float[Array, "... d"]:
+    """Returns what `embed` does, but zeros for padding. They stay zero, so kernels skip them."""
+    return jnp.where(is_real[..., None], embed(params, ids, tokens), 0)
+
+
 def run(
     params: Params,
     embeddings: Float[Array, "rows columns d"],
@@ -115,7 +129,8 @@ def run(
         logits, the hidden states are divided, so the logits are always their product with the head.
     """
     decoder = Decoder(params.config, params.placement)
-    outputs = decoder.apply({"params": params.decoder}, embeddings, positions, attention)
+    variables = {"params": params.decoder}
+    outputs = decoder.apply(variables, embeddings, positions, attention, params.panels)
     return outputs  # type: ignore[return-value]
 
 
@@ -130,6 +145,8 @@ def unembed(
         row_major: Never computes a few positions' logits transposed, as a CPU otherwise does. The
             values are the same, and it is faster where the logits feed another product.
     """
+    if params.panels:
+        return product(hidden, params.panels["head"], jnp.int32(0), params.config.vocab_size)
     plan = params.placement.plan
     if row_major:
         plan = dataclasses.replace(plan, few_tokens=0)
@@ -148,6 +165,7 @@ class Decoder(nn.Module):
         x: Float[Array, "rows columns d"],
         positions: Int[Array, "rows columns"],
         attention: Attention,
+        panels: dict[str, Panels],
     ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
         config = self.config
         # A scan compiles one layer, however many the model has. Without its loop, XLA would merge
@@ -157,7 +175,7 @@ class Decoder(nn.Module):
             nn.remat(Layer, prevent_cse=unrolled) if config.remat else Layer,
             variable_axes={"params": 0},
             split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast),
+            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
             unroll=unrolled,
             check_constancy_invariants=False,
         )(config, self.placement, name="layers")
@@ -165,7 +183,7 @@ class Decoder(nn.Module):
         rotations = rotations_at(positions, config)
         x = _scaled(x, config.embedding_multiplier)
         x = self.placement.constrain(x, "batch")
-        x, key_values = layers(x, jnp.arange(config.num_layers), rotations, attention)
+        x, key_values = layers(x, jnp.arange(config.num_layers), rotations, attention, panels)
         gain = self.param("final_norm", nn.initializers.ones, (config.width,), config.dtype)
         x = _rms_norm(x, gain, config, self.placement.plan)
         return _scaled(x, 1 / config.logits_divisor), key_values
@@ -187,38 +205,44 @@ class Layer(nn.Module):
         layer: Int[Array, ""],
         rotations: Rotations,
         attention: Attention,
+        panels: dict[str, Panels],
     ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
         config = self.config
         num_rows, num_columns, _ = x.shape
         rotation = rotations.of_layer(layer, config)
+        linear = functools.partial(self._linear, panels, layer)
+
+        def heads(name: str, x: Array, count: int) -> Float[Array, "rows columns count head"]:
+            output = linear(name, x, count * config.head_dim, "heads")
+            return output.reshape(num_rows, num_columns, count, config.head_dim)
 
         normed = self._norm("attention_norm", x)
-        queries = self._heads("query", normed, config.num_heads)
+        queries = heads("query", normed, config.num_heads)
         queries = self._norm("query_norm", queries)
         queries = rotate(queries, rotation) * (config.attention_multiplier or config.head_dim**-0.5)
         queries = queries.reshape(num_rows, num_columns, config.num_kv_heads, -1, config.head_dim)
-        keys = self._heads("key", normed, config.num_kv_heads)
+        keys = heads("key", normed, config.num_kv_heads)
         keys = self._norm("key_norm", keys)
         keys = rotate(keys, rotation)
-        values = self._heads("value", normed, config.num_kv_heads)
+        values = heads("value", normed, config.num_kv_heads)
 
         queries = self.placement.constrain(queries, "batch", None, "heads")
         keys = self.placement.constrain(keys, "batch", None, "heads")
         values = self.placement.constrain(values, "batch", None, "heads")
         attended = attention(queries, keys, values, layer, self.placement.plan)
         attended = attended.reshape(num_rows, num_columns, -1)
-        update = self._linear("out", attended, config.width)
+        update = linear("out", attended, config.width)
         update = self._norm("attention_output_norm", update)
         x += _scaled(update, config.residual_multiplier)
 
         normed = self._norm("mlp_norm", x)
-        gate = self._linear("gate", normed, config.mlp_width, "mlp")
-        up = self._linear("up", normed, config.mlp_width, "mlp")
+        gate = linear("gate", normed, config.mlp_width, "mlp")
+        up = linear("up", normed, config.mlp_width, "mlp")
         activation = _ACTIVATIONS[config.family.activation]
         gated = with_rounded_residuals(
             lambda gate, up: activation(gate) * up, config.dtype, self.placement.plan
         )
-        update = self._linear("down", gated(gate, up), config.width)
+        update = linear("down", gated(gate, up), config.width)
         update = self._norm("mlp_output_norm", update)
         x += _scaled(update, config.residual_multiplier)
 
@@ -235,18 +259,24 @@ class Layer(nn.Module):
         gain = self._weight(name, x.shape[-1])
         return _rms_norm(x, gain, self.config, self.placement.plan)
 
-    def _linear(self, name: str, x: Array, size: int, axis: str | None = None) -> Array:
+    def _linear(
+        self,
+        panels: dict[str, Panels],
+        layer: Int[Array, ""],
+        name: str,
+        x: Array,
+        size: int,
+        axis: str | None = None,
+    ) -> Array:
         """Projects `x` to `size` outputs, which devices share along the logical `axis`."""
-        matrix = self._weight(name, size, x.shape[-1])
-        output = project(x, matrix, self.placement.plan)
+        if panels:  # they are not scanned over, since a layer's slice would be a copy
+            output = product(x, panels[name], layer, size)
+        else:
+            output = project(x, self._weight(name, size, x.shape[-1]), self.placement.plan)
         output = self.placement.constrain(output, "batch", None, axis)
         if name in self.config.family.biased_projections:
             output += from_bits(self._weight(f"{name}_bias", size))
         return output
-
-    def _heads(self, name: str, x: Array, count: int) -> Float[Array, "rows columns count head"]:
-        output = self._linear(name, x, count * self.config.head_dim, "heads")
-        return output.reshape(*x.shape[:2], count, self.config.head_dim)
 
     def _by_shard(
         self, x: Float[Array, "rows columns kv head"]

@@ -26,6 +26,11 @@ class Stored(NamedTuple):
     part: int = 0
     num_parts: int = 1
 
+    @property
+    def is_per_layer(self) -> bool:
+        """Whether each layer has one."""
+        return "{}" in self.key
+
 
 def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
     """Returns the tensors of one layer, by the decoder's names for them."""

@@ -8,6 +8,7 @@ import flax.struct
 import jax
 from jaxtyping import Array, Float, Shaped
 
+from dtjax.kernels.product import Panels, panels_shape
 from dtjax.model.config import ModelConfig
 from dtjax.model.tensors import EMBEDDING, FINAL_NORM, HEAD, Stored, layer_tensors
 from dtjax.runtime.sharding import Placement
@@ -23,6 +24,8 @@ class Params:
         embedding: The embedding table.
         decoder: The Flax params of `Decoder`. Each of the layers' tensors is stacked over layers.
         untied_head: The output head, or None where `embedding` serves as the head.
+        panels: Where the placement has kernels, the layers' matrices by name, which `decoder` then
+            lacks, and under "head" a copy of the head.
     """
 
     config: ModelConfig = flax.struct.field(pytree_node=False)
@@ -30,6 +33,7 @@ class Params:
     embedding: Shaped[Array, "vocab d"]
     decoder: dict[str, Any]
     untied_head: Float[Array, "vocab d"] | None
+    panels: dict[str, Panels]
 
     @property
     def head(self) -> Float[Array, "vocab d"]:
@@ -47,7 +51,10 @@ class Params:
 
 
 def build_params(
-    config: ModelConfig, placement: Placement, make_array: Callable[[Stored, str], Any]
+    config: ModelConfig,
+    placement: Placement,
+    make_array: Callable[[Stored, str], Any],
+    make_panels: Callable[[Stored], Any],
 ) -> Params:
     """Assembles the weights of a model, one array at a time.
 
@@ -56,16 +63,21 @@ def build_params(
         placement: The devices that are to hold the weights.
         make_array: Makes one array from its description and the name of its type. The layers'
             tensors are described with the layer as their first axis.
+        make_panels: Does so for the kernels, from the description of a matrix or a stack of them.
     """
     # Arrays that get sliced are held as raw bits where `products` explains that they must be.
     held_as_bits = config.dtype != placement.plan.activations(config.dtype)
     sliced_dtype = "uint16" if held_as_bits else config.dtype
 
     layers = {}
+    panels = {}
     for name, tensor in layer_tensors(config).items():
         shape = (config.num_layers, *tensor.shape)
         stacked = tensor._replace(shape=shape, axes=(None, *tensor.axes))
-        layers[name] = make_array(stacked, sliced_dtype)
+        if placement.kernels and len(tensor.shape) == 2:
+            panels[name] = make_panels(stacked)
+        else:
+            layers[name] = make_array(stacked, sliced_dtype)
     final_norm = make_array(Stored(FINAL_NORM, (config.width,)), config.dtype)
 
     table = Stored(EMBEDDING, (config.vocab_size, config.width), ("vocab", "width"))
@@ -76,7 +88,10 @@ def build_params(
         head = make_array(table, config.dtype)  # a product needs the table as floats
     else:
         head = None
-    return Params(config, placement, embedding, {"layers": layers, "final_norm": final_norm}, head)
+    if placement.kernels:
+        panels["head"] = make_panels(table if config.tied_head else table._replace(key=HEAD))
+    decoder = {"layers": layers, "final_norm": final_norm}
+    return Params(config, placement, embedding, decoder, head, panels)
 
 
 def abstract_params(config: ModelConfig, placement: Placement) -> Params:
@@ -85,4 +100,9 @@ def abstract_params(config: ModelConfig, placement: Placement) -> Params:
     def describe(tensor: Stored, dtype: str) -> jax.ShapeDtypeStruct:
         return placement.abstract(tensor.shape, dtype, tensor.axes)
 
-    return build_params(config, placement, describe)
+    def describe_panels(tensor: Stored) -> jax.ShapeDtypeStruct:
+        *layers, num_outputs, num_inputs = tensor.shape
+        shape = panels_shape(math.prod(layers), num_outputs, num_inputs)
+        return placement.abstract(shape, config.dtype)  # at most; a checkpoint's may be shorter
+
+    return build_params(config, placement, describe, describe_panels)

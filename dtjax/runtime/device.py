@@ -115,6 +115,15 @@ _CPU = DevicePlan(
     draft_width=8,
     wide_activations=True,
 )
+# The kernels skip padding, so a few loosely filled shapes serve.
+KERNEL_PLAN = dataclasses.replace(
+    _CPU,
+    decode_rows=(8, 32, 96),
+    min_batch_fill=0.0,
+    prefill_widths=(128, 512),
+    min_prefill_fill=0.25,
+    draft_width=24,
+)
 _ACCELERATOR = DevicePlan(
     name="accelerator",
     dtype="bfloat16",

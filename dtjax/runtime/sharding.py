@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import MESH_AXES
-from dtjax.runtime.device import DevicePlan, device_plan, memory_bytes
+from dtjax.runtime.device import KERNEL_PLAN, DevicePlan, device_plan, memory_bytes
 
 # From the logical axes of arrays to the axes of the mesh. Tokens have none, so they are replicated.
 RULES = {
@@ -49,9 +49,13 @@ class ModelSize(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """A mesh of devices, and the ways to put arrays on it by their logical axes."""
+    """A mesh of devices, and the ways to put arrays on it by their logical axes.
+
+    With `kernels`, it is one CPU, whose products and attention run in `dtjax.kernels`.
+    """
 
     mesh: Mesh
+    kernels: bool = False
 
     @property
     def device(self) -> Any:
@@ -61,6 +65,8 @@ class Placement:
     @property
     def plan(self) -> DevicePlan:
         """The plan for this kind of device and this number of batch shards."""
+        if self.kernels:
+            return KERNEL_PLAN
         return dataclasses.replace(device_plan(self.device), batch_shards=self.shards("batch"))
 
     @property

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from dtjax.kernels.product import transposed_product
 from dtjax.model.decoder import unembed
 from dtjax.model.products import take_rows
 from dtjax.model.weights import Params
@@ -43,9 +44,11 @@ def _backward(kept: _Kept, d_log_q: Float[Array, "n named"]) -> tuple[Array, Non
     """With W the head, d log q_i / d hidden = W_i - Σ_v q_v W_v."""
     params, ids, hidden, exp_logits, normalizer = kept
     head = params.head
-    all_rows = einsum(
-        "nv,vd->nd", exp_logits.astype(head.dtype), head, preferred_element_type=jnp.float32
-    )
+    if params.panels:
+        all_rows = transposed_product(exp_logits, params.panels["head"], jnp.int32(0))
+    else:
+        rounded = exp_logits.astype(head.dtype)
+        all_rows = einsum("nv,vd->nd", rounded, head, preferred_element_type=jnp.float32)
     all_rows = jax.lax.optimization_barrier(all_rows)  # fused with what follows, it is far slower
     expected = all_rows * d_log_q.sum(-1, keepdims=True) / normalizer
     named_rows = take_rows(head, ids, params.placement.plan)

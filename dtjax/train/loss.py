@@ -85,11 +85,11 @@ def loss(tokens: Float[Array, "k d"], params: Params, labelled: LabelledBatch) -
 
     hidden, _ = run_packed(params, tokens, batch)
     hidden = hidden.reshape(-1, params.config.width)
-    return _summed_loss(hidden, params, targets) / targets.total
+    return summed_loss(hidden, params, targets) / targets.total
 
 
 @jax.custom_vjp
-def _summed_loss(
+def summed_loss(
     hidden: Float[Array, "tokens d"], params: Params, targets: Targets
 ) -> Float[Array, ""]:
     """The loss summed over positions. Its gradient is computed with it, so no logits are kept."""
@@ -132,7 +132,7 @@ def _summed_loss_backward(gradient: Array, d_value: Array) -> tuple[Array, None,
     return (d_value * gradient).astype(gradient.dtype), None, None
 
 
-_summed_loss.defvjp(_summed_loss_forward, _summed_loss_backward)
+summed_loss.defvjp(_summed_loss_forward, _summed_loss_backward)
 
 
 def _loss_and_gradient(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from dtjax.engine.engine import free_accelerator_memory
+from dtjax.engine.engine import Engine, free_accelerator_memory
 from dtjax.model.weights import Params
 from dtjax.train.loss import LabelledBatch, loss
 from dtjax.train.optimizer import AnyOptimizer, TrainState, apply_gradients
@@ -20,7 +20,9 @@ from dtjax.train.stacking import (
     place_stack,
     stack_batches,
 )
+from dtjax.train.trimmed import trimmed_gradients
 
+_BUILT_IN_LOSS = loss
 Batches = Sequence[Sequence[LabelledBatch]]  # of one step, for each member
 Loss = Callable[[Float[Array, "k d"], Params, LabelledBatch], Float[Array, ""]]
 _LossesAndGradients = tuple[Float[Array, " n"], Float[Array, "n k d"]]
@@ -33,6 +35,7 @@ def step(
     optimizer: AnyOptimizer,
     loss: Loss = loss,
     chunk: int | None = None,
+    engine: Engine | None = None,
 ) -> tuple[TrainState, Float[Array, " S"]]:
     """Takes one optimizer step for each member of a sweep, with one copy of the weights.
 
@@ -46,6 +49,7 @@ def step(
         optimizer: `Optimizer`, or the optax transformation that `initial_state` was given.
         loss: `loss(tokens, params, batch)`, a mean over the batch's answer positions.
         chunk: The most batches to compute at once. By default, as many as fit in memory.
+        engine: Keeps what precedes the soft tokens from step to step; see `trimmed`.
 
     Returns:
         The next state, and each member's loss before the update.
@@ -56,7 +60,7 @@ def step(
         custom_message="tokens are [members, tokens, the model's width]",
     )
     state = params.placement.put(state)
-    losses, gradients = mean_gradient(state.tokens, params, batches, loss, chunk)
+    losses, gradients = mean_gradient(state.tokens, params, batches, loss, chunk, engine)
     return apply_gradients(state, gradients, losses, optimizer), losses
 
 
@@ -69,8 +73,9 @@ def sweep(
     chunk: int | None = None,
 ) -> Iterator[tuple[TrainState, Float[Array, " S"]]]:
     """Takes a `step` for each item of `stream`, and yields each new state with its losses."""
+    engine = Engine(params)
     for batches in stream:
-        state, losses = step(state, params, batches, optimizer, loss, chunk)
+        state, losses = step(state, params, batches, optimizer, loss, chunk, engine)
         yield state, losses
 
 
@@ -80,6 +85,7 @@ def mean_gradient(
     batches: Batches,
     loss: Loss = loss,
     chunk: int | None = None,
+    engine: Engine | None = None,
 ) -> tuple[Float[Array, " S"], Float[Array, "S k d"]]:
     """Returns each member's mean loss over all its answer positions, and the gradient of that.
 
@@ -89,22 +95,31 @@ def mean_gradient(
     num_members = len(tokens)
     if len(batches) != num_members or not all(batches):
         raise ValueError(f"each of the {num_members} members needs a list of batches of its own")
-    chunk = chunk or max_stack_size(params, largest_batch(batches))
-    stack_size = even_stack_size(num_members, chunk)
-
     free_accelerator_memory()
     tokens = params.placement.put(tokens)
     zero_losses = np.zeros(num_members, np.float32)
     zero_gradients = np.zeros(tokens.shape, np.float32)
     sums = params.placement.put((zero_losses, zero_gradients))
-    for stack in stack_batches(batches, stack_size):
-        labelled, members = place_stack(stack, params.placement)
-        per_batch = batch_gradients(_tokens_of(tokens, members), params, labelled, loss)
+    if params.placement.kernels and loss is _BUILT_IN_LOSS:
+        parts = trimmed_gradients(tokens, engine or Engine(params), batches)
+    else:
+        parts = _stacked_gradients(tokens, params, batches, loss, chunk)
+    for per_batch, members in parts:
         sums = _add_to_members(sums, per_batch, members)
 
     loss_sums, gradient_sums = sums
     positions = np.array([_count_answer_positions(member) for member in batches])
     return loss_sums / positions, gradient_sums / positions[:, None, None]
+
+
+def _stacked_gradients(
+    tokens: Float[Array, "S k d"], params: Params, batches: Batches, loss: Loss, chunk: int | None
+) -> Iterator[tuple[_LossesAndGradients, Int[Array | np.ndarray, " stack"]]]:
+    """Yields what `batch_gradients` returns for each stack, and the member of each batch in it."""
+    chunk = chunk or max_stack_size(params, largest_batch(batches))
+    for stack in stack_batches(batches, even_stack_size(len(tokens), chunk)):
+        labelled, members = place_stack(stack, params.placement)
+        yield batch_gradients(_tokens_of(tokens, members), params, labelled, loss), members
 
 
 @functools.partial(jax.jit, static_argnames="loss")

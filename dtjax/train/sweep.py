@@ -147,6 +147,7 @@ class Sweep:
             self._optimizer,
             self._overrides.loss or loss,
             self._chunk or self._affordable_chunk(batches),
+            self._model.engine,
         )
         self._prefetch(index + 1)  # the devices are still busy; reading the losses waits for them
         _check_finite(np.asarray(self._state.tokens), np.asarray(losses), index + 1)

@@ -12,10 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from dtjax.engine.cache_attention import cache_attention
 from dtjax.engine.decoding import PromptTokens
 from dtjax.engine.kv_cache import write_slots
-from dtjax.engine.paged_attention import Reads, paged_attention
-from dtjax.model.decoder import KeyValues, embed, run, unembed
+from dtjax.engine.paged_attention import NO_ROW, Reads
+from dtjax.model.decoder import KeyValues, embed, embed_rows, run, unembed
 from dtjax.model.products import from_bits, project
 from dtjax.model.running_softmax import MASKED_SCORE
 from dtjax.model.weights import Params
@@ -135,11 +136,10 @@ def run_branches(
         cache_reads: What they read of the cache.
         new_reads: What they read of each other.
     """
-    windows = params.config.layer_windows
-    attention = paged_attention(
-        cache, branches.rows, branches.positions, windows, cache_reads, new_reads
-    )
-    hidden, _ = run(params, embed(params, branches.ids), branches.positions, attention)
+    rows, positions = branches.rows, branches.positions
+    attention = cache_attention(params, cache, rows, positions, cache_reads, new_reads)
+    embeddings = embed_rows(params, branches.ids, None, rows != NO_ROW)
+    hidden, _ = run(params, embeddings, positions, attention)
     return hidden
 
 

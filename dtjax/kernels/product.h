@@ -1,0 +1,142 @@
+// Products of activations with frozen weights, which `product.py` has laid out as panels.
+//
+// A row of zeros gives zeros at no cost, so callers may pad their batches with such rows.
+#pragma once
+
+#include "tile.h"
+
+namespace dtjax {
+
+constexpr int64_t kDepth = 512;          // the terms that are summed before the output is touched
+constexpr int64_t kBlockColumns = 128;   // kDepth of these stay in the second-level cache
+constexpr int64_t kBlockPanels = kBlockColumns / kPanel;
+constexpr int64_t kFewRows = 96;         // up to here, weights are widened in registers
+constexpr int64_t kPrefetchBytes = 2048;
+
+// y = x W.T or, with `is_transposed`, y = x W. Row k of panel p has W[p * kPanel + column, k].
+template <class Stored>
+struct Product {
+  const float* x;
+  int64_t x_width;
+  const Stored* weights;
+  int64_t num_inputs;  // of W
+  float* y;
+  int64_t y_width;
+  bool is_transposed;
+  std::vector<int64_t> rows;  // of x, but for those that are zero
+
+  void run(ffi::ThreadPool& pool, int64_t num_rows) {
+    for (int64_t row = 0; row < num_rows; ++row) {
+      const float* values = x + row * x_width;
+      if (std::any_of(values, values + x_width, [](float value) { return value != 0; })) {
+        rows.push_back(row);
+      } else {
+        std::fill_n(y + row * y_width, y_width, 0.0f);
+      }
+    }
+    // Rows are split only as far as the threads need it, since each part reads the weights again.
+    const int64_t count = rows.size();
+    const int64_t num_panels = y_width / kPanel;
+    const bool are_few = count <= kFewRows && !is_transposed;
+    const int64_t task_panels = are_few ? 2 : kBlockPanels;
+    const int64_t num_blocks = divide_up(num_panels, task_panels);
+    const int64_t wanted_parts = divide_up(4 * pool.num_threads(), num_blocks);
+    const int64_t num_parts = std::min(wanted_parts, divide_up(count, kFewRows));
+    parallel_for(pool, num_blocks * num_parts, [&](int64_t task) {
+      const int64_t first_panel = task / num_parts * task_panels;
+      const int64_t end_panel = std::min(first_panel + task_panels, num_panels);
+      const int64_t first = task % num_parts * count / num_parts;
+      const int64_t end = (task % num_parts + 1) * count / num_parts;
+      if (are_few) {
+        stream_weights(first_panel, end_panel);
+      } else {
+        reuse_weights(first, end, first_panel, end_panel);
+      }
+    });
+  }
+
+  // With few rows, reading the weights from memory takes much of the time.
+  void stream_weights(int64_t first_panel, int64_t end_panel) const {
+    for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+      for (int64_t start = 0; start < x_width; start += kDepth) {
+        const Stored* stored = weights + panel * num_inputs + start;
+        add_terms(0, rows.size(), panel, start, [=](int64_t k) {
+          __builtin_prefetch(reinterpret_cast<const char*>(stored + k) + kPrefetchBytes);
+          return widen(stored[k]);
+        });
+      }
+    }
+  }
+
+  // With many, a block of weights is widened once, and each tile of rows meets all its panels.
+  void reuse_weights(int64_t first, int64_t end, int64_t first_panel, int64_t end_panel) const {
+    thread_local std::vector<PanelRow> memory;
+    PanelRow* block = aligned_rows(memory, kBlockPanels * kDepth);
+    for (int64_t start = 0; start < x_width; start += kDepth) {
+      for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+        unpack(panel, start, block + (panel - first_panel) * kDepth);
+      }
+      for (int64_t row = first; row < end; row += kTileRows) {
+        for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+          const PanelRow* wide = block + (panel - first_panel) * kDepth;
+          const int64_t tile_end = std::min(row + kTileRows, end);
+          add_terms(row, tile_end, panel, start, [=](int64_t k) { return wide[k]; });
+        }
+      }
+    }
+  }
+
+  // Writes the weights of the terms from `start` on, for one panel of y.
+  void unpack(int64_t panel, int64_t start, PanelRow* wide) const {
+    const int64_t depth = std::min(kDepth, x_width - start);
+    if (!is_transposed) {
+      for (int64_t k = 0; k < depth; ++k) wide[k] = widen(weights[panel * num_inputs + start + k]);
+      return;
+    }
+    for (int64_t k = 0; k < depth; k += kPanel) {
+      const Stored* stored = weights + (start + k) / kPanel * num_inputs;
+      for (int column = 0; column < kPanel; ++column) {
+        const int64_t input = panel * kPanel + column;
+        const PanelRow outputs = input < num_inputs ? widen(stored[input]) : PanelRow{};
+        for (int n = 0; n < kPanel; ++n) wide[k + n].values()[column] = outputs.values()[n];
+      }
+    }
+  }
+
+  // Adds the terms from `start` on to one panel of y, in the rows first:end of `rows`.
+  template <class Right>
+  void add_terms(int64_t first, int64_t end, int64_t panel, int64_t start, Right right) const {
+    const int64_t* numbers = rows.data();
+    const float* inputs = x + start;
+    float* outputs = y + panel * kPanel;
+    multiply(
+        first, end, std::min(kDepth, x_width - start),
+        [=, width = x_width](int64_t r) { return inputs + numbers[r] * width; }, right,
+        [=, width = y_width](int64_t r, const PanelRow& sums) {
+          float* place = outputs + numbers[r] * width;
+          if (start == 0) *reinterpret_cast<PanelRow*>(place) = sums;
+          if (start > 0) add_to(place, sums);
+        });
+  }
+};
+
+inline ffi::Error product(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer panels,
+                          ffi::BufferR0<ffi::S32> layer, ffi::ResultBufferR2<ffi::F32> y,
+                          bool is_transposed) {
+  const auto shape = panels.dimensions();  // layers, panels, inputs, kPanel
+  const int64_t offset = *layer.typed_data() * shape[1] * shape[2];
+  auto run = [&](const auto* weights) {
+    Product<std::decay_t<decltype(*weights)>> work{
+        x.typed_data(),  x.dimensions()[1],  weights + offset, shape[2],
+        y->typed_data(), y->dimensions()[1], is_transposed};
+    work.run(pool, x.dimensions()[0]);
+  };
+  if (panels.element_type() == ffi::U16) {
+    run(static_cast<const ShortPanelRow*>(panels.untyped_data()));
+  } else {
+    run(static_cast<const PanelRow*>(panels.untyped_data()));
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace dtjax
