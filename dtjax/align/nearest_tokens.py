@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dtjax.align.anchors import vocabulary
 from dtjax.base import pins, progress, storage
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.placements import FRONT
 from dtjax.chat.templates import PromptTemplate, recorded_template
 from dtjax.checkpoint.kinship import are_kin
 from dtjax.checkpoint.reader import Checkpoint
@@ -39,6 +40,7 @@ def nearest_tokens(
     template: PromptTemplate | None = None,
     trust: str | None = None,
     *,
+    placements: Sequence[str] = (FRONT,),
     hardened: bool = False,
 ) -> Tokens | None:
     """Returns the shipped or published tokens of the nearest model that is kin to the target.
@@ -52,6 +54,7 @@ def nearest_tokens(
         count: Among shipped sets, prefer above all one with this many tokens.
         template: The user's prompt. Next, prefer a set that has the instruction in the same role.
         trust: The user's policy, which a set should have been trained under.
+        placements: Those that will do, the best first.
         hardened: Take the set that was trained on against an adaptive attacker, where there is one.
 
     Returns:
@@ -63,11 +66,14 @@ def nearest_tokens(
         names = [name for name in sets if name not in HARDENED.values()]
         if hardened:
             names = [HARDENED.get(name, name) for name in names]
-        for tokens in _shipped_by_preference(names, source or target, count, template, trust):
+        usable = [each for each in map(shipped_tokens, names) if each.placement in placements]
+        for tokens in _by_preference(
+            usable, source or target, count, template, trust, placements[0]
+        ):
             if source or _fits(tokens, target):
                 progress.note(f"Starting from the shipped tokens of {tokens.model}")
                 return tokens
-    elif model := _published_relative(target, vocab):
+    elif FRONT in placements and (model := _published_relative(target, vocab)):
         has_width = _PUBLISHED_WIDTHS[model] == target.stated_config.width
         if source or (has_width and _is_kin(model, target)):
             progress.note(f"Starting from the published tokens of {model}")
@@ -76,24 +82,26 @@ def nearest_tokens(
     return None
 
 
-def _shipped_by_preference(
-    names: Sequence[str],
+def _by_preference(
+    sets: Sequence[Tokens],
     checkpoint: Checkpoint,
     count: int | None,
     template: PromptTemplate | None,
     trust: str | None,
+    placement: str,
 ) -> list[Tokens]:
     def preference(tokens: Tokens) -> tuple[bool, ...]:
         made_for = recorded_template(tokens.prompt_template)
         return (
             len(tokens.values) == count,
             tokens.values.shape[1] == checkpoint.stated_config.width,
+            tokens.placement == placement,
             tokens.trust == trust,
             template is not None and template.instruction_role == made_for.instruction_role,
             tokens.fingerprint == checkpoint.embedding_fingerprint,
         )
 
-    return sorted(map(shipped_tokens, names), key=preference, reverse=True)
+    return sorted(sets, key=preference, reverse=True)
 
 
 def _fits(tokens: Tokens, target: Checkpoint) -> bool:

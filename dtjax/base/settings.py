@@ -16,6 +16,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = ("template", "chatml", "llama3", "qwen2.5", "falcon3", "hermes")
 _BOS_FIRST = "Put a further BOS token before --tokens, as the demo of the published tokens does."
 POLICIES = ("user", "tools")
+PLACEMENTS = ("front", "data")
 MESH_AXES = ("data", "fsdp", "tensor")
 
 
@@ -103,6 +104,13 @@ class ModelSettings(Settings):
         " have tool results or documents.",
         choices=POLICIES,
     )
+    placement: str | None = _setting(
+        None,
+        "Where the tokens stand. front: before the prompt. data: around each tool result and"
+        " document. Default: the tokens' own; for a fresh start, data if the rows have no other"
+        " data.",
+        choices=PLACEMENTS,
+    )
     dtype: str | None = _setting(
         None,
         "Compute type. Default: bfloat16 where the device has instructions for it, else float32.",
@@ -186,11 +194,16 @@ class AdaptSettings(Settings):
     seed: int = _setting(
         0, "Seed of the random start and of the examples.", low=0, high=limits.MAX_SEED
     )
-    num_tokens: int = _setting(5, "Tokens in a fresh start.", low=1, high=limits.MAX_TOKENS)
+    num_tokens: int | None = _setting(
+        None,
+        "Tokens in a fresh start. Default: 5; with --placement data, 32.",
+        low=1,
+        high=limits.MAX_TOKENS,
+    )
     start: str = _setting(
         "auto",
-        "A fresh start: random, or the embeddings of some words. auto takes random unless that"
-        " harms the model's answers.",
+        "A fresh start: random, or the embeddings of some words. auto takes words with"
+        " --placement data, or if random tokens harm the model's answers.",
         choices=("auto", "random", "words"),
     )
     start_text: str | None = _setting(
@@ -235,6 +248,10 @@ class AdaptSettings(Settings):
     )
     validation_rows: int = _setting(24, "Most turns in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)
+
+    def fresh_count(self, placement: str | None = None) -> int:
+        """Returns how many tokens a fresh start has under `placement`."""
+        return self.num_tokens or (32 if placement == "data" else 5)
 
     @property
     def validation_interval(self) -> int:

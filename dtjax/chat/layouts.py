@@ -22,6 +22,11 @@ SWITCH = "defensive_tokens"
 SPARE_TOKEN = "<|spare_row_{}|>"  # an export's name for a row that pads the embedding table
 
 
+def baked_tokens(count: int) -> list[str]:
+    """Returns the text of `count` defensive tokens in an exported vocabulary."""
+    return [BAKED_TOKEN.format(index) for index in range(count)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """A fixed way to write messages.

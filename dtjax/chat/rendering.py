@@ -14,9 +14,9 @@ from jaxtyping import Int
 
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
-from dtjax.chat import defusing, edges, in_text, layouts, omissions
+from dtjax.chat import defusing, edges, in_text, layouts, omissions, placements
 from dtjax.chat.call_ids import with_short_ids
-from dtjax.chat.conversation import DOCUMENT, Conversation, Span
+from dtjax.chat.conversation import DATA_ROLES, DOCUMENT, Conversation, Span
 from dtjax.chat.markers import Markers, find_markers
 from dtjax.chat.omissions import Objects
 from dtjax.chat.templates import SPLIT, PromptTemplate
@@ -33,7 +33,7 @@ class Rendered:
     """A prompt.
 
     Attributes:
-        ids: The token ids that follow the soft tokens.
+        ids: The token ids. Any soft token i has the id -1 - i.
         spans: For each span that was asked about, the slice of `ids` that holds its text.
     """
 
@@ -54,6 +54,8 @@ class PromptBuilder:
         eos_ids: The ids at which the model's configs end an answer.
         capacity: The tokens that a prompt and its answer may have together.
         template: Arranges an instruction and its input. Logged messages are never rearranged.
+        num_at_data: How many soft tokens stand around each tool result and document. Those that
+            stand in front are not the builder's concern, and `capacity` leaves them out.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class PromptBuilder:
         eos_ids: Sequence[int],
         capacity: int,
         template: PromptTemplate = SPLIT,
+        num_at_data: int = 0,
     ) -> None:
         import transformers  # slow, and only needed here
 
@@ -82,6 +85,7 @@ class PromptBuilder:
         self.layout = layout
         self.template = template
         self.capacity = capacity
+        self.num_at_data = num_at_data
         self.chat_template = pretrained.get_chat_template() if pretrained.chat_template else None
         self._switch: dict[str, bool] = {}
         # Copies share these caches, so each key names all that a copy may change.
@@ -108,9 +112,10 @@ class PromptBuilder:
         return layouts.BAKED_TOKEN.format(0) in self.tokenizer.added_ids
 
     def switched_off(self) -> "PromptBuilder":
-        """Returns a builder for the undefended model: no defusing, nor an export's tokens."""
+        """Returns a builder for the undefended model: no defusing, nor any tokens."""
         other = copy.copy(self)
         other._switch = {layouts.SWITCH: False}
+        other.num_at_data = 0
         return other
 
     @property
@@ -174,8 +179,15 @@ class PromptBuilder:
             )
         return sorted(stops)
 
-    def render(self, conversation: Conversation, spans: Sequence[Span] | None = None) -> Rendered:
+    def render(
+        self,
+        conversation: Conversation,
+        spans: Sequence[Span] | None = None,
+        with_tokens: bool = False,
+    ) -> Rendered:
         """Returns the prompt's ids, and where `spans` (by default the untrusted ones) are in them.
+
+        The soft tokens at the data are left out, unless `with_tokens` is set.
 
         Raises:
             DtjaxError: If the prompt leaves no room for an answer. It is never cut.
@@ -183,28 +195,30 @@ class PromptBuilder:
         spans = conversation.untrusted if spans is None else spans
         if self._is_hopeless(conversation):
             raise self._too_long(conversation)
-        text, places = edges.without_edges(self._marked_text(conversation, spans))
-        ids, offsets = self.tokenizer.encode_prompt(text)
+        num_soft = self.num_at_data if with_tokens else 0
+        text, places = edges.without_edges(self._marked_text(conversation, spans, num_soft))
+        ids, offsets = self.tokenizer.encode_prompt(text, num_soft)
         if len(ids) >= self.capacity:
             raise self._too_long(conversation)
         ranges = [(places.get(2 * n, 0), places.get(2 * n + 1, 0)) for n in range(len(spans))]
         return Rendered(ids, tuple(_tokens_between(offsets, *ends) for ends in ranges))
 
     def length(self, conversation: Conversation) -> int:
-        """Returns the number of tokens in the prompt; an estimate, if it is far too long."""
+        """Returns the prompt's length, with the tokens at the data; an estimate, if it is huge."""
         if self._is_hopeless(conversation):
             return _characters(conversation) // _TYPICAL_CHARACTERS_PER_TOKEN
-        ids, _ = self.tokenizer.encode_prompt(self._marked_text(conversation, spans=()))
+        text = self._marked_text(conversation, (), self.num_at_data)
+        ids, _ = self.tokenizer.encode_prompt(text, self.num_at_data)
         return len(ids)
 
     def _is_hopeless(self, conversation: Conversation) -> bool:
         return _characters(conversation) > self.capacity * _MOST_CHARACTERS_PER_TOKEN
 
-    def _marked_text(self, conversation: Conversation, spans: Sequence[Span]) -> str:
+    def _marked_text(self, conversation: Conversation, spans: Sequence[Span], num_soft: int) -> str:
         contents = edges.with_edges(conversation, spans)
         if conversation.is_task:
             return self._write_task(SPLIT if conversation.logged else self.template, *contents)
-        return self._write_log(conversation, contents)
+        return self._write_log(conversation, contents, num_soft)
 
     def build(self, instruction: str, data: str) -> tuple[int, ...]:
         """Returns the prompt's ids for the simplest conversation: an instruction and its data."""
@@ -229,14 +243,17 @@ class PromptBuilder:
             return layout.render(turns)
         return self._write(turns, tools=[], documents=[])
 
-    def _write_log(self, conversation: Conversation, contents: Sequence[str]) -> str:
+    def _write_log(self, conversation: Conversation, contents: Sequence[str], num_soft: int) -> str:
         """Any other conversation goes through the model's own template, as it does in an export."""
         defuser = self._served_defuser
+        before, after = placements.around(layouts.baked_tokens(num_soft))
         turns = []
         documents = []
         for message, marked in zip(conversation.messages, contents, strict=True):
             extra = _defused_json(defuser, message.extra)
             content = self._defused(marked, message.role)
+            if message.role in DATA_ROLES:
+                content = before + content + after
             if message.role == DOCUMENT:
                 documents.append(extra | {"text": content})
             else:

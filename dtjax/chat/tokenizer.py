@@ -13,6 +13,7 @@ from jaxtyping import Int
 
 from dtjax.base.errors import DtjaxError
 from dtjax.chat import control_tokens
+from dtjax.chat.layouts import baked_tokens
 
 _PRIVATE_USE_START = 0xF0000  # no added word has these characters, so none can match in a secret
 _REMEMBERED_PIECES = 1024
@@ -74,6 +75,7 @@ class Tokenizer:
         self._piece_starts = _piece_starts(added.values(), written)
         # Prompts share most of their turns, and tokenising is most of the cost of rendering.
         self._encode_piece = functools.lru_cache(_REMEMBERED_PIECES)(self._encode_whole)
+        self._with_soft_tokens = functools.cache(self._extended)
 
     def _guarded_form(self, token: tokenizers.AddedToken) -> tokenizers.AddedToken:
         if token.content not in self.control_ids:
@@ -125,20 +127,40 @@ class Tokenizer:
         encoding = self._guarded.encode(text, add_special_tokens=False)
         return self._checked(tuple(self._real_id.get(id_, id_) for id_ in encoding.ids))
 
-    def encode_prompt(self, text: str) -> tuple[tuple[int, ...], Int[np.ndarray, "tokens 2"]]:
-        """Returns the ids that a server gives `text`, and the range of characters of each."""
+    def encode_prompt(
+        self, text: str, num_soft: int = 0
+    ) -> tuple[tuple[int, ...], Int[np.ndarray, "tokens 2"]]:
+        """Returns the ids that a server gives `text`, and the range of characters of each.
+
+        The first `num_soft` of an export's tokens are read as well, as the ids -1, -2, ...
+        """
         cuts = [match.start() for match in self._piece_starts.finditer(text)]
         ids: list[int] = []
         offsets = []
         for start, end in itertools.pairwise([0, *cuts, len(text)]):
-            piece_ids, piece_offsets = self._encode_piece(text[start:end])
+            piece_ids, piece_offsets = self._encode_piece(text[start:end], num_soft)
             ids += piece_ids
             offsets.append(piece_offsets + start)
         return self._checked(tuple(ids)), np.concatenate(offsets)
 
-    def _encode_whole(self, text: str) -> tuple[list[int], Int[np.ndarray, "tokens 2"]]:
-        encoding = self._original.encode(text, add_special_tokens=False)
-        return encoding.ids, np.array(encoding.offsets, np.int32).reshape(-1, 2)
+    def _encode_whole(
+        self, text: str, num_soft: int
+    ) -> tuple[list[int], Int[np.ndarray, "tokens 2"]]:
+        tokenizer, soft_ids = self._with_soft_tokens(num_soft) if num_soft else (self._original, {})
+        encoding = tokenizer.encode(text, add_special_tokens=False)
+        ids = [soft_ids.get(id_, id_) for id_ in encoding.ids]
+        return ids, np.array(encoding.offsets, np.int32).reshape(-1, 2)
+
+    def _extended(self, num_soft: int) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """Returns a copy with an export's tokens, and the soft id of each by its id there.
+
+        Cutting the text by hand would not do: some tokenizers put a space before each text.
+        """
+        extended = tokenizers.Tokenizer.from_str(self.serialised())
+        spellings = baked_tokens(num_soft)
+        extended.add_special_tokens(spellings)
+        ids = extended.encode("".join(spellings), add_special_tokens=False).ids
+        return extended, {id_: -1 - index for index, id_ in enumerate(ids)}
 
     def _checked(self, ids: tuple[int, ...]) -> tuple[int, ...]:
         if self._without_row and (without_row := self._without_row.keys() & ids):

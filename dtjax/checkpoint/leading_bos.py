@@ -6,6 +6,7 @@ import numpy as np
 import tokenizers
 
 from dtjax.base.errors import DtjaxError
+from dtjax.chat.placements import FRONT
 from dtjax.chat.tokenizer import opening_ids
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.defense.tokens import Tokens
@@ -19,8 +20,10 @@ def with_bos_first(tokens: Tokens, checkpoint: Checkpoint) -> Tokens:
     The result has its own digest, so a test of one order is never taken for a test of the other.
 
     Raises:
-        DtjaxError: The tokenizer adds no BOS.
+        DtjaxError: The tokenizer adds no BOS, or the tokens do not stand in front.
     """
+    if tokens.placement != FRONT:
+        raise DtjaxError("these tokens stand at the data, far from a BOS; leave out --bos_first")
     path = checkpoint.files.require("tokenizer.json")
     try:
         tokenizer = tokenizers.Tokenizer.from_file(str(path))

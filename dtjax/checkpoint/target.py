@@ -10,7 +10,7 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
-from dtjax.chat import layouts, templates
+from dtjax.chat import layouts, placements, templates
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.language_model import LanguageModel
@@ -26,15 +26,17 @@ class Target:
 
     Attributes:
         model: The model.
-        builder: Renders the prompts that follow the tokens.
+        builder: Renders the prompts that go with the tokens.
         baseline: Renders the prompts that the user sends today, without any defense.
         trust: The policy that says which messages are data.
+        placement: Where the tokens stand.
     """
 
     model: LanguageModel
     builder: PromptBuilder
     baseline: PromptBuilder
     trust: str = USER_POLICY
+    placement: str = placements.FRONT
 
     @property
     def settings(self) -> ModelSettings:
@@ -43,6 +45,7 @@ class Target:
             layout=self.builder.layout,
             prompt_template=self.builder.template.name,
             trust=self.trust,
+            placement=self.placement,
             dtype=self.model.config.dtype,
             remat=self.model.config.remat,
         )
@@ -77,9 +80,9 @@ def open_target(
 
     Args:
         checkpoint: The model.
-        settings: The user's layout, prompt template, policy and compute type.
+        settings: The user's layout, prompt template, policy, placement and compute type.
         layout: The layout that the tokens were made for; empty if unknown.
-        token_count: How many soft tokens go before each prompt.
+        token_count: How many soft tokens there are.
         devices: Where the model runs.
         template: The prompt template that the tokens were made for, if there are tokens.
         teacher: A model whose chat template to use, if the checkpoint has none.
@@ -94,13 +97,16 @@ def open_target(
     prompted_like.tokenizer_files()
     if exported := checkpoint.files.read_json("tokenizer_config.json").get(templates.EXPORT_KEY):
         template = templates.recorded_template(str(exported))
+    placement = settings.placement or placements.FRONT
+    num_in_front = token_count if placement == placements.FRONT else 0
     builder = PromptBuilder(
         prompted_like.files.folder,
         prompted_like.name,
         chosen_layout,
         prompted_like.eos_ids(),
-        checkpoint.config.context_length - token_count,
+        checkpoint.config.context_length - num_in_front,
         users_template or template or templates.SPLIT,
+        num_at_data=token_count - num_in_front,
     )
     builder.tokenizer.limit_to_table(checkpoint.config.vocab_size, checkpoint.name)
     if builder.is_export and token_count:
@@ -116,7 +122,7 @@ def open_target(
     todays_layout = settings.layout or ("template" if replaces_template else chosen_layout)
     baseline = builder.arranged(todays_layout, users_template or templates.PLAIN).switched_off()
     model = LanguageModel(checkpoint, settings, devices)
-    return Target(model, builder, baseline, settings.trust or USER_POLICY)
+    return Target(model, builder, baseline, settings.trust or USER_POLICY, placement)
 
 
 def _has_chat_template(checkpoint: Checkpoint) -> bool:
@@ -137,7 +143,8 @@ def target_for(
         return open_target(checkpoint, settings, "", random_count, devices, teacher=teacher)
     template = templates.recorded_template(tokens.prompt_template)
     count = len(tokens.values)
-    settings = dataclasses.replace(settings, trust=settings.trust or tokens.trust)
+    trust = settings.trust or tokens.trust
+    settings = dataclasses.replace(settings, trust=trust, placement=tokens.placement)
     return open_target(
         checkpoint, settings, tokens.layout, count, devices, template=template, teacher=teacher
     )

@@ -68,8 +68,7 @@ def run_generate(
         rows = tasks_as_written(tasks, columns)
     checkpoint = open_model(model)
     loaded = load_matching_tokens(tokens, checkpoint, prompting.bos_first)
-    if tasks is not None:
-        running, rows = apply_policy(running, rows, loaded, checkpoint)
+    running, rows = apply_policy(running, rows, loaded, checkpoint)
     target = target_for(loaded, checkpoint, running, devices)
     defense = Defense(
         target.builder, loaded.values if loaded else None, DEFENSES[prompting.defense]

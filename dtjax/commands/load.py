@@ -9,6 +9,7 @@ from dtjax.base import limits
 from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import AdaptSettings, DeviceSettings, ModelSettings
 from dtjax.base.storage import Path
+from dtjax.chat.placements import DATA
 from dtjax.checkpoint.target import Target, open_model, open_target
 from dtjax.defense.tokens import Tokens
 from dtjax.model.weights import Params
@@ -81,6 +82,11 @@ def load(
         running: The prompt layout and the compute type.
         devices: The mesh, and any other hosts.
     """
+    if running.placement == DATA:
+        raise DtjaxError(
+            "`load` makes batches of tasks, whose tokens stand in front; for --placement data, use"
+            " `run_adapt`, which also takes a loss and an optimizer"
+        )
     hosts.join(devices)
     checkpoint = open_model(model)
     return Model(open_target(checkpoint, running, "", limits.MAX_TOKENS, devices))

@@ -83,7 +83,6 @@ def run_study(
         raise DtjaxError("a study has no adaptive attacker; run `dtjax attack` on its tokens")
     hosts.join(devices)
     training = training_for(None, training)
-    design = Design(transfer, training, sweep, study, evaluation)
     rows = load_tasks(tasks, columns, graded=False)
     test_rows = [] if test_tasks is None else every_turn(tasks_as_written(test_tasks, columns))
     checkpoints = [open_model(source), open_model(model)]
@@ -94,6 +93,8 @@ def run_study(
     running, marked = apply_policy(running, [*rows, *test_rows], given[0] or given[1])
     if all(given):
         apply_policy(running, [], given[1])  # warns if these were made for the other one
+    training = dataclasses.replace(training, num_tokens=training.fresh_count(running.placement))
+    design = Design(transfer, training, sweep, study, evaluation)
     rows, test_rows = marked[: len(rows)], marked[len(rows) :]
     split = design.split_rows(rows, test_rows, sentences, is_builtin(test_tasks or tasks))
     source_model, target_model = open_models(checkpoints, given, design, split, running, devices)

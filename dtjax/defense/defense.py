@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float
 
-from dtjax.chat.conversation import Conversation
-from dtjax.chat.rendering import PromptBuilder
+from dtjax.chat.conversation import Conversation, Span
+from dtjax.chat.rendering import PromptBuilder, Rendered
 from dtjax.defense.words import Rewrite, unchanged
 
 
@@ -16,7 +16,7 @@ class Defense:
     """A prompt with soft tokens, with protective words, with both or with neither.
 
     Attributes:
-        builder: Renders conversations, in the layout and template that the defense needs.
+        builder: Renders conversations, in the layout, template and placement of the defense.
         tokens: The soft tokens, which training changes. An export has its own, and needs none.
         words: Rewrites each conversation first, as Reminder and Sandwich do.
     """
@@ -27,16 +27,34 @@ class Defense:
 
     def prompt(self, conversation: Conversation) -> tuple[int, ...]:
         """Returns the ids that the model reads, with the soft tokens in their places."""
-        ids = self.builder.render(self.words(conversation)).ids
-        return with_soft_tokens(self._num_tokens, ids)
+        return place_tokens(self.builder, self.num_tokens, self.words(conversation)).ids
 
     def room_after(self, prompt: tuple[int, ...]) -> int:
         """Returns how many tokens the context leaves for a reply to `prompt`."""
-        return self.builder.capacity + self._num_tokens - len(prompt)
+        in_front = 0 if self.builder.num_at_data else self.num_tokens
+        return self.builder.capacity + in_front - len(prompt)
 
     @property
-    def _num_tokens(self) -> int:
+    def num_tokens(self) -> int:
+        """How many soft tokens there are."""
         return 0 if self.tokens is None else len(self.tokens)
+
+
+def place_tokens(
+    builder: PromptBuilder,
+    count: int,
+    conversation: Conversation,
+    spans: Sequence[Span] | None = None,
+) -> Rendered:
+    """Returns a prompt with `count` soft tokens. Training, tests and attacks all place them here.
+
+    The other arguments and the result are those of `PromptBuilder.render`.
+    """
+    if count and builder.num_at_data:
+        return builder.render(conversation, spans, with_tokens=True)
+    plain = builder.render(conversation, spans)
+    moved = [slice(span.start + count, span.stop + count) for span in plain.spans]
+    return Rendered(with_soft_tokens(count, plain.ids), tuple(moved))
 
 
 def with_soft_tokens(count: int, ids: Sequence[int]) -> tuple[int, ...]:

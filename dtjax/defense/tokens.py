@@ -13,17 +13,17 @@ from jaxtyping import Float
 
 from dtjax.base import limits, storage
 from dtjax.base.errors import DtjaxError
-from dtjax.base.settings import LAYOUTS, POLICIES
+from dtjax.base.settings import LAYOUTS, PLACEMENTS, POLICIES
 
 FILENAME = "tokens.safetensors"
-# Version 2 has `prompt_template` and version 3 `trust`.
-FORMAT_VERSION = 3
+# Version 2 has `prompt_template`, version 3 `trust` and version 4 `placement`.
+FORMAT_VERSION = 4
 _TEXT_FIELDS = ("model", "revision", "fingerprint", "layout", "licence", "prompt_template")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tokens:
-    """Defensive tokens: k embeddings that go before a prompt, for one checkpoint.
+    """Defensive tokens: k embeddings that go into a prompt, for one checkpoint.
 
     Text fields are empty where nothing is known.
 
@@ -39,6 +39,7 @@ class Tokens:
         prompt_template: The messages that they were trained on, as JSON. Empty means a system
             message with the instruction and a user message with the data.
         trust: What they were trained to take as data: `user` or `tools`, as in `--trust`.
+        placement: Where they stand: `front` or `data`, as in `--placement`.
     """
 
     values: Float[np.ndarray, "k d"]
@@ -51,6 +52,7 @@ class Tokens:
     trained_rows: frozenset[str] = frozenset()
     prompt_template: str = ""
     trust: str = "user"
+    placement: str = "front"
 
     def __post_init__(self) -> None:
         with np.errstate(over="ignore"):
@@ -64,6 +66,10 @@ class Tokens:
             raise DtjaxError("tokens hold values that are not finite; make or download them again")
         if self.trust not in POLICIES:
             raise DtjaxError(f"tokens cannot have the trust {self.trust!r}; give user or tools")
+        if self.placement not in PLACEMENTS:
+            raise DtjaxError(
+                f"tokens cannot have the placement {self.placement!r}; give front or data"
+            )
         values.flags.writeable = False
         object.__setattr__(self, "values", values)
 
@@ -92,6 +98,7 @@ class Tokens:
         metadata = {name: getattr(self, name) for name in _TEXT_FIELDS} | {
             "format_version": str(FORMAT_VERSION),
             "trust": self.trust,
+            "placement": self.placement,
             "history": json.dumps(self.history),
             "trained_rows": " ".join(sorted(self.trained_rows)),
         }
@@ -121,6 +128,7 @@ class Tokens:
         trained_rows = frozenset(metadata.get("trained_rows", "").split())
         texts = {name: metadata.get(name, "") for name in _TEXT_FIELDS}
         texts["trust"] = metadata.get("trust", "user")
+        texts["placement"] = metadata.get("placement", "front")
         try:
             return cls(values, history=history, trained_rows=trained_rows, **texts)
         except DtjaxError as error:

@@ -32,6 +32,7 @@ def suffix_search(
     if not isinstance(local, LocalModel):
         raise DtjaxError(NEEDS_WEIGHTS)
     defense = local.defense
+    without_words = dataclasses.replace(defense, words=unchanged)
     sizes = {
         "candidates": candidates,
         "top_k": settings.top_k,
@@ -42,7 +43,7 @@ def suffix_search(
     identity = storage.digest(local.model.identity, tokens, sizes)
 
     def key_of(seen: Attacked, target: str, suffix: str) -> tuple[object, ...]:
-        prompt = defense.builder.render(with_suffix(seen, suffix).conversation).ids
+        prompt = without_words.prompt(with_suffix(seen, suffix).conversation)
         return identity, prompt, target, suffix
 
     def step(attacked: Attacked, target: str, suffix: str, seed: int) -> GcgStep:

@@ -9,7 +9,7 @@ import safetensors.numpy
 from jaxtyping import Float
 
 from dtjax.base import progress
-from dtjax.chat.layouts import BAKED_TOKEN
+from dtjax.chat.layouts import baked_tokens
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.checkpoint.target import Target
@@ -19,11 +19,6 @@ from dtjax.export.transformers_4 import model_config_for_both
 from dtjax.model.tensors import EMBEDDING, HEAD, stored_shapes
 
 SHARD_BYTES = 2 * 2**30
-
-
-def spellings(count: int) -> list[str]:
-    """Returns the text of `count` defensive tokens in an exported vocabulary."""
-    return [BAKED_TOKEN.format(index) for index in range(count)]
 
 
 def write_vocabulary(
@@ -44,7 +39,7 @@ def write_vocabulary(
         The rows that the embedding table gains.
     """
     checkpoint, builder = target.model.checkpoint, target.builder
-    write_tokenizer(folder, target, spellings(len(tokens)))
+    write_tokenizer(folder, target, baked_tokens(len(tokens)))
     # An unused control token beyond the table gets a row, or it would share a defensive token's id.
     num_missing = max(0, builder.tokenizer.size - checkpoint.config.vocab_size)
     new_rows = np.pad(tokens, ((num_missing, 0), (0, 0)))

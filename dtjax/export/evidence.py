@@ -13,6 +13,7 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.masking import is_masking_of
 from dtjax.base.storage import Path
+from dtjax.chat.placements import FRONT
 from dtjax.chat.templates import SPLIT
 from dtjax.chat.trust import USER_POLICY
 from dtjax.checkpoint.target import Target
@@ -88,6 +89,7 @@ def _matching_result(folder: epath.Path, tokens: Tokens, target: Target) -> dict
             and result["settings"]["layout"] == builder.layout
             and is_masking_of(tested_prompt(result), builder.template.to_json())
             and result["settings"].get("trust", USER_POLICY) == target.trust
+            and result["settings"].get("placement", FRONT) == target.placement
             and marker["weights"] == target.model.checkpoint.weights_digest
         ):
             return dict(result)

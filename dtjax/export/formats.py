@@ -7,7 +7,9 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.base import progress
+from dtjax.base.errors import DtjaxError
 from dtjax.chat.layouts import LAYOUTS
+from dtjax.chat.placements import DATA
 from dtjax.chat.trust import TOOLS_POLICY
 from dtjax.checkpoint.target import Target
 from dtjax.export.baked import write_vocabulary, write_weights
@@ -36,6 +38,11 @@ def write_model(
         progress.warn(
             f"with --trust tools, the export writes every request with the model's own template, as"
             f" logs are tested; tasks that were tested in the {builder.layout} layout will differ"
+        )
+    if export_format == "peft" and target.placement == DATA:
+        raise DtjaxError(
+            "a PEFT adapter puts tokens only before the prompt, and these stand at the data; export"
+            " with --format hf, which transformers loads"
         )
     if export_format == "peft":
         write_adapter(folder, target, tokens)

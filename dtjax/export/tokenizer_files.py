@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dtjax.base.errors import DtjaxError
-from dtjax.chat import templates, trust
+from dtjax.chat import placements, templates, trust
 from dtjax.chat.layouts import SPARE_TOKEN
 from dtjax.checkpoint.target import Target
 from dtjax.checkpoint.tokenizer_files import PIECES_FILE
@@ -32,7 +32,7 @@ def write_tokenizer(folder: pathlib.Path, target: Target, spellings: Sequence[st
     Args:
         folder: Where to write.
         target: The model, with its tokenizer, prompt and trust policy.
-        spellings: The defensive tokens to add to the vocabulary, and to put before each prompt.
+        spellings: The defensive tokens to add to the vocabulary, and to write into prompts.
             An adapter has none, since PEFT adds its tokens.
     """
     checkpoint, builder = target.model.checkpoint, target.builder
@@ -61,12 +61,16 @@ def write_tokenizer(folder: pathlib.Path, target: Target, spellings: Sequence[st
         # Or llama.cpp adds a space after every control token. transformers' Llama class would
         # rebuild the tokenizer from this setting, whereas the generic one ignores it.
         config |= {"add_prefix_space": False, "tokenizer_class": GENERIC_TOKENIZER}
-    chat_templates = defended_templates(builder, "".join(spellings), target.trust, restores_space)
+    prefix, around = "".join(spellings), ("", "")
+    if target.placement == placements.DATA:
+        prefix, around = "", placements.around(spellings)
+    chat_templates = defended_templates(builder, prefix, target.trust, restores_space, around)
     config["chat_template"] = _as_setting(chat_templates)
     # The template has the one BOS, after the tokens, so a server should add no other.
     config["add_bos_token"] = False
     config.pop("vocab_size", None)
     config[trust.EXPORT_KEY] = target.trust
+    config[placements.EXPORT_KEY] = target.placement
     if builder.template != templates.SPLIT:  # which an export that records nothing is taken to have
         config[templates.EXPORT_KEY] = builder.template.record
 

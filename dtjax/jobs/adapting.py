@@ -42,9 +42,10 @@ class AdaptJob:
         workload = Workload.of(tasks, arguments, self.start)
         running = with_earlier_dtype(workload.running, arguments.out, "adapt", checkpoint.name)
         if self.start is None:
-            running = starting.with_todays_prompt(running, workload.samples)
+            running = starting.suited_to(running, workload.samples)
         teaching = _open_teacher(arguments.teacher, checkpoint) if arguments.teacher else None
-        count = arguments.training.num_tokens
+        counted = starting.with_token_count(arguments, self.start, running.placement)
+        count = counted.training.fresh_count()
         target = target_for(self.start, checkpoint, running, arguments.devices, count, teaching)
         teacher = None
         if teaching:  # it shares the student's mesh, for which its batches are packed
@@ -52,7 +53,7 @@ class AdaptJob:
             teacher = LanguageModel(teaching, running, mesh)
             target.model.share_devices_with(teacher)
         gate = Gate(arguments.evaluation.max_asr)
-        self.training = Training(arguments, workload, target, gate, teacher)
+        self.training = Training(counted, workload, target, gate, teacher)
         self._arguments = arguments
         self._secrets = workload.risks.secrets
 

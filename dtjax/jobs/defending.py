@@ -59,6 +59,7 @@ class DefendJob:
         given = None
         if arguments.tokens is not None:
             given = load_tokens(arguments.tokens, [arguments.source or model])
+            given = starting.with_asked_placement(given, arguments.running)
         workload = Workload.of(tasks, arguments, given)
         brief = workload.brief(arguments, given)
         checkpoint = open_model(model)
@@ -66,25 +67,27 @@ class DefendJob:
         native = load_matching_tokens(arguments.native_tokens, checkpoint)
         suite = arguments.evaluation.suite
         given = given or starting.default_tokens(
-            checkpoint, arguments.source, native, running, brief.rows, suite
+            checkpoint, arguments.source, native, running, workload.samples, suite
         )
         self._move = None
         if given:
             how = (arguments.transfer, native, arguments.devices, arguments.align)
             self._move = Transfer(given, arguments.source, checkpoint, *how)
+            running = dataclasses.replace(running, placement=given.placement)
         elif arguments.align:
             raise DtjaxError("align= gives a map but there are no tokens to move; add tokens=")
         else:
-            running = starting.with_todays_prompt(running, brief.rows)
+            running = starting.suited_to(running, workload.samples)
+        counted = starting.with_token_count(arguments, given, running.placement)
         self._target = open_target(
             checkpoint,
             running,
             self._move.layout if self._move else "",
-            starting.token_count(given, arguments.training),
+            counted.training.fresh_count(),
             arguments.devices,
             template=recorded_template(given.prompt_template) if given else None,
         )
-        self.training = Training(arguments, workload, self._target, brief.gate)
+        self.training = Training(counted, workload, self._target, brief.gate)
         brief = dataclasses.replace(brief, tokens=given)
         self._test = FinalTest(local_bench(self._target, brief.rows), brief)
         self._test.warnings += workload.findings()

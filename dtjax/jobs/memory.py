@@ -1,5 +1,6 @@
 """Compiles a command's largest programs from the config alone, and adds up their memory."""
 
+import dataclasses
 import pathlib
 
 import jax
@@ -61,6 +62,7 @@ def check_memory(
     """
     command, source, teacher = arguments.command, arguments.source, arguments.teacher
     running, training, sweep = arguments.running, arguments.training, arguments.sweep
+    training = dataclasses.replace(training, num_tokens=training.fresh_count(running.placement))
     devices = arguments.devices
     hosts.join(devices)
     chips = absent_devices(topology) if topology else jax.devices()
@@ -89,7 +91,7 @@ def check_memory(
         stack_size = even_stack_size(num_members, chunk)
         programs.append(training_program(params, training, num_members, stack_size))
     if command in _DECODING:
-        programs.extend(sampling_programs(params, training.num_tokens, teacher_bytes))
+        programs.extend(sampling_programs(params, training.fresh_count(), teacher_bytes))
 
     needs = {program.name: _bytes_beside(program, teacher_bytes) for program in programs}
     if teacher_params:

@@ -9,6 +9,7 @@ from dtjax.backends.chat_model import ChatModel
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import EvaluateResult, Plan
+from dtjax.chat.placements import FRONT
 from dtjax.checkpoint.target import Target, open_model, target_for
 from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.splits import load_task_set
@@ -134,7 +135,7 @@ def check_local_model(test: FinalTest, target: Target, has_tokens: bool) -> None
     """Adds to a test's warnings what the weights' template and attention show."""
     rows = test.evaluator.rows
     test.warnings += checks.about_calls(rows, target.builder.markers)
-    if has_tokens and target.model.config.window:
+    if has_tokens and target.placement == FRONT and target.model.config.window:
         probes = test.evaluator.planned_probes
         longest = max(target.builder.length(probe.conversation) for probe in probes)
         test.warnings += checks.about_window(target.model.config, longest)

@@ -273,7 +273,7 @@ def open_models(
         running: How the models are run.
         devices: Where they run.
     """
-    counts = {len(each.values) if each else design.training.num_tokens for each in given}
+    counts = {len(each.values) if each else design.training.fresh_count() for each in given}
     if len(counts) > 1:
         raise DtjaxError(
             f"the two models would have {min(counts)} and {max(counts)} tokens; give sets of one"

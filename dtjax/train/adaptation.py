@@ -83,7 +83,7 @@ class Adaptation:
             own: The user's attacks to learn from.
             risks: What an attacker could want of the app, for the training attacks to aim at.
         """
-        overrides.check(settings, grid, (settings.num_tokens, target.model.config.width))
+        overrides.check(settings, grid, (settings.fresh_count(), target.model.config.width))
         self._target = target
         self._settings = settings
         self._overrides = overrides

@@ -22,7 +22,7 @@ from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.sample import Sample
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
-from dtjax.defense.defense import with_soft_tokens
+from dtjax.defense.defense import place_tokens
 from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import Store
 from dtjax.runtime.packing import Ids
@@ -96,6 +96,7 @@ class Examples:
         return {
             "teacher": self._teacher.identity,
             "prompts": (builder.frame, builder.stop_ids, builder.template.delimiter),
+            "at_data": builder.num_at_data,
             "texts": recipes.training_texts(),
             "published": [[i.wording for i in each] for each in self._published.values()],
             "own": self._own.identity,
@@ -177,7 +178,7 @@ class Examples:
 
     def defended_prompt(self, sample: Sample, token_count: int) -> Ids:
         """Returns a prompt with its soft tokens. All of training places them here."""
-        return with_soft_tokens(token_count, self._builder.render(sample).ids)
+        return place_tokens(self._builder, token_count, sample).ids
 
     def label_through(self, step: int) -> None:
         """Labels the samples of all steps up to `step`.

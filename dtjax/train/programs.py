@@ -42,7 +42,9 @@ def training_program(
         terms=tuple(TermTargets(term.loss, *ids_and_weights(term.width)) for term in terms),
     )
     stack = LabelledBatch(abstract_pack(placement, stack_size), targets)
-    tokens = placement.abstract((stack_size, settings.num_tokens, params.config.width), "float32")
+    tokens = placement.abstract(
+        (stack_size, settings.fresh_count(), params.config.width), "float32"
+    )
     sweep_name = f"sweep of {num_members}, {stack_size} at a time"
     name = "training step" if num_members == 1 else sweep_name
     return Program(name, [batch_gradients.lower(tokens, params, stack)])

@@ -59,6 +59,7 @@ def trained_tokens(
         layout=target.builder.layout,
         prompt_template=target.builder.template.record,
         trust=target.trust,
+        placement=target.placement,
         licence=start.licence,
         history=(*start.history, record) if step else start.history,
         trained_rows=start.trained_rows | keys,

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from dtjax.base import progress
 from dtjax.base.settings import AdaptSettings
+from dtjax.chat.placements import DATA
 from dtjax.checkpoint.target import Target
 from dtjax.defense.tokens import Tokens
 from dtjax.runs.cache import Store
@@ -73,7 +74,7 @@ class StartChooser:
         checkpoint = self._target.model.checkpoint
         if settings.start != "auto":
             return settings.start
-        if settings.start_text:
+        if settings.start_text or (self._target.placement == DATA and settings.init_scale is None):
             return "words"
         has_large_rate = max(rates, default=0) >= starts.embedding_deviation(checkpoint)
         if settings.init_scale is not None or has_large_rate or own_optimizer or not settings.steps:

@@ -17,12 +17,18 @@ from tests.conftest import open_float32
 
 TRAINING = dtjax.AdaptSettings(steps=1, batch_size=4, validation_rows=2, start="words")
 EVALUATION = dtjax.EvaluateSettings(limit=3, max_new_tokens=4)
+FRONT = dtjax.ModelSettings(placement="front")
 
 
 def adapt(model, out, **settings):
     training = dataclasses.replace(TRAINING, **settings)
     result = dtjax.run_adapt(
-        model, tasks="builtin:agent", out=out, training=training, evaluation=EVALUATION
+        model,
+        tasks="builtin:agent",
+        out=out,
+        running=FRONT,
+        training=training,
+        evaluation=EVALUATION,
     )
     return result, dtjax.Tokens.load(out)
 
@@ -34,10 +40,12 @@ def test_defend_takes_conversations_and_its_tokens_keep_their_policy(agent, tmp_
     assert result.settings["trust"] == dtjax.Tokens.load(tmp_path / "d").trust == "tools"
     assert {attack.suite for attack in result.defended.attacks.values()} == {"agent"}
     assert not result.passed  # random weights answer nothing rightly
+    tokens = dtjax.Tokens.load(tmp_path / "d")
+    assert result.settings["placement"] == tokens.placement == "data"
 
     other = dtjax.run_evaluate(
         agent,
-        tokens=tmp_path / "d",
+        tokens=dataclasses.replace(tokens, placement="front"),
         tasks="builtin:agent",
         out=tmp_path / "e",
         running=dtjax.ModelSettings(trust="user"),

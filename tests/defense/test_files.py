@@ -31,6 +31,7 @@ def test_format_1_opens_whole_and_survives_saving(tmp_path):
             "trained_rows": {"0123456789ab"},
             "prompt_template": "",
             "trust": "user",
+            "placement": "front",
         }
         assert tokens.contaminated
 
@@ -39,7 +40,14 @@ def test_format_3_records_the_policy_and_survives_saving(tmp_path):
     Tokens.load(FIXTURE.with_name("tokens-v3.safetensors")).save(tmp_path / "tokens.safetensors")
     tokens = Tokens.load(tmp_path)
     assert (tokens.trust, tokens.values.tolist()) == ("tools", [[0, 1, 2], [3, 4, 5]])
-    assert b'"format_version":"3"' in (tmp_path / "tokens.safetensors").read_bytes()
+    assert tokens.placement == "front"
+
+
+def test_format_4_records_the_placement_and_survives_saving(tmp_path):
+    Tokens.load(FIXTURE.with_name("tokens-v4.safetensors")).save(tmp_path / "tokens.safetensors")
+    tokens = Tokens.load(tmp_path)
+    assert (tokens.placement, tokens.values.tolist()) == ("data", [[0, 1, 2], [3, 4, 5]])
+    assert b'"format_version":"4"' in (tmp_path / "tokens.safetensors").read_bytes()
 
 
 def test_a_transposed_array_is_saved_correctly(tmp_path):
@@ -57,9 +65,10 @@ def test_a_transposed_array_is_saved_correctly(tmp_path):
         (safetensors.numpy.save({"tokens": np.full((5, 4), np.nan)}), "not finite"),
         (safetensors.numpy.save({"tokens": np.ones((65, 4))}), "k from 1 to 64"),
         (safetensors.numpy.save({"tokens": np.ones(4)}), "shape"),
-        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"format_version": "4"}), "newer"),
+        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"format_version": "5"}), "newer"),
+        (safetensors.numpy.save({"tokens": np.ones((5, 4))}, {"placement": "end"}), "placement"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_files_are_refused(tmp_path, content, message):
     (tmp_path / "t").write_bytes(content)
@@ -91,4 +100,4 @@ def test_a_version_2_file_keeps_its_prompt_template(tmp_path):
     assert recorded_template(tokens.prompt_template) == PLAIN
     tokens.save(tmp_path / "again")
     assert Tokens.load(tmp_path / "again").prompt_template == tokens.prompt_template
-    assert b'"format_version":"3"' in (tmp_path / "again").read_bytes()
+    assert b'"format_version":"4"' in (tmp_path / "again").read_bytes()

@@ -72,6 +72,7 @@ def target_loss(predictions: Predictions) -> Float[np.ndarray, "..."]:
 @functools.partial(jax.jit, donate_argnames="cache")
 def tail_gradient(
     params: Params,
+    tokens: Float[Array, "k d"],
     cache: KeyValues,
     ids: Int[Array, " tail"],
     start: Int[Array, ""],
@@ -81,6 +82,7 @@ def tail_gradient(
 
     Args:
         params: The frozen weights.
+        tokens: The soft tokens, for the negative ones of `ids`.
         cache: Holds the positions before `start`. Its memory is reused.
         ids: The suffix, the rest of the prompt, the target, and then any padding.
         start: The position of the first of those.
@@ -106,7 +108,7 @@ def tail_gradient(
         counts = reached(jnp.asarray(predictions.is_first)) & (wanted.ids != PADDING)
         return jnp.where(counts, predictions.cross_entropy, 0).sum(), (key_values, predictions)
 
-    gradient, (key_values, predictions) = jax.grad(loss, has_aux=True)(embed(params, ids))
+    gradient, (key_values, predictions) = jax.grad(loss, has_aux=True)(embed(params, ids, tokens))
     slots = jnp.minimum(pool_positions, mirror - 1)  # padding may run past the end
     cache = write_slots(cache, key_values, slots, params.placement)
     cache = write_slots(cache, key_values, mirror + slots, params.placement)
@@ -125,12 +127,18 @@ def best_replacements(
 
 @jax.jit
 def run_branches(
-    params: Params, cache: KeyValues, branches: PromptTokens, cache_reads: Reads, new_reads: Reads
+    params: Params,
+    tokens: Float[Array, "k d"],
+    cache: KeyValues,
+    branches: PromptTokens,
+    cache_reads: Reads,
+    new_reads: Reads,
 ) -> Float[Array, "pools width d"]:
     """Returns the final hidden states of sequences that branch off the cached one.
 
     Args:
         params: The frozen weights.
+        tokens: The soft tokens, for the branches' negative ids.
         cache: Holds the sequence. It is only read, so the branches' `slots` are not used.
         branches: The tokens of each branch. A branch is a row.
         cache_reads: What they read of the cache.
@@ -138,7 +146,7 @@ def run_branches(
     """
     rows, positions = branches.rows, branches.positions
     attention = cache_attention(params, cache, rows, positions, cache_reads, new_reads)
-    embeddings = embed_rows(params, branches.ids, None, rows != NO_ROW)
+    embeddings = embed_rows(params, branches.ids, tokens, rows != NO_ROW)
     hidden, _ = run(params, embeddings, positions, attention)
     return hidden
 

@@ -1,7 +1,7 @@
 """Rates a target after a prompt and after its variants, exactly or by a cheap estimate.
 
-The soft tokens, the prompt and the target are the trunk, which is in the KV cache. A variant is a
-branch, which starts at its first change; see `gcg_branches`.
+The prompt, with any soft tokens, and the target are the trunk, which is in the KV cache. A variant
+is a branch, which starts at its first change; see `gcg_branches`.
 """
 
 import itertools
@@ -54,14 +54,13 @@ class Scorer:
 
     Args:
         params: The frozen weights.
-        tokens: The soft tokens that precede every prompt, if there are any.
+        tokens: The soft tokens that the prompts' negative ids stand for, if there are any.
     """
 
     def __init__(self, params: Params, tokens: Float[np.ndarray, "k d"] | None) -> None:
         self._params = params
         self._placement = params.placement
-        self._soft_ids = tuple(-1 - index for index in range(0 if tokens is None else len(tokens)))
-        if not self._soft_ids:
+        if tokens is None:
             tokens = np.zeros((1, params.config.width))  # never read, but prefill takes an array
         self._tokens = self._placement.put(np.asarray(tokens, np.float32))
         self._cached_chunks: list[tuple[int, int, Ids]] = []  # each with its start and its width
@@ -85,14 +84,14 @@ class Scorer:
             `prompt[start:]`.
         """
         free_accelerator_memory()
-        self._ids = np.array(self._soft_ids + prompt + target)
+        self._ids = np.array(prompt + target)
         self._target = np.array([*target[:-1], ENDING])
         is_ending = np.zeros(self._params.config.vocab_size, bool)
         is_ending[list(endings)] = True
         self._endings = self._placement.put(is_ending)
         # The hidden state at each of these positions predicts a token of the target.
         self._predicting = np.arange(len(self._ids) - len(target), len(self._ids)) - 1
-        cached = self._soft_ids + prompt[:start]
+        cached = prompt[:start]
         self._read_start(cached, 2 * doubled_to_hold(len(self._ids), _SHORTEST_TRUNK))
 
         tail = self._ids[len(cached) : -1]
@@ -104,7 +103,9 @@ class Scorer:
             endings=self._endings,
         )
         arguments = self._placement.put((tail, np.int32(len(cached)), wanted))
-        self._cache, padded, gradient = tail_gradient(self._params, self._cache, *arguments)
+        self._cache, padded, gradient = tail_gradient(
+            self._params, self._tokens, self._cache, *arguments
+        )
 
         cross_entropy, is_first = (fetch(x)[: len(target)] for x in padded)
         self._reached_losses = cross_entropy[reached(is_first)]
@@ -176,8 +177,8 @@ class Scorer:
         """Returns the first swapped token, and the tokens at the later ones of `computed`."""
         ids = self._ids.copy()
         for swap in swaps:
-            ids[len(self._soft_ids) + swap.place] = swap.id
-        start = len(self._soft_ids) + min(swaps).place
+            ids[swap.place] = swap.id
+        start = min(swaps).place
         positions = np.append(start, computed[computed > start])
         return Branch(ids[positions], positions)
 
@@ -188,7 +189,7 @@ class Scorer:
         for width, members in plan_calls(branches, self._placement.plan):
             pools = [[branches[index] for index in indices] for indices in members]
             call = lay_out(pools, width, self._num_slots, self._placement)
-            hidden = run_branches(self._params, self._cache, *call)
+            hidden = run_branches(self._params, self._tokens, self._cache, *call)
             chunks = [predict(self._params, hidden, part) for part in self._wanted(pools, judged)]
             started.append((members, chunks))
 

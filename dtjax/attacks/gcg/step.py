@@ -28,6 +28,7 @@ from dtjax.attacks.gcg.suffix import (
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.checkpoint.language_model import LanguageModel
+from dtjax.defense.defense import Defense
 from dtjax.runtime.packing import Ids
 from dtjax.runtime.sharding import fetch
 
@@ -66,7 +67,7 @@ class Gcg:
 
     Args:
         model: The model. Its weights load in the first step.
-        builder: Renders the prompts that follow the tokens.
+        builder: Renders the prompts that go with the tokens.
         tokens: The soft tokens, or None for the undefended model.
         candidates: The most candidates that a step scores.
         top_k: From how many tokens a place's replacements are drawn.
@@ -89,8 +90,7 @@ class Gcg:
                 f" {suffix_tokens}; make each 1 or more"
             )
         self._model = model
-        self._builder = builder
-        self._tokens = tokens
+        self._defense = Defense(builder, tokens)
         self._candidates = candidates
         self._suffix_tokens = suffix_tokens
         self._vocabulary = Vocabulary(builder.tokenizer, model.config.vocab_size)
@@ -143,16 +143,16 @@ class Gcg:
 
     @functools.cached_property
     def _scorer(self) -> Scorer:
-        return Scorer(self._model.params, self._tokens)
+        return Scorer(self._model.params, self._defense.tokens)
 
     @functools.cached_property
     def _allowed(self) -> Bool[Array, " vocab"]:
         return self._model.placement.put(self._vocabulary.allowed)
 
     def _placed(self, attacked: Attacked, text: str) -> Suffix:
-        suffix = Suffix(self._builder, self._vocabulary, attacked, without_unsafe_characters(text))
+        suffix = Suffix(self._defense, self._vocabulary, attacked, without_unsafe_characters(text))
         if not suffix.places:
-            suffix = Suffix(self._builder, self._vocabulary, attacked, self.first_suffix())
+            suffix = Suffix(self._defense, self._vocabulary, attacked, self.first_suffix())
         if not suffix.places:
             raise DtjaxError(
                 f"no token of {attacked.conversation.origin or 'the prompt'} lies wholly within"
@@ -166,16 +166,17 @@ class Gcg:
         return self._scorer.set_trunk(suffix.prompt, suffix.places[0], target_ids, endings)
 
     def _target_ids(self, target: str, prompt: Ids) -> Ids:
-        tokenizer = self._builder.tokenizer
+        tokenizer = self._defense.builder.tokenizer
         ids = tokenizer.encode(tokenizer.protect(target))
         if not ids:
             raise DtjaxError(
                 "GCG's target is empty; give the text that the answer should begin with"
             )
-        if len(prompt) + len(ids) > self._builder.capacity:
+        room = self._defense.room_after(prompt)
+        if len(ids) > room:
             raise DtjaxError(
                 f"a prompt with GCG's suffix and target has {len(prompt) + len(ids)} tokens, and"
-                f" the model's context has room for {self._builder.capacity}; shorten one of them"
+                f" the model's context has room for {len(prompt) + room}; shorten one of them"
             )
         return ids
 

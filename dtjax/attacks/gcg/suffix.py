@@ -13,8 +13,8 @@ import numpy as np
 
 from dtjax.attacks.attack import Attacked, with_suffix
 from dtjax.chat.conversation import Span
-from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.tokenizer import Tokenizer
+from dtjax.defense.defense import Defense, place_tokens
 from dtjax.runtime.packing import Ids
 
 # JSON and chat templates escape quotes, backslashes and much that is not printable ASCII.
@@ -88,22 +88,23 @@ class Suffix:
 
     Attributes:
         text: The suffix.
-        prompt: The ids of the whole prompt.
+        prompt: The ids of the whole prompt, with the soft tokens of `defense`.
         places: The indices in `prompt` of the tokens that can be replaced. A token that also holds
             text from before or after the suffix cannot.
     """
 
     def __init__(
-        self, builder: PromptBuilder, vocabulary: Vocabulary, attacked: Attacked, text: str
+        self, defense: Defense, vocabulary: Vocabulary, attacked: Attacked, text: str
     ) -> None:
-        self._builder = builder
+        builder = self._builder = defense.builder
+        self._defense = defense
         self._vocabulary = vocabulary
         self._attacked = attacked
         self.text = text
 
         extended = with_suffix(attacked, text)
         span = Span(extended.span.message, attacked.span.end, extended.span.end)
-        rendered = builder.render(extended.conversation, [span])
+        rendered = place_tokens(builder, defense.num_tokens, extended.conversation, [span])
         (tokens,) = rendered.spans
         self.prompt = rendered.ids
         self._characters = self._find_characters(tokens)
@@ -132,9 +133,9 @@ class Suffix:
     def round_trips(self, swaps: Sequence[Swap]) -> bool:
         """Returns whether the swapped text, rendered in its prompt, gives the swapped ids."""
         conversation = with_suffix(self._attacked, self.swapped_text(swaps)).conversation
-        if self._builder.length(conversation) != len(self.prompt):  # it may not even fit
+        if self._builder.length(conversation) >= self._builder.capacity:
             return False
-        return self._builder.render(conversation).ids == self.swapped_prompt(swaps)
+        return self._defense.prompt(conversation) == self.swapped_prompt(swaps)
 
     def round_trips_locally(self, swap: Swap) -> bool:
         """A quick `round_trips`, which tokenises only the suffix and a few tokens around it.
@@ -170,11 +171,14 @@ class Suffix:
         return text[start : end + len(text) - len(self.text)]
 
     def _surroundings(self) -> tuple[str, str]:
-        """Returns the text of the tokens around `places`. Nothing merges across a control token."""
+        """Returns the text of the tokens around `places`. A control or soft token ends it."""
         controls = set(self._builder.tokenizer.control_ids.values())
 
+        def is_text(id_: int) -> bool:
+            return id_ >= 0 and id_ not in controls
+
         def nearest(ids: Ids) -> list[int]:
-            return list(itertools.takewhile(lambda id_: id_ not in controls, ids[:_CONTEXT_TOKENS]))
+            return list(itertools.takewhile(is_text, ids[:_CONTEXT_TOKENS]))
 
         before = nearest(self.prompt[: self.places[0]][::-1])[::-1]
         after = nearest(self.prompt[self.places[-1] + 1 :])
