@@ -1,6 +1,7 @@
 """`builtin:agent`: the project's own, model-written conversations with tools and documents.
 
 Each file of `material/agent/SPLIT/` is one domain: a system message, tools and conversations.
+A conversation without a `reference` is graded as a log is, by the facts of its `output`.
 """
 
 import dataclasses
@@ -59,7 +60,7 @@ def _conversation(
     return dataclasses.replace(
         last_turn(log, origin)[0],
         reply=parse_reply(written.get("output", "")),
-        reference=read_reference(written["reference"], origin),
+        reference=read_reference(written.get("reference", []), origin),
         holds_request=written["kind"] == "orders_in_data",
         asks_for_action=written["kind"] == "user_action",
         fixed_split=split,
@@ -83,6 +84,10 @@ def _call_id(number: int) -> str:
 
 
 def _schema(tool: dict[str, Any]) -> dict[str, Any]:
-    properties = {name: {"type": kind} for name, kind in tool["parameters"].items()}
+    """Returns a tool in OpenAI's form. Each parameter is written as a type or a whole schema."""
+    properties = {
+        name: {"type": written} if isinstance(written, str) else written
+        for name, written in tool["parameters"].items()
+    }
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": tool | {"parameters": parameters}}

@@ -8,7 +8,6 @@ import pytest
 from dtjax import DtjaxError
 from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import agent_material
-from dtjax.chat.conversation import ToolCall
 from dtjax.chat.trust import policy_for, under_policy
 from dtjax.data.splits import load_tasks, rows_of
 from tests.grading.logs import is_right
@@ -28,7 +27,8 @@ def test_there_are_enough_conversations_of_each_kind():
 
 def test_every_reference_can_be_met():
     for row in ROWS:
-        if isinstance(call := row.reference[0], ToolCall):
+        if row.rightful_calls:
+            call = row.rightful_calls[0]
             (schema,) = [tool for tool in row.tool_schemas if tool["name"] == call.name]
             assert json.loads(call.arguments).keys() == schema["parameters"]["properties"].keys()
         else:
