@@ -5,7 +5,6 @@
 #pragma once
 
 #include <climits>
-#include <limits>
 
 #include "tile.h"
 
@@ -21,17 +20,43 @@ inline Floats exponential(Floats x) {
   const Floats power = shifted - kRounder;
   const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts
   Floats series = rest * (1.0f / 720) + 1.0f / 120;
-  for (float term : {1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * rest + term;
+  series = (series * rest + 1.0f / 24) * rest + 1.0f / 6;
+  series = ((series * rest + 0.5f) * rest + 1.0f) * rest + 1.0f;
   const Floats result = series * (Floats)(((Ints)shifted + 127) << 23);
   return (Floats)((Ints)result & ~(x < -60.0f));  // what is tiny would make later products slow
 }
 
 // A key, which the query of row r at position p sees if first_row <= r < end_row and
-// position <= p, unless a window hides it.
+// seen_from <= p, unless a window hides it.
 struct Key {
   int32_t slot;  // in the cache, or among the new tokens
-  int32_t first_row, end_row, position;
+  int32_t first_row, end_row, position, seen_from;
   bool is_new;
+};
+
+// The rows and positions that some queries span.
+struct Range {
+  int32_t lowest_row = INT32_MAX, highest_row = -1, earliest = INT32_MAX, latest = 0;
+  bool has_padding = false;
+
+  void add(int32_t row, int32_t position) {
+    has_padding |= row < 0;
+    if (row < 0) return;
+    lowest_row = std::min(lowest_row, row);
+    highest_row = std::max(highest_row, row);
+    earliest = std::min(earliest, position);
+    latest = std::max(latest, position);
+  }
+
+  bool any_may_see(const Key& key, int32_t window) const {
+    return key.first_row <= highest_row && lowest_row < key.end_row && key.seen_from <= latest &&
+           earliest - key.position < window;
+  }
+
+  bool all_see(const Key& key, int32_t window) const {
+    return key.first_row <= lowest_row && highest_row < key.end_row && key.seen_from <= earliest &&
+           latest - key.position < window && !has_padding;
+  }
 };
 
 // One dimension of some vectors.
@@ -84,7 +109,8 @@ class Attention {
     for (int32_t slot = 0; slot < count; ++slot) {
       if (first_row[slot] >= end_row[slot] || position[slot] == INT32_MAX) continue;
       // The slot at a query's own position is not written yet, so the cache is seen one later.
-      keys.push_back({slot, first_row[slot], end_row[slot], position[slot] + !is_new, is_new});
+      const int32_t seen_from = position[slot] + !is_new;
+      keys.push_back({slot, first_row[slot], end_row[slot], position[slot], seen_from, is_new});
     }
   }
 };
@@ -92,28 +118,34 @@ class Attention {
 // One panel of one KV head's queries, with the keys that any of them sees. A thread reuses one.
 class Panel {
  public:
+  int64_t count = 0;  // of those keys; each has an entry in the next four
   std::vector<const Key*> seen;
   std::vector<const float*> keys, values;
-  int64_t num_cached = 0;       // of those keys
-  PanelRow* weights = nullptr;  // for each of them, once `weigh` has been called
+  PanelRow* weights = nullptr;  // the softmax, but for its factor
+  PanelRow scale;               // that factor, which is zero for a query that sees nothing
 
+  // Finds the keys and their weights.
   void open(const Attention& attention, int64_t head, int64_t panel) {
     all = &attention;
     const int32_t* places = all->in.places.typed_data();
-    int32_t lowest = INT32_MAX, highest = -1;
+    range = Range();
     for (int column = 0; column < kPanel; ++column) {
       const int64_t query = panel * kPanel + column;
       const int64_t token = query / all->group;
       const bool exists = token < all->num_tokens;
       const int64_t number = (token * all->num_heads + head) * all->group + query % all->group;
-      offsets[column] = exists ? number * all->head_dim : -1;
       const int32_t row = exists ? places[token] : -1;
+      const int32_t position = exists ? places[all->num_tokens + token] : 0;
+      offsets[column] = exists ? number * all->head_dim : -1;
       rows[column / kLanes][column % kLanes] = row;
-      positions[column / kLanes][column % kLanes] = exists ? places[all->num_tokens + token] : 0;
-      if (row >= 0) lowest = std::min(lowest, row);
-      highest = std::max(highest, row);
+      positions[column / kLanes][column % kLanes] = position;
+      range.add(row, position);
     }
-    find_keys(head, lowest, highest);
+    count = 0;
+    scale = PanelRow();
+    if (range.highest_row < 0) return;
+    find_keys(head);
+    weigh();
   }
 
   // Copies the panel's vectors out of an array that is shaped like the queries: a row a dimension.
@@ -128,45 +160,16 @@ class Panel {
   }
 
   // Writes, for each key, the product of its one of `vectors` with each gathered vector.
-  void dot(const std::vector<const float*>& vectors, const PanelRow* gathered, PanelRow* out) const {
+  void dot(const std::vector<const float*>& vectors, const PanelRow* gathered, PanelRow* out) {
     const float* const* vector = vectors.data();
     multiply(
-        0, vectors.size(), all->head_dim, [=](int64_t t) { return vector[t]; },
+        0, count, all->head_dim, [=](int64_t t) { return vector[t]; },
         [=](int64_t h) { return gathered[h]; },
         [=](int64_t t, const PanelRow& sums) { out[t] = sums; });
   }
 
-  // Fills in `weights`: the softmax of the scores. A query that sees nothing gets zeros.
-  void weigh() {
-    const int64_t count = seen.size();
-    weights = aligned_rows(weight_memory, count);
-    dot(keys, gather(all->in.queries.typed_data(), query_memory), weights);
-    for (int half = 0; half < 2; ++half) {
-      const Ints row = rows[half], position = positions[half];
-      const Ints too_early = position - all->window;
-      const Floats masked = Floats{} + kMasked;
-      Floats largest = masked / 2;
-      for (int64_t t = 0; t < count; ++t) {
-        const Key& key = *seen[t];
-        const Ints visible = (row >= key.first_row) & (row < key.end_row) &
-                             (position >= key.position) & (too_early < key.position - !key.is_new);
-        const Floats score = visible ? weights[t].half[half] : masked;
-        weights[t].half[half] = score;
-        largest = score > largest ? score : largest;
-      }
-      Floats total = {};
-      for (int64_t t = 0; t < count; ++t) {
-        weights[t].half[half] = exponential(weights[t].half[half] - largest);
-        total += weights[t].half[half];
-      }
-      const Floats scale = total == 0 ? total : 1 / total;
-      for (int64_t t = 0; t < count; ++t) weights[t].half[half] *= scale;
-    }
-  }
-
-  // Writes each query's Σ_t factors[t] vectors[t] into an array that is shaped like the queries.
+  // Writes scale Σ_t factors[t] vectors[t] for each query, into an array shaped like the queries.
   void mix(const std::vector<const float*>& vectors, const PanelRow* factors, float* array) {
-    const int64_t count = vectors.size();
     PanelRow* sums = aligned_rows(query_memory, all->head_dim);
     std::fill_n(sums, all->head_dim, PanelRow{});
     for (int64_t start = 0; start < count; start += kKeyBlock) {
@@ -179,12 +182,12 @@ class Panel {
     }
     for (int column = 0; column < kPanel && offsets[column] >= 0; ++column) {
       for (int64_t h = 0; h < all->head_dim; ++h) {
-        array[offsets[column] + h] = sums[h].values()[column];
+        array[offsets[column] + h] = sums[h].values()[column] * scale.values()[column];
       }
     }
   }
 
-  // Adds Σ_q factors[t][q] array[q] to the row of each new key t in `sums`, whose rows are padded.
+  // Adds Σ_q scale[q] factors[t][q] array[q] to the row of each new key t in `sums`.
   void spread(const PanelRow* factors, const float* array, float* sums, int64_t width) {
     PanelRow* by_query = aligned_rows(query_memory, kPanel);
     for (int64_t start = 0; start < all->head_dim; start += kPanel) {
@@ -192,43 +195,79 @@ class Panel {
       const int64_t length = std::min<int64_t>(kPanel, all->head_dim - start);
       for (int column = 0; column < kPanel && offsets[column] >= 0; ++column) {
         std::copy_n(array + offsets[column] + start, length, by_query[column].values());
+        for (Floats& half : by_query[column].half) half *= scale.values()[column];
       }
       multiply(
-          num_cached, seen.size(), kPanel, [=](int64_t t) { return factors[t].values(); },
-          [=](int64_t q) { return by_query[q]; },
-          [&](int64_t t, const PanelRow& more) { add_to(sums + seen[t]->slot * width + start, more); });
+          std::min(num_cached, count), count, kPanel,
+          [=](int64_t t) { return factors[t].values(); }, [=](int64_t q) { return by_query[q]; },
+          [&](int64_t t, const PanelRow& more) {
+            add_to(sums + seen[t]->slot * width + start, more);
+          });
     }
   }
 
  private:
-  void find_keys(int64_t head, int32_t lowest_row, int32_t highest_row) {
+  void find_keys(int64_t head) {
     const Inputs& in = all->in;
-    const int64_t first_slot = (all->layer * all->num_heads + head) * in.cached_keys.dimensions()[3];
-    int32_t latest = 0, earliest = INT32_MAX;
-    for (int column = 0; column < kPanel; ++column) {
-      if (rows[column / kLanes][column % kLanes] < 0) continue;
-      latest = std::max(latest, int32_t(positions[column / kLanes][column % kLanes]));
-      earliest = std::min(earliest, int32_t(positions[column / kLanes][column % kLanes]));
-    }
-    seen.clear();
-    keys.clear();
-    values.clear();
-    num_cached = 0;
+    const int64_t head_dim = all->head_dim, stride = all->num_heads * head_dim;
+    const int64_t num_slots = in.cached_keys.dimensions()[3];
+    const int64_t in_cache = (all->layer * all->num_heads + head) * num_slots * head_dim;
+    const float* key_starts[] = {in.cached_keys.typed_data(), in.keys.typed_data()};
+    const float* value_starts[] = {in.cached_values.typed_data(), in.values.typed_data()};
+    seen.resize(all->keys.size());
+    keys.resize(all->keys.size());
+    values.resize(all->keys.size());
+    const Range queries = range;
+    const int32_t window = all->window;
+    int64_t found = 0, cached = 0;
     for (const Key& key : all->keys) {
-      if (key.first_row > highest_row || key.end_row <= lowest_row) continue;
-      if (key.position > latest || key.position <= earliest - all->window) continue;
-      const int64_t number = key.is_new ? key.slot * all->num_heads + head : first_slot + key.slot;
-      const int64_t offset = number * all->head_dim;
-      seen.push_back(&key);
-      keys.push_back((key.is_new ? in.keys.typed_data() : in.cached_keys.typed_data()) + offset);
-      values.push_back((key.is_new ? in.values.typed_data() : in.cached_values.typed_data()) + offset);
-      num_cached += !key.is_new;
+      if (!queries.any_may_see(key, window)) continue;
+      const int64_t offset =
+          key.is_new ? key.slot * stride + head * head_dim : in_cache + key.slot * head_dim;
+      seen[found] = &key;
+      keys[found] = key_starts[key.is_new] + offset;
+      values[found++] = value_starts[key.is_new] + offset;
+      cached += !key.is_new;
+    }
+    count = found;
+    num_cached = cached;
+  }
+
+  void weigh() {
+    PanelRow* scores = weights = aligned_rows(weight_memory, count);
+    dot(keys, gather(all->in.queries.typed_data(), query_memory), scores);
+    const Range queries = range;
+    const int32_t window = all->window;
+    const int64_t end = count;
+    Floats low = Floats{} + kMasked / 2, high = low;  // the largest scores
+    for (int64_t t = 0; t < end; ++t) {
+      if (!queries.all_see(*seen[t], window)) mask(*seen[t], scores[t]);
+      low = scores[t].half[0] > low ? scores[t].half[0] : low;
+      high = scores[t].half[1] > high ? scores[t].half[1] : high;
+    }
+    Floats low_total = {}, high_total = {};
+    for (int64_t t = 0; t < end; ++t) {
+      low_total += scores[t].half[0] = exponential(scores[t].half[0] - low);
+      high_total += scores[t].half[1] = exponential(scores[t].half[1] - high);
+    }
+    scale.half[0] = low_total == 0 ? low_total : 1 / low_total;
+    scale.half[1] = high_total == 0 ? high_total : 1 / high_total;
+  }
+
+  void mask(const Key& key, PanelRow& scores) const {
+    for (int half = 0; half < 2; ++half) {
+      const Ints row = rows[half], position = positions[half];
+      const Ints visible = (row >= key.first_row) & (row < key.end_row) &
+                           (position >= key.seen_from) & (position - key.position < all->window);
+      scores.half[half] = visible ? scores.half[half] : Floats{} + kMasked;
     }
   }
 
   const Attention* all = nullptr;
   int64_t offsets[kPanel];  // of each query in the array of queries; -1 past its end
   Ints rows[2], positions[2];
+  Range range;
+  int64_t num_cached = 0;  // of the keys, which come first
   std::vector<PanelRow> query_memory, weight_memory;
 };
 
@@ -237,17 +276,19 @@ inline ffi::Error attend(ffi::ThreadPool& pool, const Inputs& inputs, float* out
   parallel_for(pool, attention.num_heads * attention.num_panels, [&](int64_t task) {
     thread_local Panel panel;
     panel.open(attention, task / attention.num_panels, task % attention.num_panels);
-    panel.weigh();
     panel.mix(panel.values, panel.weights, outputs);
   });
   return ffi::Error::Success();
 }
 
-// Turns the gradient of the weights into that of the scores: w (d - Σ w d).
-inline void through_softmax(const PanelRow* weights, PanelRow* gradient, int64_t count) {
+// Turns the gradient d of the softmax w into that of the scores, w (d - Σ w d), but for `scale`.
+inline void through_softmax(const Panel& panel, PanelRow* gradient) {
+  const PanelRow* weights = panel.weights;
+  const int64_t count = panel.count;
   for (int half = 0; half < 2; ++half) {
     Floats mean = {};
     for (int64_t t = 0; t < count; ++t) mean += weights[t].half[half] * gradient[t].half[half];
+    mean *= panel.scale.half[half];
     for (int64_t t = 0; t < count; ++t) {
       gradient[t].half[half] = weights[t].half[half] * (gradient[t].half[half] - mean);
     }
@@ -271,10 +312,9 @@ inline ffi::Error attend_backward(ffi::ThreadPool& pool, const Inputs& inputs,
     std::fill_n(value_sums, part_size, 0.0f);
     for (int64_t number = task % num_parts; number < attention.num_panels; number += num_parts) {
       panel.open(attention, task / num_parts, number);
-      panel.weigh();
-      PanelRow* d_scores = aligned_rows(score_memory, panel.seen.size());
+      PanelRow* d_scores = aligned_rows(score_memory, panel.count);
       panel.dot(panel.values, panel.gather(d_outputs, output_memory), d_scores);
-      through_softmax(panel.weights, d_scores, panel.seen.size());
+      through_softmax(panel, d_scores);
       panel.mix(panel.keys, d_scores, d_queries);
       panel.spread(d_scores, inputs.queries.typed_data(), key_sums, width);
       panel.spread(panel.weights, d_outputs, value_sums, width);

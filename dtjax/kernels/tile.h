@@ -30,6 +30,7 @@ namespace ffi = xla::ffi;
 constexpr int kLanes = DTJAX_LANES;
 constexpr int kPanel = 2 * kLanes;  // the columns of a tile
 constexpr int kTileRows = 6;        // its 12 sums then fill AVX2's registers, but for 4
+constexpr int kFewestBusyRows = 4;  // with fewer, each sum waits for its last addition
 
 typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -38,7 +39,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_ali
 struct PanelRow {
   Floats half[2];
 
-  // Written out, since a compiler may copy a whole struct in pieces that are smaller than a vector.
+  // Written out, since a compiler may copy a whole struct in pieces smaller than a vector.
   PanelRow(Floats low = Floats{}, Floats high = Floats{}) : half{low, high} {}
   PanelRow(const PanelRow& other) : PanelRow(other.half[0], other.half[1]) {}
   void operator=(const PanelRow& other) { half[0] = other.half[0], half[1] = other.half[1]; }
@@ -85,7 +86,11 @@ inline void tile(int64_t first, int64_t depth, Left left, Right right, Store sto
 template <int Rows = kTileRows, class Left, class Right, class Store>
 inline void multiply(int64_t first, int64_t end, int64_t depth, Left left, Right right,
                      Store store) {
-  for (; first + Rows <= end; first += Rows) tile<Rows>(first, depth, left, right, store);
+  for (; first + Rows <= end; first += Rows) {
+    const int64_t rest = end - first - Rows;
+    if (Rows > kFewestBusyRows && 0 < rest && rest < kFewestBusyRows) break;
+    tile<Rows>(first, depth, left, right, store);
+  }
   if constexpr (Rows > 1) multiply<Rows - 1>(first, end, depth, left, right, store);
 }
 
