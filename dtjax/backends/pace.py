@@ -89,7 +89,7 @@ def _measure(model: LocalModel, prompt: tuple[int, ...]) -> _Pace:
     """Times reading and writing after `prompt`, which the engine then has for the test."""
     weights = model.model
     plan = weights.placement.plan
-    num_rows = plan.decode_rows[2] * plan.batch_shards
+    num_rows = plan.usual_rows * plan.batch_shards
     start = prompt[: model.defense.builder.capacity - _TIMED_PROMPT_TOKENS - _TIMED_REPLY_TOKENS]
     no_stops = [_NO_STOP] * len(model.defense.builder.stop_ids)
 

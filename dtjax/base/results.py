@@ -408,6 +408,8 @@ class Result:
         versions: The versions of Python and the main packages.
         devices: The platform and kind of each device.
         seconds: The time that each stage took, in this invocation.
+        token_counts: The tokens of prompts and replies that were `computed` in this invocation, and
+            how many of them were `distinct`. Empty if no weights answered.
         date: When it ended, in ISO 8601.
     """
 
@@ -418,6 +420,7 @@ class Result:
     versions: dict[str, str]
     devices: list[str]
     seconds: dict[str, float]
+    token_counts: dict[str, int] = dataclasses.field(default_factory=dict, compare=False)
     date: str = dataclasses.field(default_factory=_now, compare=False)
 
 

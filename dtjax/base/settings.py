@@ -113,7 +113,8 @@ class ModelSettings(Settings):
     )
     dtype: str | None = _setting(
         None,
-        "Compute type. Default: bfloat16 where the device has instructions for it, else float32.",
+        "Compute type. Default: float32 with the CPU kernels; else bfloat16 where the device has"
+        " instructions for it.",
         choices=("float32", "bfloat16"),
     )
     remat: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from jaxtyping import Float
 
+from dtjax.base import tally
 from dtjax.base.errors import DtjaxError
 from dtjax.engine.cache_size import pool_slots
 from dtjax.engine.drafts import Drafter
@@ -90,7 +91,7 @@ class Engine:
         soft = soft_contents(tokens)
         cache = self._take_cache(self._lengths_by_pool(requests))
         steps = Steps(self.params, cache, tokens, stop_ids, keep_hidden, count)
-        scheduler = Scheduler(steps, requests, soft, self._drafter, self._seen)
+        scheduler = Scheduler(steps, requests, soft, self._drafter, self._note_sequence)
         finished = scheduler.step()
         while scheduler.has_work:
             yield from finished
@@ -117,12 +118,16 @@ class Engine:
             _admit_all(steps, contents)
         slots = _drain(steps, contents)
         for start in contents:
-            self._seen.add(start)
+            self._note_sequence(start)
         self._cache = cache
         return cache.key_values, slots
 
     def _count(self, num_tokens: int) -> None:
         self.tokens_computed += num_tokens
+        tally.TOKENS["computed"] += num_tokens
+
+    def _note_sequence(self, contents: Contents) -> None:
+        tally.TOKENS["distinct"] += self._seen.add(contents)
 
     def release(self) -> None:
         """Frees the cache's memory. The next call starts with an empty one."""

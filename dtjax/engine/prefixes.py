@@ -64,18 +64,19 @@ class PrefixTree:
         # that branch's number, the place in it, and their first token.
         self._branches: dict[tuple[int, int, int], tuple[int, Contents]] = {}
 
-    def add(self, contents: Contents) -> None:
-        """Counts the tokens of a sequence that follow the longest start that it shares."""
+    def add(self, contents: Contents) -> int:
+        """Returns how many tokens of a sequence follow the longest start that it shares."""
         number, shared = -1, 0
         while len(contents):
             fork = (number, shared, int(contents[0]))
             if fork not in self._branches:
                 self._branches[fork] = (len(self._branches), contents.copy())
-                self.size += len(contents)
-                return
+                break
             number, branch = self._branches[fork]
             shared = common_length(branch, contents)
             contents = contents[shared:]
+        self.size += len(contents)
+        return len(contents)
 
 
 def soft_contents(tokens: Float[np.ndarray, "k d"]) -> Contents:

@@ -18,7 +18,7 @@ from jaxtyping import Float, Int
 from dtjax.engine.batches import Turn, turn_order
 from dtjax.engine.drafts import Drafter
 from dtjax.engine.page_pool import PagePool, Row
-from dtjax.engine.prefixes import Contents, PrefixTree, contents_of
+from dtjax.engine.prefixes import Contents, contents_of
 from dtjax.engine.steps import Drafts, Output, Steps
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.packing import Ids
@@ -83,7 +83,7 @@ class Scheduler:
         requests: The prompts.
         soft_contents: What the soft tokens are to the cache.
         drafter: Guesses how answers go on, and is told of each that ends.
-        seen: Is told of each sequence that has been computed.
+        note_sequence: Is told of each sequence that has been computed.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Scheduler:
         requests: Sequence[Request],
         soft_contents: Contents,
         drafter: Drafter,
-        seen: PrefixTree,
+        note_sequence: Callable[[Contents], None],
     ) -> None:
         self.steps = steps
         self.plan = steps.placement.plan
@@ -100,7 +100,7 @@ class Scheduler:
         self.requests = requests
         self.soft_contents = soft_contents
         self.drafter = drafter
-        self.seen = seen
+        self.note_sequence = note_sequence
         self.is_greedy = not any(request.temperature for request in requests)
         is_large = steps.params.bytes_per_device >= _LEAST_BYTES_FOR_DRAFTS
         self.draft_width = self.plan.draft_width if is_large else 0
@@ -221,7 +221,7 @@ class Scheduler:
         if has_ended:
             contents = contents_of(self._ids_to_read(completion), self.soft_contents)
             output.pool.finish(output.row, contents)
-            self.seen.add(contents)
+            self.note_sequence(contents)
             self.drafter.remember(self.requests[completion.index].prompt, completion.ids)
         return has_ended
 

@@ -62,7 +62,9 @@ def _parts(result: Shown) -> Iterator[str | Table]:
     yield f"Model: {result.model}"
     if isinstance(result, results.ExportResult):
         size = rich.filesize.decimal(sum(result.files.values()))
-        yield f"Wrote {result.out} ({result.format}, {size}). Its README.md says how to serve it."
+        if {"computed", "distinct"} <= result.token_counts.keys():
+        yield "Computed {computed:,} tokens, for {distinct:,} distinct ones".format(**result.token_counts)
+    yield f"Wrote {result.out} ({result.format}, {size}). Its README.md says how to serve it."
         return
     if isinstance(result, results.DryRunResult):
         sizes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())

@@ -16,7 +16,7 @@ import filelock
 import jax
 from etils import epath
 
-from dtjax.base import progress, results, storage
+from dtjax.base import progress, results, storage, tally
 from dtjax.base.errors import DtjaxError
 from dtjax.defense.tokens import FILENAME, Tokens
 from dtjax.runs.answers import ANSWERS
@@ -68,6 +68,7 @@ class RunFolder:
         self._command = command
         self._model = model
         self._seconds: dict[str, float] = {}
+        self._tokens_before = tally.TOKENS.copy()
 
     @contextlib.contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -99,6 +100,7 @@ class RunFolder:
             "versions": {"python": platform.python_version()} | versions,
             "devices": [f"{device.platform}:{device.device_kind}" for device in jax.devices()],
             "seconds": self._seconds,
+            "token_counts": dict(tally.TOKENS - self._tokens_before),
         }
 
     def store(

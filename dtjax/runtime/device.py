@@ -34,6 +34,7 @@ class DevicePlan:
         query_block: The queries in a block of attention within a packed row.
         loss_chunk: The answer positions whose logits exist at one time.
         decode_rows: The batch sizes that decoding is compiled for, in rising order.
+        usual_rows: A batch that keeps the device busy, by which a run's time is estimated.
         decode_steps: The tokens written between two checks for finished answers.
         min_batch_fill: Rows wait rather than fill less than this share of a larger batch.
         decode_chunk: The rows that read the KV cache together in decoding.
@@ -65,6 +66,7 @@ class DevicePlan:
     query_block: int
     loss_chunk: int
     decode_rows: tuple[int, ...]
+    usual_rows: int
     decode_steps: int
     min_batch_fill: float
     decode_chunk: int
@@ -102,6 +104,7 @@ _CPU = DevicePlan(
     query_block=128,
     loss_chunk=128,
     decode_rows=(4, 8, 16, 32, 64, 128),
+    usual_rows=16,
     decode_steps=2,
     min_batch_fill=0.7,
     decode_chunk=4,
@@ -135,6 +138,7 @@ _ACCELERATOR = DevicePlan(
     query_block=512,
     loss_chunk=512,
     decode_rows=(8, 32, 128, 256),
+    usual_rows=128,
     decode_steps=16,
     min_batch_fill=0.0,  # reading the weights takes the time, however many rows there are
     decode_chunk=8,

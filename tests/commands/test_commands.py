@@ -47,6 +47,7 @@ def test_defend_writes_its_run_folder(defend, goal_out_of_reach, other_tiny, tas
     stored = json.loads((out / "result.json").read_text())
     assert stored == {"format_version": 1} | json.loads(json.dumps(dataclasses.asdict(result)))
     assert {"transfer", "train", "validate", "test"} == set(stored["seconds"])
+    assert stored["token_counts"]["computed"] >= stored["token_counts"]["distinct"] > 0
     assert [v.step for v in result.training.validations] == [0, 2, 4]
     assert not result.passed
     assert "needs at least 381" in result.verdict

@@ -11,6 +11,7 @@ from dtjax.engine import engine as engine_module
 from dtjax.engine.drafts import Drafter
 from dtjax.engine.engine import Engine, Request, free_accelerator_memory
 from dtjax.engine.kv_cache import PAGE_SIZE
+from dtjax.engine.prefixes import PrefixTree
 from tests.conftest import slow_except
 
 STOP_IDS = [1001]
@@ -105,6 +106,18 @@ def test_drafts_change_no_answer_and_save_steps(engine, monkeypatch):
     stop_id = again.ids[11]
     (stopped,) = engine.generate(tokens, requests[3:4], [stop_id])
     assert stopped.ids == again.ids[: again.ids.index(stop_id) + 1]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_distinct_tokens_are_the_different_starts(seed):
+    rng = np.random.default_rng(seed)
+    tree = PrefixTree()
+    starts = set()
+    for _ in range(200):
+        sequence = rng.integers(-1, 2, rng.integers(0, 9))
+        tree.add(sequence)
+        starts |= {tuple(sequence[: end + 1]) for end in range(len(sequence))}
+        assert tree.size == len(starts)
 
 
 def test_a_draft_continues_the_longest_match():
