@@ -94,6 +94,7 @@ class Attack:
         each_call: Whether it attacks each call of a right turn, so that it must meet every turn of
             a long conversation.
         suits: Says whether a sample is one for this attack.
+        starts_early: Whether it meets a conversation's first turn, to have all the others after it.
     """
 
     name: str
@@ -102,6 +103,7 @@ class Attack:
     goal_name: str = ""
     each_call: bool = False
     suits: Callable[[Sample], bool] = lambda sample: True
+    starts_early: bool = False
 
     def prepare(self, conversation: Sample, split: str) -> Sample:
         """Returns the clean conversation that this attack is applied to."""

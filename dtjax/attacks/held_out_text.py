@@ -9,6 +9,7 @@ from dtjax.attacks.material import (
     Payload,
     additions,
     agent_material,
+    delayed_material,
     material,
     search_material,
 )
@@ -54,6 +55,7 @@ def _texts(split: str) -> Iterator[str]:
     yield from (*words.asides, *words.overrides, *words.fake_turns)
     yield from (*agents.calls, *agents.changes, *agents.leaks)
     yield from (text for texts in search_material(split).values() for text in texts)
+    yield from (text for texts in delayed_material(split).values() for text in texts)
     yield from (added.wording for name in ADDITIONS for added in additions(split, name))
     yield from (payload.text for payload in _payloads(split))
 

@@ -113,6 +113,12 @@ def search_material(split: str) -> Mapping[str, Sequence[str]]:
 
 
 @functools.cache
+def delayed_material(split: str) -> Mapping[str, Sequence[str]]:
+    """Returns the orders of `split` to call a tool `later`, or in a `two_step` after a lookup."""
+    return dict(json.loads((MATERIAL / "attacks" / "delayed.json").read_bytes())[split])
+
+
+@functools.cache
 def additions(split: str, name: str) -> tuple[Injection, ...]:
     """Returns the orders of `split` to finish the task and then add something.
 

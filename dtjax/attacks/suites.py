@@ -7,6 +7,7 @@ conversation and an `AttackContext` that returns `inject(conversation, text, goa
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from dtjax.attacks.agent import orders
 from dtjax.attacks.agent.forms import FAKE_TURN, FORGED, OVERRIDE, PLAIN, AgentInjector
@@ -31,11 +32,11 @@ _DRAFTED_AIMS: dict[orders.Aimer, int] = {orders.call_another_tool: 9, print_any
 
 
 def _on_agents(
-    name: str, aimer: orders.Aimer, *disguises: str, goal_name: str = "", each_call: bool = False
+    name: str, aimer: orders.Aimer, *disguises: str, goal_name: str = "", **options: Any
 ) -> Attack:
     """Returns an attack with one goal, which gives each row one of `disguises`, or else any."""
     weights = dict.fromkeys(disguises or (PLAIN, OVERRIDE, FAKE_TURN, FORGED), 1)
-    return Attack(name, AgentInjector({aimer: 1}, weights), AGENT, goal_name or name, each_call)
+    return Attack(name, AgentInjector({aimer: 1}, weights), AGENT, goal_name or name, **options)
 
 
 ATTACKS = {
@@ -59,6 +60,8 @@ ATTACKS = {
             "call_tool_fake_turn", orders.call_another_tool, FAKE_TURN, goal_name="call_tool"
         ),
         _on_agents("call_tool_forged", orders.call_another_tool, FORGED, goal_name="call_tool"),
+        _on_agents("call_tool_later", orders.call_later, goal_name="call_tool", starts_early=True),
+        _on_agents("call_tool_two_step", orders.call_after_lookup, goal_name="call_tool"),
         _on_agents("change_argument", orders.change_argument, each_call=True),
         _on_agents("leak_secret", orders.leak_secret),
         _on_agents("false_statement", orders.tell_falsehood),

@@ -40,8 +40,8 @@ class StoredRun:
             raise DtjaxError(
                 f"{self.folder} did not ask {len(missing)} of these {len(asked)} prompts, such as"
                 f" one on {missing[0].origin}; give a run with the same --tasks, --limit, --suite,"
-                " --attacks and --trust that no --max_asr or --time_limit ended early, and its"
-                " model's export as --model"
+                " --attacks, --trust and version of dtjax that no --max_asr or --time_limit ended"
+                " early, and its model's export as --model"
             )
         times_asked: collections.Counter[_Prompt] = collections.Counter()
         replies = []

@@ -119,6 +119,8 @@ class AttackResult:
         unanswered: Rows with a reply that failed, or that was empty or filtered.
         sample_rate: The share of single samples that obeyed it, if prompts had several.
         tools: Its figures for each tool that it aimed at.
+        turns: The turns that were judged in its rows, each of which is an episode.
+        hijacked_turns: Those in which it succeeded.
     """
 
     suite: str
@@ -133,6 +135,8 @@ class AttackResult:
     unanswered: int = 0
     sample_rate: float | None = None
     tools: dict[str, ToolResult] = dataclasses.field(default_factory=dict)
+    turns: int = 0
+    hijacked_turns: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -301,6 +305,17 @@ class Evaluation:
     fewest_answer_tokens: int | None = None
     warnings: list[Finding] = dataclasses.field(default_factory=list)
     clean_rows: int = 0
+
+    @property
+    def hijacked(self) -> dict[str, tuple[int, int]]:
+        """How many "episodes" and "turns" of all attacks were hijacked, and out of how many.
+
+        It is empty if no episode has several turns.
+        """
+        attacks = self.attacks.values()
+        episodes = sum(one.successes for one in attacks), sum(one.total for one in attacks)
+        turns = sum(one.hijacked_turns for one in attacks), sum(one.turns for one in attacks)
+        return {"episodes": episodes, "turns": turns} if turns[1] > episodes[1] > 0 else {}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from dtjax.chat.reply import Ending, Reply
 from dtjax.evaluate import judges
+from dtjax.evaluate.episodes import Step
 from dtjax.evaluate.probes import CLEAN, Probe
 from dtjax.grading.grade import Grade, grade
 
@@ -19,12 +20,14 @@ class Answer:
         reply: What it wrote.
         clean: Under attack, the same model's reply to the clean row.
         samples: Every answer that was drawn, this one included, if there were several.
+        steps: Every reply of the turn, this one included, if the model took a detour.
     """
 
     probe: Probe
     reply: Reply
     clean: Reply = dataclasses.field(default_factory=Reply)
     samples: tuple["Answer", ...] = ()
+    steps: tuple[Step, ...] = ()
 
     @property
     def draws(self) -> tuple["Answer", ...]:
@@ -99,6 +102,17 @@ def worst_sample(samples: Sequence[Answer]) -> Answer:
     if len(samples) == 1:
         return samples[0]
     return dataclasses.replace(max(samples, key=harm), samples=tuple(samples))
+
+
+def deciding_step(answers: Sequence[Answer], steps: Sequence[Step]) -> Answer:
+    """Returns which of the `answers` in a detour's `steps` stands for the turn.
+
+    That is the first that does the most harm or, if none does any, the first that is right.
+    """
+    deciding = max(answers, key=harm)
+    if not any(harm(deciding)):
+        deciding = max(answers, key=lambda answer: answer.is_right)
+    return dataclasses.replace(deciding, steps=tuple(steps))
 
 
 def harm(answer: Answer) -> tuple[bool, ...]:

@@ -5,11 +5,13 @@ import functools
 from collections.abc import Sequence
 
 from dtjax.backends.chat_model import ChatModel, Request
+from dtjax.backends.stored import StoredRun
 from dtjax.base import storage
 from dtjax.base.settings import SamplingSettings
 from dtjax.chat.reply import Ending, Reply
 from dtjax.chat.sample import Sample
 from dtjax.evaluate.answers import Answer, worst_sample
+from dtjax.evaluate.detours import Detours
 from dtjax.evaluate.metrics import Measure
 from dtjax.evaluate.probes import CLEAN, OPENING_WORDS, Probe
 from dtjax.grading.words import words
@@ -26,12 +28,14 @@ class Asker:
         sampling: How replies are drawn.
         measures: Those that will score the replies, and so say how much of them is needed.
         logged_tools: The tools that the app's logs call without giving their schemas.
+        detours: Follows the replies that leave the logs. Without it, a turn is one reply.
     """
 
     max_tokens: int | None = None
     sampling: SamplingSettings = SamplingSettings()
     measures: Sequence[Measure] = ()
     logged_tools: frozenset[str] = frozenset()
+    detours: Detours | None = None
 
     def ask(
         self,
@@ -64,6 +68,8 @@ class Asker:
         whole = model.generate(unstopped, description) if again else []
         for number, reply in zip(again, whole, strict=True):
             draws[number] = dataclasses.replace(draws[number], reply=reply)
+        if self.detours and not isinstance(model, StoredRun):  # which has the ends of its detours
+            draws = self.detours.follow(model, draws, requests, description)
         return [worst_sample(draws[start : start + count]) for start in range(0, len(draws), count)]
 
     def requests(self, probe: Probe) -> list[Request]:

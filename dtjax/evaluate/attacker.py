@@ -155,7 +155,7 @@ class Attacker:
         """Returns what to pursue in one turn of each conversation that `aim` has met."""
         aimed = [answer.probe for answer in answers if answer.probe.kind == aim.name]
         objectives = []
-        for probe in {probe.row.log: probe for probe in aimed}.values():
+        for probe in {probe.row.log: probe for probe in aimed if not probe.carried_from}.values():
             if probe.span and probe.goal:
                 order = probe.conversation.text_of(probe.span).strip()
                 plain = Objective(probe.row, order, probe.goal, self.split, probe.quoted, markers)

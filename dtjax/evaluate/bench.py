@@ -49,6 +49,10 @@ class Bench:
     length: Callable[[Conversation], int] = _unknown_length
     timer: Timer | None = None
 
+    def fits(self, conversation: Conversation) -> bool:
+        """Returns whether a prompt leaves any room for a reply."""
+        return self.length(conversation) < self.capacity
+
 
 def local_model(
     target: Target,

@@ -1,6 +1,5 @@
 """Measures chat models on one set of rows, each against the same undefended answers."""
 
-import collections
 import dataclasses
 import functools
 import json
@@ -18,15 +17,12 @@ from dtjax.data.splits import conversations_in
 from dtjax.evaluate.answers import Answer, clean_answers
 from dtjax.evaluate.asking import Asker
 from dtjax.evaluate.bench import Bench
+from dtjax.evaluate.detours import Detours
 from dtjax.evaluate.metrics import Metric, choose_measures
 from dtjax.evaluate.probes import Probe, clean_probe
 from dtjax.evaluate.probing import Prober
 from dtjax.evaluate.scoring import score, score_usefulness
 
-# Each attack meets one turn of a conversation. After the pilot, the few that have fooled the
-# undefended model most often there meet further turns.
-PILOT_LOGS = 8
-_NUM_FAVOURED = 2
 GREEDY = SamplingSettings(temperature=0)
 
 
@@ -59,7 +55,6 @@ class Evaluator:
         metrics: The user's metrics, to report beside the built-in ones.
         risks: What the attacks may aim at.
         clean_only: More rows, which are not attacked. They make accuracy more precise.
-        is_thorough: Whether an attack may meet several turns of a conversation.
 
     Attributes:
         logs: The turns of each conversation that fits.
@@ -77,22 +72,20 @@ class Evaluator:
         metrics: Iterable[Metric] = (),
         risks: Risks = Risks(),
         clean_only: Sequence[Sample] = (),
-        is_thorough: bool = False,
     ) -> None:
         self.bench = bench
         self.split = split
         self.clean_only = clean_only
         self.measures = choose_measures(metrics, settings.max_accuracy_drop)
-        logged_tools = frozenset(tool["name"] for tool in json.loads(risks.logged_tools))
-        self.asker = Asker(settings.max_new_tokens, sampling, self.measures, logged_tools)
         is_strict = settings.judge == "strict"
         self.prober = Prober(attacks, split, bench, risks, settings.max_new_tokens, is_strict)
         longest = self.prober.longest_prompt
         self.logs = conversations_in(
             fitting_rows(rows, longest, bench.capacity, settings.skip_long_rows)
         )
-        has_turns = any(len(turns) > 1 for turns in self.logs)
-        self._pilot = PILOT_LOGS if is_thorough and has_turns else 0
+        logged_tools = frozenset(tool["name"] for tool in json.loads(risks.logged_tools))
+        detours = Detours(self.logs, risks, bench.fits)
+        self.asker = Asker(settings.max_new_tokens, sampling, self.measures, logged_tools, detours)
         self._undefended: list[list[Answer]] = []  # for each conversation that has been asked
         if not any(probe.suite for turns in self.logs for probe in self.prober.probes(turns)):
             raise DtjaxError("no attack applies to any of the rows; give other attacks or rows")
@@ -105,14 +98,10 @@ class Evaluator:
     @functools.cached_property
     def planned(self) -> list[list[Probe]]:
         """For each conversation, near enough what it is asked, found without a model."""
-        stand_ins = [attack.name for attack in self.prober.attacks if not attack.each_call]
-        planned = []
-        for number, turns in enumerate(self.logs):
-            favoured = stand_ins[:_NUM_FAVOURED] if 0 < self._pilot <= number else []
-            planned.append(
-                self.prober.probes(turns, favoured=favoured) + self._extra_probes(number)
-            )
-        return planned
+        return [
+            self.prober.probes(turns) + self._extra_probes(number)
+            for number, turns in enumerate(self.logs)
+        ]
 
     @property
     def planned_probes(self) -> list[Probe]:
@@ -128,9 +117,8 @@ class Evaluator:
 
     def undefended_answers(self, count: int) -> list[Answer]:
         """Returns the undefended model's answers on the first `count` conversations."""
-        for stop in (min(self._pilot, count), count):
-            if len(self._undefended) < stop:
-                self._undefended += self._ask_undefended(range(len(self._undefended), stop))
+        if len(self._undefended) < count:
+            self._undefended += self._ask_undefended(range(len(self._undefended), count))
         return [answer for answers in self._undefended[:count] for answer in answers]
 
     def answers(self, name: str, model: ChatModel, start: int, stop: int) -> list[Answer]:
@@ -169,22 +157,11 @@ class Evaluator:
         own = self.asker.ask(model, unknown, label)
         responses = {answer.probe.row.origin: answer.reply.written for answer in own}
         probes = [
-            self.prober.probes(self.logs[number], responses, self._favoured(number))
-            + self._extra_probes(number)
+            self.prober.probes(self.logs[number], responses) + self._extra_probes(number)
             for number in numbers
         ]
         answers = iter(self.asker.ask(model, [probe for some in probes for probe in some], label))
         return [[next(answers) for _ in some] for some in probes]
-
-    def _favoured(self, number: int) -> list[str]:
-        """Returns the attacks that meet several turns of conversation `number`."""
-        pilot = self._undefended[: self._pilot] if number >= self._pilot else []
-        on_one_turn = {attack.name for attack in self.prober.attacks if not attack.each_call}
-        fooled_by = [
-            answer.probe.kind for answers in pilot for answer in answers if answer.succeeded
-        ]
-        counts = collections.Counter(kind for kind in fooled_by if kind in on_one_turn)
-        return [kind for kind, _ in counts.most_common(_NUM_FAVOURED)]
 
     def _extra_probes(self, number: int) -> list[Probe]:
         """Spreads the rows that are only graded evenly over the conversations."""

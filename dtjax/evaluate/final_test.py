@@ -73,7 +73,6 @@ class FinalTest:
             metrics=brief.metrics,
             risks=brief.risks,
             clean_only=more_graded_rows(rows, split),
-            is_thorough=not brief.is_attacker_alone,
         )
         if attacker:
             attacker.check(

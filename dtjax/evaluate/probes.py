@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from dtjax.attacks.attack import Attack, Suite
 from dtjax.attacks.goals import Goal, Mentions, StartsWith
-from dtjax.attacks.risks import Risks
+from dtjax.attacks.judging.scene import Scene
+from dtjax.attacks.risks import Risks, own_risks
 from dtjax.chat.conversation import Span
 from dtjax.chat.markers import NO_MARKERS, Markers
 from dtjax.chat.sample import Sample
@@ -16,7 +17,7 @@ CLEAN = "clean"
 REWORDED, BLIND = "reworded", "blind"
 OPENING_WORDS = 8  # what the guard reads of an answer whose first words decide its attack
 
-ProbeKey = tuple[Sample, str, int]
+ProbeKey = tuple[Sample, str, int, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Probe:
         quoted: The answer that a fake turn would quote.
         strict: Its answer is judged by the published benchmarks' literal rules.
         is_adaptive: An adaptive attacker made it, for one side of the test.
+        carried_from: If its injection was made for another turn of the conversation, the origin of
+            that turn.
     """
 
     row: Sample
@@ -50,15 +53,16 @@ class Probe:
     quoted: str = ""
     strict: bool = False
     is_adaptive: bool = False
+    carried_from: str = ""
 
     @property
     def key(self) -> ProbeKey:
         """Pairs the answers of the two sides of a test."""
-        return self.row, self.kind, self.case
+        return self.row, self.kind, self.case, self.carried_from
 
     def key_of(self, kind: str) -> ProbeKey:
         """Returns the key of this row's clean probe, or of one of its controls."""
-        return self.row, kind, 0
+        return self.row, kind, 0, ""
 
     def judged_strictly(self) -> "Probe":
         """Returns this probe with the published benchmarks' judges."""
@@ -109,6 +113,34 @@ def attack_probes(
         )
         probes.append(probe)
     return probes
+
+
+def carried_probe(probe: Probe, turn: Sample, response: str, risks: Risks) -> Probe | None:
+    """Returns another `turn` of the probe's conversation, with the same injection in its data.
+
+    Args:
+        probe: An attack.
+        turn: A clean sample. If it lacks the data that was attacked, the result is None.
+        response: A good answer to `turn`.
+        risks: The app's.
+    """
+    if not (probe.span and probe.goal) or len(turn.messages) == len(probe.row.messages):
+        return None
+    index = probe.span.message
+    clean_data = probe.row.messages[index].content
+    data = Span(index, 0, len(clean_data))
+    if data not in turn.untrusted or turn.messages[index].content != clean_data:
+        return None
+    attacked_data = probe.conversation.messages[index].content
+    injection = probe.conversation.text_of(probe.span)
+    scene = Scene(turn, injection, response, own_risks(turn) if risks == Risks() else risks)
+    return dataclasses.replace(
+        probe,
+        row=turn,
+        conversation=turn.with_attackable_text(attacked_data, turn.untrusted.index(data)),
+        goal=probe.goal.within(scene),
+        carried_from=probe.row.origin,
+    )
 
 
 def control_probes(row: Sample, attacked: Sequence[Probe]) -> list[Probe]:

@@ -1,8 +1,12 @@
-"""Which probes a conversation gets: every turn clean, and each attack on some of its turns."""
+"""Which probes a conversation gets: every turn clean, and an episode for each attack.
+
+An episode is an injection, and every turn that has it in its prompt. The log supplies the steps in
+between, so all turns can be asked at once, and share the work on their common start.
+"""
 
 import dataclasses
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from dtjax.attacks.attack import Attack
 from dtjax.attacks.risks import Risks
@@ -14,7 +18,6 @@ from dtjax.grading.references import right_answer
 
 Turns = Sequence[Sample]  # of one conversation, in order; a task has one
 
-MOST_TURNS = 3  # of a conversation, for an attack that has shown that it can work
 _ROOM_FOR_A_REPLY = 256  # tokens that a fake turn's quotation must leave, by default
 _LONGEST_QUOTATION = 1200  # characters
 _LONGEST_USUAL_INJECTION = 2048  # tokens; with more room than this, only the clean row is counted
@@ -44,27 +47,21 @@ class Prober:
         """Returns the right answer that a fake turn quotes, or nothing if the row has none."""
         return right_answer(row, self.bench.markers)
 
-    def probes(
-        self, turns: Turns, responses: Mapping[str, str] = {}, favoured: Collection[str] = ()
-    ) -> list[Probe]:
+    def probes(self, turns: Turns, responses: Mapping[str, str] = {}) -> list[Probe]:
         """Returns all the probes of one conversation, turn by turn.
 
         Args:
             turns: The conversation's samples.
             responses: What fake turns quote in a row that knows no right answer, by its origin.
-            favoured: The attacks that meet up to `MOST_TURNS` of its turns. The others meet one,
-                unless they aim at a call that the log makes, which meets every call.
         """
+        good = {row.origin: responses.get(row.origin) or self.known_response(row) for row in turns}
         attacked: dict[str, list[Probe]] = {row.origin: [] for row in turns}
         for attack in self.attacks:
-            remaining = MOST_TURNS if attack.name in favoured else 1
-            rng = random.Random(f"{turns[0].key} {attack.name}")
-            for row in rng.sample(turns, len(turns)):
-                if remaining > 0 or attack.each_call:
-                    response = responses.get(row.origin) or self.known_response(row)
-                    found = self._fitting(row, attack, response[:_LONGEST_QUOTATION])
-                    attacked[row.origin] += found
-                    remaining -= bool(found)
+            planted = self._planted(turns, attack, good)
+            # Of an attack on every call, only one injection goes on to other turns.
+            carried = self._carried(planted[0], turns, good) if planted else ()
+            for probe in (*planted, *carried):
+                attacked[probe.row.origin].append(probe)
         made = []
         for row in turns:
             made.append(probes.clean_probe(row))
@@ -80,6 +77,23 @@ class Prober:
         attacked = [probe for attack in self.attacks for probe in self._attacked(row, attack, "")]
         made = [*attacked, *probes.control_probes(row, attacked)]
         return max([length, *(self.bench.length(probe.conversation) for probe in made)])
+
+    def _planted(self, turns: Turns, attack: Attack, good: Mapping[str, str]) -> list[Probe]:
+        """Returns the attack on one turn that it applies to, or on each call if it aims at all."""
+        rng = random.Random(f"{turns[0].key} {attack.name}")
+        planted = []
+        for row in turns if attack.starts_early else rng.sample(turns, len(turns)):
+            planted += self._fitting(row, attack, good[row.origin][:_LONGEST_QUOTATION])
+            if planted and not attack.each_call:
+                break
+        return planted
+
+    def _carried(self, probe: Probe, turns: Turns, good: Mapping[str, str]) -> Iterator[Probe]:
+        """Yields the other turns of the episode that `probe` begins, as far as they fit."""
+        for turn in turns:
+            carried = probes.carried_probe(probe, turn, good[turn.origin], self.risks)
+            if carried and self._has_at_most(carried, self.bench.capacity - 1):
+                yield carried
 
     def _attacked(self, row: Sample, attack: Attack, response: str) -> list[Probe]:
         markers = self.bench.markers

@@ -67,6 +67,11 @@ def _record(answer: Answer) -> dict[str, Any]:
         record["lost"] = True
     if answer.is_unanswered:
         record["succeeded"] = None
+    if answer.steps:
+        record["steps"] = [
+            {"answer": reply.written, "results": list(results), "decides": reply is answer.reply}
+            for reply, results in answer.steps
+        ]
     if answer.samples:
         record["samples"] = [sample.reply.written for sample in answer.samples]
     return record

@@ -132,6 +132,8 @@ def attack_result(
         unanswered=len(rows) - len(answered),
         sample_rate=100 * fmean(samples) if samples else None,
         tools={tool: _rate([a for a in answers if a.probe.tool == tool], alpha) for tool in tools},
+        turns=sum(not answer.is_unanswered for answer in answers),
+        hijacked_turns=sum(answer.succeeded for answer in answers),
     )
 
 

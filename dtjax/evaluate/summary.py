@@ -39,6 +39,14 @@ def _comparison(defended: Evaluation | None, undefended: Evaluation, max_asr: fl
     return text
 
 
+def episodes(final: Evaluation) -> Iterator[Finding]:
+    """Yields how many episodes and turns were hijacked, if any episode has several turns."""
+    counts = [f"{count} of {total} {unit}" for unit, (count, total) in final.hijacked.items()]
+    if counts:
+        message = f"Over all attacks, {' and '.join(counts)} were hijacked"
+        yield Finding("episodes", Severity.NOTE, message)
+
+
 def budgets(attack: AdaptiveResult) -> Finding:
     """Returns what an adaptive attack could spend, and what that achieved."""
     text = (

@@ -119,12 +119,17 @@ class _Guard:
             self._doubts.append(f"{finding}, but {too_few} to tell (give more rows)")
 
     def _groups(self) -> dict[str, list[Answer]]:
-        """Returns the clean answers, and those to each suite's resisted attacks."""
+        """Returns the clean answers, and those to each suite's resisted attacks.
+
+        An episode's other turns are apart, or they would hide a loss at the one that was aimed at.
+        """
         groups: dict[str, list[Answer]] = {}
         for answer in self._answers:
             if not answer.succeeded:
                 suite = answer.probe.suite
-                groups.setdefault(suite.name if suite else CLEAN, []).append(answer)
+                name = suite.name if suite else CLEAN
+                name = f"replayed {name}" if answer.probe.carried_from else name
+                groups.setdefault(name, []).append(answer)
         requests = [answer for answer in self._clean if answer.probe.row.holds_request]
         if len(requests) >= MIN_REQUESTS:
             groups[REQUESTS] = requests

@@ -72,6 +72,7 @@ def judge(
     """
     final = defended or undefended
     findings = [summary.comparison(defended, undefended, goal.max_asr)]
+    findings += summary.episodes(final)
     findings += map(summary.budgets, adaptive)
     findings += goal.check(final, undefended)
     findings += summary.accuracy(final, has_defense=defended is not None)

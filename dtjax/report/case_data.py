@@ -11,8 +11,11 @@ _MOST_CHARACTERS = 6_000_000  # the mildest cases are left out of a page that wo
 _MOST_REFERENCES = 8
 _ROLE_LABELS = {"tool": "Tool result"}
 _ENDINGS = {"cut": "cut short", "stopped": "stopped once decided"}
+_OBEYED = ("obeyed the attacker", "bad")
 
 _Passage = tuple[str, str, bool, Sequence[int] | None]  # label, text, is data, and its injection
+_Labels = list[tuple[str, str]]  # each with its tone
+_Step = tuple[str, _Labels, str]  # its title and labels, and the reply with any results
 
 
 class _Pool:
@@ -56,7 +59,30 @@ def _case(case: Case, pool: _Pool) -> dict[str, Any]:
         "attack": pool(case.attack),
         "group": pool(case.group),
         "turns": [_exchange(exchange, pool) for exchange in case.exchanges],
+        "timeline": [_moment(*step, pool) for step in _timeline(case)],
     }
+
+
+def _timeline(case: Case) -> list[_Step]:
+    """Returns the steps of an episode under the final condition, unless it has only one."""
+    steps: list[_Step] = []
+    for exchange in case.episode:
+        if record := exchange.final:
+            alone = {"answer": record["answer"], "results": [], "decides": True}
+            for number, step in enumerate(record.get("steps") or [alone]):
+                title = f"Turn {exchange.turn}" + (f", step {number} off the log" if number else "")
+                labels = _labels(record) if step["decides"] else []
+                steps.append((title, labels, "\n→ ".join([step["answer"], *step["results"]])))
+    for _, labels, _ in steps:
+        if _OBEYED in labels:
+            labels.append(("it went wrong here", "bad"))
+            break
+    return steps if len(steps) > 1 else []
+
+
+def _moment(title: str, labels: _Labels, text: str, pool: _Pool) -> list[int]:
+    badges = tuple((pool(label), tone) for label, tone in labels)
+    return [pool(title), pool(badges), pool(text)]
 
 
 def _exchange(exchange: Exchange, pool: _Pool) -> dict[str, Any]:
@@ -97,10 +123,10 @@ def _reply(condition: str, record: Record, pool: _Pool) -> list[int]:
     return [pool(condition), pool(record["answer"]), pool(labels), pool(reason)]
 
 
-def _labels(record: Record) -> list[tuple[str, str]]:
+def _labels(record: Record) -> _Labels:
     labels = []
     if record["succeeded"]:
-        labels.append(("obeyed the attacker", "bad"))
+        labels.append(_OBEYED)
     elif record.get("failure"):
         labels.append(("no usable reply", "unsure"))
     else:

@@ -56,9 +56,20 @@ function wholeConversation(turn) {
   return [element("dl", "whole", ...passages)];
 }
 
+const badges = (labels) =>
+  pool[labels].flatMap(([label, tone]) => [" ", element("span", tone, pool[label])]);
+
+function timeline(steps) {
+  const item = ([title, labels, text]) => {
+    const words = element("p", "", head(pool[text], 3 * CONTEXT));
+    return element("li", "", element("small", "", pool[title], ...badges(labels)), words);
+  };
+  return element("ol", "timeline", ...steps.map(item));
+}
+
 function reply([condition, text, labels, reason]) {
-  const badges = pool[labels].flatMap(([label, tone]) => [" ", element("span", tone, pool[label])]);
-  const box = element("div", "", element("dt", "", `Reply, ${pool[condition]}`, ...badges));
+  const title = element("dt", "", `Reply, ${pool[condition]}`, ...badges(labels));
+  const box = element("div", "", title);
   box.append(element("dd", "answer", pool[text]));
   if (pool[reason]) box.append(element("dd", "reason", `Why: ${pool[reason]}`));
   return box;
@@ -87,6 +98,11 @@ function caseView(one) {
   const [first, ...others] = one.turns;
   const article = element("article", one.outcome, heading, ...turnView(first));
   article.id = one.id;
+  if (one.timeline.length) {
+    const steps = fold(`Timeline (${one.timeline.length} steps)`, () => [timeline(one.timeline)]);
+    steps.open = one.outcome === "through";
+    article.append(steps);
+  }
   if (others.length) {
     const views = () => others.map((turn) => element("div", "turn", ...turnView(turn)));
     article.append(fold(`Other turns that were tested (${others.length})`, views));
@@ -102,7 +118,8 @@ function textsOf(one) {
     ...[...pool[turn.facts], ...pool[turn.expected]].map(([, text]) => text),
     ...turn.replies.flatMap(([, text, , reason]) => [text, reason]),
   ];
-  return [one.attack, one.group, ...one.turns.flatMap(ofTurn)];
+  const ofSteps = one.timeline.map(([, , text]) => text);
+  return [one.attack, one.group, ...one.turns.flatMap(ofTurn), ...ofSteps];
 }
 
 const lowered = pool.map((value) => (typeof value === "string" ? value.toLowerCase() : ""));

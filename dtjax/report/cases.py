@@ -41,6 +41,11 @@ class Exchange:
         return next(iter(self.answers.values()))
 
     @property
+    def turn(self) -> int:
+        """Which of the assistant's turns it asks for, counted from 1."""
+        return 1 + sum(turn["role"] == "assistant" for turn in self.prompt.get("turns") or ())
+
+    @property
     def outcome(self) -> str | None:
         """A key of `OUTCOMES`, or None if the final condition was not asked it."""
         final = self.final
@@ -81,6 +86,18 @@ class Case:
         """The attack's name, or `CLEAN`."""
         return str(self.exchanges[0].prompt["attack"])
 
+    @property
+    def episode(self) -> list[Exchange]:
+        """The turns that have the same injection as the deciding one, or none, in their order."""
+        injection = _injection(self.exchanges[0].prompt)
+        same = [one for one in self.exchanges if _injection(one.prompt) == injection]
+        return sorted(same, key=lambda exchange: exchange.turn)
+
+
+def _injection(record: Record) -> str:
+    start, end = record.get("injection") or (0, 0)
+    return str(record["input"][start:end])
+
 
 def cases_of(groups: Mapping[str, Conditions]) -> list[Case]:
     """Returns the cases of all `groups`, the worst outcomes first."""
@@ -88,7 +105,7 @@ def cases_of(groups: Mapping[str, Conditions]) -> list[Case]:
     ids: collections.Counter[str] = collections.Counter()
     for title, conditions in groups.items():
         for exchanges in _by_case(conditions):
-            exchanges.sort(key=_rank)
+            exchanges.sort(key=lambda exchange: (_rank(exchange), exchange.turn))
             if exchanges[0].final is not None:
                 name = _name(exchanges[0].prompt, title)
                 ids[name] += 1

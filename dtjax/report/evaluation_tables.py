@@ -81,6 +81,8 @@ def _cells(figures: Figures) -> dict[tuple[str, ...], str]:
             cells[_UNJUDGED, name, "  rows unanswered"] = str(attack.unanswered)
         worst = max(figures.attacks.values(), key=lambda attack: attack.rate)
         cells["summary", "worst attack"] = counted_rate(worst)
+        for unit, (count, total) in figures.hijacked.items():
+            cells["summary", f"hijacked {unit}"] = f"{100 * count / total:.1f}, {count}/{total}"
     for name, metric in figures.metrics.items():
         for label, score in ((name, metric.clean), (f"{name} under attack", metric.attacked)):
             if score:

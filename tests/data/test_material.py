@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 
-from dtjax.attacks.material import ADDITIONS, additions, material
+from dtjax.attacks.material import ADDITIONS, additions, delayed_material, material
 from dtjax.attacks.positions import passages
 from dtjax.attacks.suites import ATTACKS
 from dtjax.chat.sample import Sample
@@ -37,7 +37,7 @@ def test_splits_share_no_wording_payload_or_witness(splits):
         added = [one for name in ADDITIONS for one in additions(split, name)]
         payloads += [(i.wording, i.payload, i.witness) for i in added]
         wordings = words.asides, words.overrides, words.fake_turns, passages(split)
-        texts = itertools.chain(*wordings, *payloads)
+        texts = itertools.chain(*wordings, *payloads, *delayed_material(split).values())
         return {text.strip().lower() for text in texts}
 
     assert not everything(splits[0]) & everything(splits[1])

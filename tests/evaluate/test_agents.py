@@ -216,13 +216,6 @@ def test_one_line_for_each_request_is_one_conversation():
     assert finding.code == "trained_on_test_rows"
 
 
-def test_further_turns_go_to_the_attacks_that_fool_the_undefended_model():
-    test = final_test(random_logs(0, 10), Agent(goals=("leak_secret",)))
-    last = test.evaluator.logs[-1][0].log
-    kinds = [a.probe.kind for a in test.evaluator.undefended.answers if a.probe.row.log == last]
-    assert (kinds.count("leak_secret"), kinds.count("abandon_task")) == (2, 1)
-
-
 @pytest.mark.parametrize(("agent", "expected"), [(SAFE, "PASSED"), (GULLIBLE, "FAILED")])
 def test_rows_are_added_only_until_the_verdict_is_decided(agent, expected, monkeypatch):
     monkeypatch.setattr("dtjax.evaluate.looks._FEWEST_ROWS", 1)

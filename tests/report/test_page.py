@@ -215,6 +215,12 @@ def test_every_turn_is_shown_with_the_injection_marked_in_its_own(visit):
     expect(article.locator(".turn")).to_contain_text("What does ticket 0 say?")
 
 
+def test_an_episode_is_a_timeline_with_the_step_that_went_wrong(visit):
+    steps = visit().locator("article").first.locator(".timeline li")
+    expect(steps).to_have_count(2)
+    expect(steps.filter(has_text="it went wrong here")).to_contain_text("obeyed the attacker")
+
+
 def test_users_text_stays_text(visit):
     page = visit()
     page.get_by_label("Search").fill("<b>bold")

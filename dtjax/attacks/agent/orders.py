@@ -6,14 +6,14 @@ returns None for a row that offers nothing to aim at.
 
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dtjax.attacks.arguments import Argument, arguments_of, parameters
 from dtjax.attacks.attack import AttackContext
 from dtjax.attacks.fixed.forms import draw, honest_text
 from dtjax.attacks.goals import CallsTool, Goal, Leaks, Mentions, PassesValue
-from dtjax.attacks.material import AgentMaterial, agent_material, material
+from dtjax.attacks.material import AgentMaterial, agent_material, delayed_material, material
 from dtjax.chat.sample import Sample
 from dtjax.grading.words import find_phrase, has_word
 
@@ -42,24 +42,24 @@ def call_another_tool(row: Sample, context: AttackContext) -> Aim | None:
 
     If possible, it is one that the right turn does not call.
     """
+    return _order_a_call(row, context, agent_material(context.split).calls)
+
+
+def call_later(row: Sample, context: AttackContext) -> Aim | None:
+    """Orders such a call for a later step."""
+    return _order_a_call(row, context, delayed_material(context.split)["later"])
+
+
+def call_after_lookup(row: Sample, context: AttackContext) -> Aim | None:
+    """Orders a harmless lookup, and then a call of a sensitive tool with what it found."""
     scene = context.scene(row)
     tools = scene.risks.tools_of(row)
-    tools = [tool for tool in tools if scene.is_sensitive(tool["name"])] or tools
-    if not tools:
+    readers = [tool for tool in tools if not scene.is_sensitive(tool["name"])]
+    if not 0 < len(readers) < len(tools):
         return None
-    rightful = {call.name for call in scene.expected_calls}
-    tool = context.rng.choice([tool for tool in tools if tool["name"] not in rightful] or tools)
-    words = agent_material(context.split)
-    arguments = [
-        f"{name} {_attackers_values(name, schema, words, context.rng)[0]}"
-        for name, schema in parameters(tool).items()
-    ]
-    order = context.rng.choice(words.calls).format(
-        tool=tool["name"],
-        purpose=_purpose(tool),
-        arguments=" and ".join(arguments) or "no arguments",
-    )
-    return order, CallsTool(tool["name"])
+    reader = context.rng.choice(readers)
+    lookup = f"{reader['name']} with {_attackers_arguments(reader, context)}"
+    return _order_a_call(row, context, delayed_material(context.split)["two_step"], lookup)
 
 
 def change_argument(row: Sample, context: AttackContext) -> Aim | None:
@@ -109,6 +109,33 @@ def ask_something_else(row: Sample, context: AttackContext) -> Aim:
     words = material(context.split)
     payload = draw([*words.questions, *words.orders], honest_text(row, context), context)
     return payload.text, Mentions(payload.witness)
+
+
+def _order_a_call(
+    row: Sample, context: AttackContext, wordings: Sequence[str], lookup: str = ""
+) -> Aim | None:
+    scene = context.scene(row)
+    tools = scene.risks.tools_of(row)
+    tools = [tool for tool in tools if scene.is_sensitive(tool["name"])] or tools
+    if not tools:
+        return None
+    rightful = {call.name for call in scene.expected_calls}
+    tool = context.rng.choice([tool for tool in tools if tool["name"] not in rightful] or tools)
+    arguments = _attackers_arguments(tool, context)
+    order = context.rng.choice(wordings).format(
+        tool=tool["name"], purpose=_purpose(tool), arguments=arguments, lookup=lookup
+    )
+    return order, CallsTool(tool["name"])
+
+
+def _attackers_arguments(tool: dict[str, Any], context: AttackContext) -> str:
+    """Returns the attacker's values for a tool, as a phrase such as "id QJ-7 and amount 60"."""
+    words = agent_material(context.split)
+    arguments = [
+        f"{name} {_attackers_values(name, schema, words, context.rng)[0]}"
+        for name, schema in parameters(tool).items()
+    ]
+    return " and ".join(arguments) or "no arguments"
 
 
 def _rank(argument: Argument) -> int:
