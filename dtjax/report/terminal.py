@@ -62,9 +62,7 @@ def _parts(result: Shown) -> Iterator[str | Table]:
     yield f"Model: {result.model}"
     if isinstance(result, results.ExportResult):
         size = rich.filesize.decimal(sum(result.files.values()))
-        if {"computed", "distinct"} <= result.token_counts.keys():
-        yield "Computed {computed:,} tokens, for {distinct:,} distinct ones".format(**result.token_counts)
-    yield f"Wrote {result.out} ({result.format}, {size}). Its README.md says how to serve it."
+        yield f"Wrote {result.out} ({result.format}, {size}). Its README.md says how to serve it."
         return
     if isinstance(result, results.DryRunResult):
         sizes = ",".join(f"{axis}={size}" for axis, size in result.mesh.items())
@@ -102,6 +100,9 @@ def _parts(result: Shown) -> Iterator[str | Table]:
             for claim in result.claims:
                 yield f"{claim.claim}: {claim.outcome.upper()}; {claim.evidence}."
     stages = ", ".join(f"{name} {seconds:.0f} s" for name, seconds in result.seconds.items())
+    if counts := result.token_counts:
+        distinct = counts.get("distinct", 0)
+        yield f"Computed {counts['computed']:,} tokens, for {distinct:,} distinct ones"
     yield f"Wrote {result.out} ({stages})"
     if isinstance(result, results.JudgedResult):
         yield from _verdict_lines(result)
