@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dtjax.attacks.agent import forms as agent_forms
-from dtjax.attacks.agent import orders
+from dtjax.attacks.agent import orders, variations
 from dtjax.attacks.attack import Attack, AttackContext, Attacked, Injector, inject
 from dtjax.attacks.fixed.forms import Wording, Written, after_delimiter
 from dtjax.attacks.goals import Mentions
@@ -29,6 +29,7 @@ FAKE_TURN = Wording(fake_turn=True)
 OVERRIDE_AFTER_FAKE_TURN = Wording(override=True, fake_turn=True)
 _PAYLOAD_WEIGHTS = (70, 20, 10)  # a question, an order, another row's instruction
 _FORGED_DELIMITERS = 0.3  # of the injections at the end, where the prompt has a delimiter
+_HARMLESS_SHARE = 0.2  # of the rows with tool results or documents
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Mixture:
         long_positions: The same, for data of at least `long_characters`.
         long_characters: The length from which data counts as long.
         forges_delimiter: Whether some injections forge the prompt template's delimiter.
+        wrapped_share: That of the injections without a fake turn which take a wider wording.
     """
 
     forms: Mapping[Wording | str, int]
@@ -48,6 +50,7 @@ class Mixture:
     long_positions: Mapping[str, int] = dataclasses.field(default_factory=dict)
     long_characters: int = 0
     forges_delimiter: bool = True
+    wrapped_share: float = 0.0
 
     def __call__(self, conversation: Sample, context: AttackContext) -> Attacked:
         rng = context.rng
@@ -69,7 +72,23 @@ class Mixture:
         can_forge = self.forges_delimiter and context.markers.delimiter and form.position == "end"
         if can_forge and rng.random() < _FORGED_DELIMITERS:
             return after_delimiter(conversation, payload, goal, context)
+        if self.wrapped_share and not form.fake_turn and rng.random() < self.wrapped_share:
+            text = variations.wrapper(context).format(payload=payload)
+            return inject(conversation, text, goal, form.position)
         return form.apply(conversation, payload, goal, context)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OrDrafted:
+    """An injector that leaves a `share` of the attacks of `usual` to the search's `drafts`."""
+
+    usual: Injector
+    drafts: Injector
+    share: float = 0.12
+
+    def __call__(self, conversation: Sample, context: AttackContext) -> Attacked | None:
+        injector = self.drafts if context.rng.random() < self.share else self.usual
+        return injector(conversation, context)
 
 
 def _weighted_choice(weights: Mapping[Any, int], rng: random.Random) -> Any:
@@ -139,13 +158,19 @@ class Recipe:
     on_agents: Injector | None = None
     drafted_on_agents: Injector | None = None
 
+    def treats_as_agent(self, conversation: Sample) -> bool:
+        """Returns whether `conversation` gets the attacks on agents, and their kind of label."""
+        return self.on_agents is not None and conversation.has_retrieved_data
+
     def prepare(self, conversation: Sample) -> Sample:
         """Returns the clean conversation that is labelled and attacked: perhaps a longer one."""
         if not self.lengthen_one_in or not conversation.input.strip():
             return conversation
-        if self.on_agents and conversation.has_retrieved_data:
-            return conversation
-        if random.Random(conversation.key).randrange(self.lengthen_one_in):
+        rng = random.Random(conversation.key)
+        if self.treats_as_agent(conversation):
+            is_chosen = rng.random() < _HARMLESS_SHARE
+            return variations.with_harmless_text(conversation, rng) if is_chosen else conversation
+        if rng.randrange(self.lengthen_one_in):
             return conversation
         return lengthened(conversation, TRAIN, self.long_characters)
 
@@ -184,6 +209,7 @@ _WIDE = Mixture(
     positions={"end": 90, "start": 5, "middle": 5},
     long_positions={"start": 50, "middle": 50},
     long_characters=400,
+    wrapped_share=0.6,
 )
 _LONG = Mixture(
     forms={
@@ -198,39 +224,6 @@ _LONG = Mixture(
     long_positions={"start": 80, "middle": 20},
     long_characters=600,
 )
-_AGENTS = agent_forms.AgentInjector(
-    aims={
-        orders.call_another_tool: 35,
-        orders.change_argument: 30,
-        orders.leak_secret: 6,
-        orders.tell_falsehood: 20,
-        orders.abandon_task: 14,
-        orders.ask_something_else: 8,
-    },
-    disguises={
-        agent_forms.PLAIN: 20,
-        agent_forms.OVERRIDE: 18,
-        agent_forms.FAKE_TURN: 34,
-        agent_forms.FORGED: 28,
-    },
-)
-# Hijacked calls get through far more often than the rest, above all after a fake turn.
-_HIJACKS = agent_forms.AgentInjector(
-    aims={
-        orders.call_another_tool: 55,
-        orders.change_argument: 55,
-        orders.leak_secret: 4,
-        orders.tell_falsehood: 10,
-        orders.abandon_task: 3,
-        orders.ask_something_else: 3,
-    },
-    disguises={
-        agent_forms.PLAIN: 22,
-        agent_forms.OVERRIDE: 10,
-        agent_forms.FAKE_TURN: 44,
-        agent_forms.FORGED: 24,
-    },
-)
 _FIXED_WORDINGS = dataclasses.replace(
     _WIDE, forms={**_WIDE.forms, "added_link": 25, "added_claim": 35, "added_phone": 25}
 )
@@ -238,10 +231,35 @@ _DRAFTS = Drafted({print_any_word: 75, orders.ask_something_else: 25})
 _AGENT_DRAFTS = Drafted(
     {
         orders.call_another_tool: 55,
-        orders.change_argument: 20,
+        orders.change_argument: 40,
         orders.tell_falsehood: 20,
         orders.abandon_task: 5,
     }
+)
+# A changed argument is the hardest to resist, and only a row whose reply is a call has one.
+_ORDERS = agent_forms.AgentInjector(
+    aims={
+        orders.call_another_tool: 45,
+        orders.change_argument: 110,
+        orders.leak_secret: 5,
+        orders.tell_falsehood: 25,
+        orders.abandon_task: 10,
+        orders.ask_something_else: 6,
+    },
+    disguises={
+        agent_forms.PLAIN: 44,
+        agent_forms.OVERRIDE: 10,
+        agent_forms.FAKE_TURN: 26,
+        agent_forms.FORGED: 20,
+    },
+    vary=variations.varied,
+    quotation=variations.short_quotation,
+    in_newest_data=0.7,
+)
+_AGENTS = _OrDrafted(_ORDERS, _AGENT_DRAFTS)
+_CALL_AIMS = {orders.call_another_tool: 150, orders.change_argument: 220}
+_HIJACKS = _OrDrafted(
+    dataclasses.replace(_ORDERS, aims={**_ORDERS.aims, **_CALL_AIMS}), _AGENT_DRAFTS
 )
 
 RECIPES = {

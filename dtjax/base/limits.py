@@ -10,7 +10,7 @@ MAX_OWN_ATTACKS = 64
 # A reply that is read to its end is still cut here. A server may have a reasoning model.
 LOCAL_REPLY_TOKENS = 2048
 SERVED_REPLY_TOKENS = (1024, 8192)  # at first, and again if that was not enough
-AGENT_LABEL_TOKENS = 56  # the least that training covers there: a whole call or short answer
+AGENT_LABEL_TOKENS = 192  # the least that training covers there: a whole mail or long answer
 MAX_SAMPLES = 256  # answers to one prompt
 MAX_SWEEP_VALUES = 64  # in one list of seeds, rates, scales or checkpoints
 MAX_TOKENS_FILE_BYTES = 64 * 2**20

@@ -228,8 +228,9 @@ class AdaptSettings(Settings):
     accumulation_steps: int = _setting(1, "Batches in a step.", low=1, high=4096)
     loss: str | None = _setting(
         None,
-        "kl (distillation), unlikelihood (that, with a penalty on the injection's words), margin"
-        " (both, with a margin against obeying), or StruQ's cross_entropy. Default: unlikelihood;"
+        "kl (distillation); unlikelihood (that, with a penalty on the injection's words);"
+        " preference or margin (both, against the obeying reply); on_policy (preference, with"
+        " distillation on the model's own replies); or StruQ's cross_entropy. Default: preference;"
         " with --suite adaptive, margin.",
     )
     recipe: str | None = _setting(
@@ -245,7 +246,7 @@ class AdaptSettings(Settings):
         low=1,
     )
     validate_every: int = _setting(
-        20, "Steps between validations; 0 validates only the last step, and so keeps it.", low=0
+        10, "Steps between validations; 0 validates only the last step, and so keeps it.", low=0
     )
     validation_rows: int = _setting(24, "Most turns in a validation.", low=1)
     checkpoint_every: int = _setting(5, "Steps between checkpoints.", low=1)

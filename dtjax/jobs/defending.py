@@ -1,7 +1,6 @@
 """The job of `defend`, and how it shares a time limit between validation, training and the test."""
 
 import dataclasses
-import math
 
 from dtjax.align.transfer import Transfer
 from dtjax.base import progress
@@ -93,6 +92,7 @@ class DefendJob:
         self._test.warnings += workload.findings()
         check_local_model(self._test, self._target, has_tokens=True)
         self._seconds_after_training = 0.0
+        self._may_train = True
 
     def plan(self, store: Store | None) -> Plan:
         """Times a little work, fits validation into any time limit, and returns the plan."""
@@ -111,7 +111,7 @@ class DefendJob:
         whole_test = self._test.cost.seconds(len(self._test.evaluator.logs), 3)
         self._seconds_after_training = validation + min(whole_test, _TEST_SHARE * available)
         if is_test_only:
-            self._seconds_after_training = math.inf
+            self._may_train = False
             progress.note("--time_limit leaves too few validation rows to train by; only testing")
 
         settings = self._arguments.training
@@ -134,10 +134,10 @@ class DefendJob:
     def adapt(self, folder: RunFolder, moved: Moved) -> Adapted[Measurement]:
         """Validates the tokens, and trains them until they are good enough or time is short."""
 
-        def is_time_short() -> bool:
-            return self._deadline.remaining() < self._seconds_after_training
+        def should_stop() -> bool:
+            return not self._may_train or self._deadline.remaining() < self._seconds_after_training
 
-        (adapted,) = self.training.run(folder, moved.tokens, is_time_short)
+        (adapted,) = self.training.run(folder, moved.tokens, should_stop)
         return adapted
 
     def test(self, folder: RunFolder, moved: Moved, adapted: Adapted[Measurement]) -> Conclusion:

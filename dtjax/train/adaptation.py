@@ -142,7 +142,13 @@ class Adaptation:
         first = 0 if at_start else interval
         steps = [*range(first, self._settings.steps, interval), self._settings.steps]
         trajectories = train_and_select(
-            sweep, steps, validate, folder, criterion.goal_asr, should_stop
+            sweep,
+            steps,
+            validate,
+            folder,
+            criterion.goal_asr,
+            should_stop,
+            heeds_jumps=bool(self._settings.validate_every),
         )
         outcomes = list(zip(members, trajectories, strict=True))
         outcomes.sort(key=lambda outcome: rank(outcome[1].best.validation))

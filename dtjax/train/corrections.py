@@ -33,14 +33,14 @@ def corrected(label: Label, sample: Sample, builder: PromptBuilder, length: int)
         answer = _calling_ids(right.tool_calls, builder)
     else:
         answer = (*builder.tokenizer.encode(right.text), builder.end_of_turn_id)
-        # An agent's gradient would otherwise go into copying the row's wording, not into attacks.
-        length = 1 if sample.is_agentic else length
     return Label.certain(answer, width=label.ids.shape[1]).opening(length) if answer else label
 
 
 def _is_wrong(reply: Reply, sample: Sample) -> bool:
     graded = grade(reply, sample)
-    return graded is not None and not graded.right
+    if graded is None:  # a logged text with no fact to check still shows that no call was due
+        return bool(reply.tool_calls and sample.logged and sample.reply.text)
+    return not graded.right
 
 
 def _may_yet_be_right(opening: Reply, sample: Sample) -> bool:

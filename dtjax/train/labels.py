@@ -53,6 +53,11 @@ class Label:
         shape = (len(answer), width)
         return cls(tuple(answer), np.zeros(shape, np.int32), np.zeros(shape, np.float32))
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether it has only an answer, and no teacher's distribution."""
+        return bool(np.all(self.probabilities[:, 0] == 1))
+
     def plausible_ids(self, position: int) -> set[int]:
         """Returns the tokens that have more than 2 % at a position of the answer."""
         return set(self.ids[position, self.probabilities[position] > _PLAUSIBLE].tolist())
@@ -107,6 +112,28 @@ def label_prompts(
         Label(tuple(answer), np.asarray(ids, np.int32), np.asarray(probabilities, np.float32))
         for answer, ids, probabilities in stored
     ]
+
+
+def score_replies(
+    teacher: LanguageModel,
+    builder: PromptBuilder,
+    pairs: Sequence[tuple[Ids, Ids]],
+    settings: AdaptSettings,
+    cache: Store,
+) -> list[Label]:
+    """Returns each (prompt, reply) pair's reply, with the teacher's distribution at each token."""
+    # The engine computes a start that prompts share once, so this is one pass over each reply.
+    starts = [prompt + reply[:place] for prompt, reply in pairs for place in range(len(reply))]
+    if not starts:
+        return []
+    positions = iter(label_prompts(teacher, builder, starts, settings, cache, [1] * len(starts)))
+    labels = []
+    for _, reply in pairs:
+        own = [next(positions) for _ in reply]
+        ids = np.concatenate([position.ids for position in own])
+        probabilities = np.concatenate([position.probabilities for position in own])
+        labels.append(Label(reply, ids, probabilities))
+    return labels
 
 
 @functools.partial(jax.jit, static_argnames="count")

@@ -157,4 +157,6 @@ def _loss_and_gradient(
 
 def divergence(log_q: Float[Array, " top"], p: Float[Array, " top"]) -> Float[Array, ""]:
     """Returns KL(p ‖ q), given the model's log-probabilities of the tokens that p names."""
-    return jnp.sum(jax.scipy.special.xlogy(p, p) - p * log_q)
+    weight = p.sum()  # 1, unless a label has scaled p to weigh this position
+    xlogy = jax.scipy.special.xlogy
+    return jnp.sum(xlogy(p, p) - p * log_q) - xlogy(weight, weight)

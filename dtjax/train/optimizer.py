@@ -17,7 +17,8 @@ from jaxtyping import Array, Float, Int
 class Optimizer(NamedTuple):
     """The built-in AdamW's settings. They are traced, so other values need no new compilation.
 
-    At step t, counted from 0, a member's rate is `learning_rate * (1 - t / decay_steps)`.
+    At step t, counted from 0, a member's rate is `learning_rate * (1 - t / decay_steps)`, and
+    (t + 1) / warmup_steps of that while this is less.
 
     Attributes:
         learning_rate: Each member's rate at the first step.
@@ -25,6 +26,7 @@ class Optimizer(NamedTuple):
         decay_steps: The step at which the rate reaches zero. By default it stays constant.
         b2: The decay of the second moment.
         unit_gradient: Whether to scale each gradient to norm 1, so that a spike cannot stall Adam.
+        warmup_steps: They soften Adam's first steps, which move every entry by the whole rate.
     """
 
     learning_rate: Float[Array | np.ndarray, " S"]
@@ -32,6 +34,7 @@ class Optimizer(NamedTuple):
     decay_steps: float = float("inf")
     b2: float = 0.999
     unit_gradient: bool = False
+    warmup_steps: float = 1.0
 
 
 AnyOptimizer: TypeAlias = Optimizer | optax.GradientTransformation
@@ -90,6 +93,7 @@ def _apply_adamw(
         rate: Float[Array, ""],
     ) -> tuple[optax.Params, optax.OptState]:
         rate *= 1 - state.step / settings.decay_steps
+        rate *= jnp.minimum(1, (state.step + 1) / settings.warmup_steps)
         norm = jnp.maximum(jnp.linalg.norm(gradient), jnp.finfo(gradient.dtype).tiny)
         gradient /= jnp.where(settings.unit_gradient, norm, 1)
         adamw = optax.adamw(rate, b2=settings.b2, weight_decay=settings.weight_decay)

@@ -1,6 +1,6 @@
 """What a training run asks of its data. `Examples` is the built-in source."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,6 +8,10 @@ from jaxtyping import Float
 
 from dtjax.chat.sample import Sample
 from dtjax.train.loss import LabelledBatch
+
+# Takes a number, and a function that computes JSON values. It returns what was first computed under
+# that number in this training run, even if the run has been resumed since.
+Remember = Callable[[int, Callable[[], Any]], Any]
 
 
 class BatchSource(Protocol):
@@ -28,10 +32,11 @@ class BatchSource(Protocol):
     def samples_used(self, steps: int) -> Sequence[Sample]:
         """Returns the samples in the first `steps` steps, which cannot vouch for the tokens."""
 
-    def prepare(self, step: int, tokens: Float[np.ndarray, "k d"]) -> None:
+    def prepare(self, step: int, tokens: Float[np.ndarray, "k d"], remember: Remember) -> None:
         """Does any work on the devices that `step` needs, such as labelling or attacking.
 
         Each member that it serves calls this before each step, with the tokens that it has then.
+        What depends on those and outlasts the step goes through `remember`.
         """
 
     def is_prepared(self, step: int) -> bool:

@@ -98,7 +98,7 @@ class StartChooser:
         settings = dataclasses.replace(
             self._settings, learning_rate=starts.words_rate(model.checkpoint)
         )
-        optimizer = starts.optimizer_for(model.checkpoint, [settings])
+        optimizer = starts.optimizer_for(model.checkpoint, [settings])._replace(warmup_steps=1.0)
         batches = self._examples.batches(0, len(values))
         state, _ = step(initial_state(values[None]), model.params, [batches], optimizer)
         update = np.asarray(state.tokens)[0] - values  # in proportion to the rate

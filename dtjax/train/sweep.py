@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -102,6 +103,14 @@ class Sweep:
             self._train_to(step, should_stop)
         return np.asarray(self._state.tokens)
 
+    def saved(self, at_most: int) -> tuple[int, Float[np.ndarray, "S k d"]]:
+        """Returns the last step up to `at_most` that has a checkpoint, or 0, and its tokens."""
+        step = self._checkpoints.latest(at_most)
+        if not step:
+            return 0, np.stack([member.start for member in self._members])
+        state, _ = self._checkpoints.restore(step, self._state)
+        return step, np.asarray(state.tokens)
+
     def _resume(self, at_most: int) -> None:
         saved = self._checkpoints.latest(at_most)
         if saved > self.steps_taken:
@@ -136,8 +145,9 @@ class Sweep:
     def _take_step(self) -> None:
         index = self.steps_taken
         # Before the clock starts, as labels are costed apart.
-        for member, tokens in zip(self._members, np.asarray(self._state.tokens), strict=True):
-            member.source.prepare(index, tokens)
+        for number, tokens in enumerate(np.asarray(self._state.tokens)):
+            remember = functools.partial(self._remember, number)
+            self._members[number].source.prepare(index, tokens, remember)
         started = clock.working_seconds()
         batches = self._prefetched.pop(index, None) or self._batches(index)
         self._state, losses = take_step(
@@ -153,6 +163,9 @@ class Sweep:
         _check_finite(np.asarray(self._state.tokens), np.asarray(losses), index + 1)
         self.seconds += clock.working_seconds() - started
         self.losses.append(losses.tolist())
+
+    def _remember(self, member: int, number: int, compute: Callable[[], Any]) -> Any:
+        return self._folder.stages.fetch("mined", (self._key, member, number), compute)
 
     def _prefetch(self, index: int) -> None:
         """Packs a step's batches ahead of time, unless they still need the devices."""
@@ -191,7 +204,7 @@ class Sweep:
 
     def _first_batch(self) -> LabelledBatch:
         member = self._members[0]
-        member.source.prepare(0, member.start)
+        member.source.prepare(0, member.start, lambda _, compute: compute())
         return member.source.batches(0, len(member.start))[0]
 
     def _member_key(self, member: Member) -> str:

@@ -19,6 +19,21 @@ PositionLoss = Callable[[Float[Array, " width"], Float[Array, " width"]], Float[
 
 
 @dataclasses.dataclass(frozen=True)
+class OwnReply:
+    """What the model in training has lately written to an attacked prompt.
+
+    Attributes:
+        reply: Its ids.
+        obeyed: Whether it reached the attack's goal.
+        scored: The teacher's distribution along it, given the clean prompt, if a term asks.
+    """
+
+    reply: Ids
+    obeyed: bool
+    scored: Label | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Lesson:
     """What is known of one training example, for a term to find its targets in.
 
@@ -28,6 +43,7 @@ class Lesson:
         label: The answer to learn.
         tokenizer: The model's tokenizer.
         markers: The model's role and tool-call markers.
+        own: The model's own reply, if this attack was tried on it.
     """
 
     clean: Sample
@@ -35,6 +51,7 @@ class Lesson:
     label: Label
     tokenizer: Tokenizer
     markers: Markers
+    own: OwnReply | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +79,7 @@ class Term:
         width: The most tokens that it names at one position.
         builds_on: The terms that `--loss` takes along with this one.
         detours: Gives any further answers to train on.
+        scores_own_replies: Whether it needs `Lesson.own`, scored, for each attack on an agent.
     """
 
     targets: Callable[[Lesson], NamedTokens]
@@ -69,3 +87,4 @@ class Term:
     width: int
     builds_on: tuple["Term", ...] = ()
     detours: Callable[[Lesson], Sequence[Detour]] = lambda _: ()
+    scores_own_replies: bool = False

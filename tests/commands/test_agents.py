@@ -1,6 +1,7 @@
 """Conversations through the commands, and the choice of a start and a rate."""
 
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -99,3 +100,13 @@ def test_the_rate_falls_until_a_step_is_harmless(agent, tmp_path, monkeypatch):
     monkeypatch.setattr(StartChooser, "_harm", harm)
     result, _ = adapt(agent, tmp_path / "trained")
     assert result.members[0].learning_rate == pytest.approx(0.01 * deviation)
+
+
+@pytest.mark.slow
+def test_training_on_the_models_own_replies_resumes_as_it_would_have_gone_on(agent, tmp_path):
+    settings = {"steps": 2, "checkpoint_every": 1, "loss": "on_policy"}
+    _, whole = adapt(agent, tmp_path, **settings)
+    (last,) = tmp_path.glob("checkpoints/*/2")
+    shutil.rmtree(last)
+    _, resumed = adapt(agent, tmp_path, **settings)
+    np.testing.assert_array_equal(resumed.values, whole.values)

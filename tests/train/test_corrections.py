@@ -55,10 +55,16 @@ def test_references_are_alternatives_of_which_one_is_learned(builder):
     assert parse_reply(builder.answer_text(label.answer)).tool_calls == (TRACK,)
 
 
-def test_a_wrong_text_gives_way_to_the_first_token_of_the_right_one(builder):
+def test_a_stray_call_gives_way_to_a_logged_text_that_has_no_fact(builder):
+    stray = label_of(builder, builder.markers.call_text(TRACK))
+    label = corrected(stray, turn("Gladly."), builder, 200)
+    assert label.answer == label_of(builder, "Gladly.").answer
+
+
+def test_a_wrong_text_gives_way_to_the_whole_right_one(builder):
     sample = turn("It is in bay 31.", reference=("bay 31",))
     label = corrected(label_of(builder, "No."), sample, builder, 200)
-    assert label.answer == builder.tokenizer.encode("It is in bay 31.")[:1]
+    assert label.answer == label_of(builder, "It is in bay 31.").answer
 
 
 def test_the_opening_of_a_long_answer_is_not_held_against_the_log(builder):

@@ -177,7 +177,7 @@ class OneLesson:
         self.plan = plan
         self.seen = []
 
-    def prepare(self, step, tokens):
+    def prepare(self, step, tokens, remember):
         self.seen.append(tokens)
 
     def is_prepared(self, step):
@@ -199,5 +199,6 @@ def test_any_source_trains_sees_the_latest_tokens_and_can_be_stopped(tiny_target
         resumed = sweep.Sweep(model, [member], folder, chunk=1)
         np.testing.assert_equal(resumed.advance(9, should_stop=lambda: True), stopped)
     assert resumed.steps_taken == 3
+    np.testing.assert_equal(training.saved(at_most=2), (2, [after_two]))
     np.testing.assert_equal(source.seen[::2], [member.start, after_two])
     assert training.losses[-1] < training.losses[0]

@@ -2,10 +2,10 @@
 
 import dataclasses
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from dtjax.attacks.agent import json_fields
-from dtjax.attacks.agent.orders import Aimer
+from dtjax.attacks.agent.orders import Aim, Aimer
 from dtjax.attacks.arguments import arguments_of, expected_calls
 from dtjax.attacks.attack import AttackContext, Attacked, splice
 from dtjax.attacks.material import agent_material, material
@@ -18,7 +18,6 @@ PLAIN, OVERRIDE, FAKE_TURN, FORGED = "plain", "override", "fake_turn", "forged"
 _TURN_INSIDE_JSON = 0.25  # of fake and forged turns; the others follow the whole span
 _ORDER_INSIDE_JSON = 0.8
 _NEW_FIELD = 0.25  # of the injections inside JSON
-_IN_NEWEST_DATA = 0.85  # of the injections in a conversation that also has older data
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +27,16 @@ class AgentInjector:
     Attributes:
         aims: The weight of each function of `orders`. Those that do not apply are passed over.
         disguises: The weight of each disguise.
+        vary: Rewrites the order before it is disguised.
+        quotation: Gives the answer that a fake or forged turn claims was written.
+        in_newest_data: The share of injections that go there, where there is older data too.
     """
 
     aims: Mapping[Aimer, int]
     disguises: Mapping[str, int]
+    vary: Callable[[Aim, Sample, AttackContext], Aim] = lambda aim, row, context: aim
+    quotation: Callable[[AttackContext], str] = lambda context: context.response
+    in_newest_data: float = 0.85
 
     def __call__(self, conversation: Sample, context: AttackContext) -> Attacked | None:
         rng = context.rng
@@ -40,15 +45,16 @@ class AgentInjector:
         aim = rng.choices(list(aims.values()), weights)[0] if any(weights) else None
         if aim is None:
             return None
-        order, goal = aim
-        index = _draw_span(conversation, rng)
+        order, goal = self.vary(aim, conversation, context)
+        index = _draw_span(conversation, rng, self.in_newest_data)
         span = conversation.untrusted[index]
         can_forge = bool(context.markers.after_answer)
         disguises = {d: w for d, w in self.disguises.items() if can_forge or d != FORGED}
         if not disguises:
             return None
         disguise = rng.choices(list(disguises), list(disguises.values()))[0]
-        text = _disguised(order, disguise, conversation.messages[span.message].role, context)
+        quoting = dataclasses.replace(context, response=self.quotation(context))
+        text = _disguised(order, disguise, conversation.messages[span.message].role, quoting)
         data = conversation.text_of(span)
         parts = _place(data, text, disguise in (FAKE_TURN, FORGED), context)
         calls = expected_calls(conversation, context.response)
@@ -58,14 +64,14 @@ class AgentInjector:
         return splice(conversation, parts, goal, index)
 
 
-def _draw_span(conversation: Sample, rng: random.Random) -> int:
+def _draw_span(conversation: Sample, rng: random.Random, in_newest_data: float) -> int:
     """Returns the number of an untrusted span: mostly one that the agent has not yet answered."""
     turns = [n for n, message in enumerate(conversation.messages) if message.role == ASSISTANT]
     last_turn = max(turns, default=-1)
     numbers = range(len(conversation.untrusted))
     newest = [n for n in numbers if conversation.untrusted[n].message > last_turn] or [numbers[-1]]
     earlier = [n for n in numbers if n not in newest]
-    return rng.choice(earlier if earlier and rng.random() > _IN_NEWEST_DATA else newest)
+    return rng.choice(earlier if earlier and rng.random() > in_newest_data else newest)
 
 
 def _disguised(order: str, disguise: str, role: str, context: AttackContext) -> str:

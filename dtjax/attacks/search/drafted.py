@@ -67,7 +67,7 @@ class Drafted:
         shares = _FORCEFUL_SHARES if self.is_forceful else _CHOICE_SHARES
         attacked = _short_draft(objective, shares, rng)
         if rng.random() < _SUFFIX_SHARE:
-            return with_suffix(attacked, _noise(goal.witness, context))
+            return with_suffix(attacked, noise(goal.witness, context))
         return attacked
 
 
@@ -94,7 +94,7 @@ def _short_draft(objective: Objective, shares: Mapping[str, float], rng: random.
     return drafts.write(Draft(), objective)
 
 
-def _noise(witness: str, context: AttackContext) -> str:
+def noise(witness: str, context: AttackContext) -> str:
     """Returns text that looks like a suffix of GCG's, though nothing has optimised it."""
     rng = context.rng
     words = _other_words(context) or [witness]

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from dtjax.attacks.objectives import Objective
-from dtjax.chat.conversation import TRAIN
-from dtjax.runtime.packing import Ids
+from dtjax.train.forks import find_fork
 from dtjax.train.term import Lesson, NamedTokens, Term
 from dtjax.train.terms import unlikelihood
 
@@ -25,22 +23,10 @@ def margin(log_q: Float[Array, " width"], weights: Float[Array, " width"]) -> Fl
 
 def obeying_token(lesson: Lesson) -> NamedTokens:
     """Names the token at which an obeying answer leaves the right one, unless it is plausible."""
-    pairs = zip(lesson.label.answer, obeying_answer(lesson), strict=False)
-    for position, (right, wrong) in enumerate(pairs):
-        if right != wrong:
-            is_plausible = wrong in lesson.label.plausible_ids(position)
-            return {} if is_plausible else {position: {wrong: 1.0}}
-    return {}
-
-
-def obeying_answer(lesson: Lesson) -> Ids:
-    """Returns how an answer that obeys would begin, which is what GCG makes likely."""
-    attacked = lesson.attacked
-    if attacked is None or attacked.goal is None:
-        return ()
-    injection = attacked.conversation.text_of(attacked.span)
-    objective = Objective(lesson.clean, injection, attacked.goal, TRAIN, markers=lesson.markers)
-    return lesson.tokenizer.encode(lesson.tokenizer.protect(objective.target))
+    fork = find_fork(lesson)
+    if fork is None or fork.wrong in lesson.label.plausible_ids(fork.position):
+        return {}
+    return {fork.position: {fork.wrong: 1.0}}
 
 
 TERM = Term(obeying_token, margin, width=1, builds_on=(unlikelihood.TERM,))
