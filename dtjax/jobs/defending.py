@@ -7,6 +7,7 @@ from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment, DefendResult, Plan
 from dtjax.base.storage import Path
+from dtjax.chat.placements import DATA
 from dtjax.chat.templates import recorded_template
 from dtjax.checkpoint.target import open_model, open_target
 from dtjax.checkpoint.token_fit import load_matching_tokens
@@ -145,11 +146,10 @@ class DefendJob:
         course = adapted.member.training
         defended = local_model(self._target, adapted.tokens.values)
         models = {}
-        if moved.tokens:
-            is_trained = course.chosen_step > 0
-            models[_TRANSFERRED] = (
-                local_model(self._target, moved.tokens.values) if is_trained else defended
-            )
+        if moved.tokens and not course.chosen_step:
+            models[_TRANSFERRED] = defended
+        elif moved.tokens and not self._began_with_its_own(moved):
+            models[_TRANSFERRED] = local_model(self._target, moved.tokens.values)
         models[DEFENDED] = defended
         test = self._test
         learned = checks.about_defense(adapted.tokens, test.brief.user_attacks)
@@ -159,6 +159,11 @@ class DefendJob:
         ]
         with folder.stage("test"):
             return test.run(models, folder.stages, self._deadline)
+
+    def _began_with_its_own(self, moved: Moved) -> bool:
+        """Such tokens show nothing of a transfer, and a side of an agent's test takes minutes."""
+        source = moved.alignment and moved.alignment.source
+        return source == self._target.model.checkpoint.name and self._target.placement == DATA
 
     def finish(
         self,
