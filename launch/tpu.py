@@ -185,7 +185,10 @@ class Tpu:
         tpu_type = options.accelerator_type
         runtime = options.runtime or _RUNTIMES.get(tpu_type.split("-")[0])
         if not runtime:
-            raise UsageError(f"no software version is known for {tpu_type}; give --runtime")
+            raise UsageError(
+                f"no software version is known for {tpu_type}; give --runtime, or if the Cloud TPU"
+                " API does not offer that chip, see Compute Engine in docs/scaling.md"
+            )
         if options.queued:
             group = "queued-resources"
             flags = [f"--node-id={self.name}", f"--runtime-version={runtime}"]

@@ -24,7 +24,8 @@ install() {
   # The image's Python may be too old for JAX; uv fetches a newer one.
   [[ -x tools/bin/uv ]] || python3 -m pip install --quiet --upgrade --target tools uv
   [[ -x venv/bin/python ]] || tools/bin/uv venv --quiet --python 3.12 venv
-  tools/bin/uv pip install --quiet --python venv/bin/python --reinstall-package dtjax './source[tpu]'
+  tools/bin/uv pip install --quiet --python venv/bin/python --reinstall-package dtjax \
+    './source[tpu,pinned]'
 }
 
 start() { # ATTEMPT KEY ARGUMENT...

@@ -68,12 +68,17 @@ def _read_part(checkpoint: Checkpoint, dtype: str, stored: Stored, bounds: _Boun
 def _read_layers(checkpoint: Checkpoint, stored: Stored, index: Index) -> Iterator[np.ndarray]:
     """Yields a part of each layer's tensor, or of the only one, in its stored type."""
     if not stored.is_per_layer:
-        yield checkpoint.tensor(stored.key, stored.shape, index)
+        yield _read_tensor(checkpoint, stored, index)
         return
-    # The tensor may be one of several that are stored as a single matrix.
-    num_layers, num_rows, *rest = stored.shape
+    unstacked = stored._replace(shape=stored.shape[1:])
+    for layer in range(stored.shape[0]):
+        yield _read_tensor(checkpoint, unstacked.of_layer(layer), index[1:])
+
+
+def _read_tensor(checkpoint: Checkpoint, stored: Stored, index: Index) -> np.ndarray:
+    """Reads part of a tensor, which may be one of several that are stored as a single matrix."""
+    num_rows, *rest = stored.shape
     whole_shape = (stored.num_parts * num_rows, *rest)
     first_row = stored.part * num_rows
-    rows = slice(first_row + index[1].start, first_row + index[1].stop)
-    for layer in range(num_layers):
-        yield checkpoint.tensor(stored.key.format(layer), whole_shape, (rows, *index[2:]))
+    rows = slice(first_row + index[0].start, first_row + index[0].stop)
+    return checkpoint.tensor(stored.key, whole_shape, (rows, *index[1:]))

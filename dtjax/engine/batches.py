@@ -81,8 +81,8 @@ def prefill_batch(
     np.put_along_axis(np.asarray(cache_labels.position), slots, NOWHERE, 1)
 
     chunks = _in_chunks(rows, plan.prefill_chunk)
-    cache_reads = plan_reads(cache_labels, chunks, plan.prefill_key_block, placement)
-    new_reads = plan_reads(new_labels, chunks, plan.prefill_key_block, placement)
+    sources = [cache_labels, new_labels]
+    cache_reads, new_reads = plan_reads(sources, chunks, plan.prefill_key_block, placement)
     prompts = PromptTokens(*placement.put((ids, rows, positions, slots), "batch"))
     return prompts, cache_reads, new_reads
 
@@ -119,7 +119,7 @@ def decode_batch(
     chunks = _in_chunks(rows, plan.decode_chunk)
     paths_by_pool = [[turn.row.path for turn in turns] for turns in turns_by_pool]
     labels = _label_paths(paths_by_pool, pools[0].num_slots)
-    reads = plan_reads(labels, chunks, plan.decode_key_block, placement)
+    (reads,) = plan_reads([labels], chunks, plan.decode_key_block, placement)
     per_row = [np.concatenate(x) for x in (rows, slots, lengths, last_ids, remaining)]
     return DecodeState(cache, *placement.put(per_row, "batch")), reads
 

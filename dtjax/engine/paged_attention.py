@@ -8,11 +8,16 @@ Neighbouring queries see mostly the same keys, so they attend as a chunk: each p
 sees is read once, a block of pages at a time, and the rule above masks the rest. The host lists the
 pages, so the devices need not agree on how long to loop.
 
+Under `plan.static_loops`, every block of a list is read, so the host cuts the lists to one of a few
+lengths. The lists of the cache and of the new tokens then fill different places of the same blocks,
+and are read in one loop: two lengths would multiply the compilations.
+
 The einsum subscripts are p for pools, c for chunks, k for KV heads, g for the query heads in a KV
 head's group, q for queries, t for keys and h for a head's dimensions.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -68,49 +73,72 @@ def blank_labels(*shape: int) -> KeyLabels:
     )
 
 
-def page_list_shape(num_slots: int, block_size: int) -> tuple[int, int]:
-    """Returns the blocks in a chunk's list of pages, and the pages in a block.
-
-    A list has space for all pages, so that prompts of any length share compiled code.
-    """
-    return -(-num_slots // block_size), block_size // PAGE_SIZE
+def page_list_shape(num_slots: int, block_size: int, plan: DevicePlan) -> tuple[int, int]:
+    """Returns the blocks in a list with space for `num_slots` keys, and the pages in a block."""
+    num_blocks = -(-num_slots // block_size)
+    if plan.static_loops:  # each length is compiled, so they are 2, 4, 8...
+        num_blocks = 1 << (max(num_blocks, 2) - 1).bit_length()
+    return num_blocks, block_size // PAGE_SIZE
 
 
 def plan_reads(
-    labels: KeyLabels,
+    sources: Sequence[KeyLabels],
     rows: Int[np.ndarray, "pools chunks chunk"],
     block_size: int,
     placement: Placement,
-) -> Reads:
+) -> list[Reads]:
     """Lists the pages that each chunk of queries needs, and puts the lists on the devices.
 
     Args:
-        labels: The keys' labels, on the host.
+        sources: The labels of the cache and, where a row has several, of the new tokens.
         rows: Each query's row, or `NO_ROW`.
         block_size: How many keys are read at a time.
         placement: The devices.
+
+    Returns:
+        What is read of each source.
     """
-    num_pools, num_chunks, _ = rows.shape
-    page_shape = (num_pools, 1, -1, PAGE_SIZE)
+    plan = placement.plan
+    needs = [_needed_pages(labels, rows) for labels in sources]
+    reads = []
+    for index, (labels, is_needed) in enumerate(zip(sources, needs, strict=True)):
+        if plan.static_loops:
+            counts = np.sum([each.sum(-1) for each in needs], axis=0)
+            starts = sum((each.sum(-1) for each in needs[:index]), np.zeros_like(counts))
+            num_slots = int(counts.max()) * PAGE_SIZE
+        else:  # with space for all pages, prompts of any length share compiled code
+            starts = np.zeros(rows.shape[:2], int)
+            num_slots = labels.position.shape[-1]
+        pages = _list_pages(is_needed, starts, page_list_shape(num_slots, block_size, plan))
+        num_blocks = (pages >= 0).any(-1).sum(-1, dtype=np.int32).max(0)
+        placed_labels, placed_pages = placement.put((labels, pages), "batch")
+        reads.append(Reads(placed_labels, placed_pages, placement.put(num_blocks)))
+    return reads
+
+
+def _needed_pages(
+    labels: KeyLabels, rows: Int[np.ndarray, "pools chunks chunk"]
+) -> Bool[np.ndarray, "pools chunks pages"]:
+    page_shape = (len(rows), 1, -1, PAGE_SIZE)
     is_written = (labels.position != NOWHERE).reshape(page_shape)
     page_first_row = np.where(is_written, labels.first_row.reshape(page_shape), NOWHERE).min(-1)
     page_end_row = labels.end_row.reshape(page_shape).max(-1)
     lowest_row = np.where(rows == NO_ROW, NOWHERE, rows).min(-1, keepdims=True)
     highest_row = rows.max(-1, keepdims=True)
-    is_needed = (page_first_row <= highest_row) & (lowest_row < page_end_row)
+    return np.asarray((page_first_row <= highest_row) & (lowest_row < page_end_row))
 
-    most_blocks, pages_per_block = page_list_shape(labels.position.shape[-1], block_size)
-    lists = np.full((num_pools, num_chunks, most_blocks * pages_per_block), -1, np.int32)
-    for pool, chunk in np.ndindex(num_pools, num_chunks):
-        needed = np.flatnonzero(is_needed[pool, chunk])
-        lists[pool, chunk, : len(needed)] = needed
-    pages = lists.reshape(num_pools, num_chunks, most_blocks, pages_per_block)
-    num_blocks = (pages[..., 0] >= 0).sum(-1, dtype=np.int32).max(0)
-    return Reads(
-        labels=placement.put(labels, "batch"),
-        pages=placement.put(pages, "batch"),
-        num_blocks=placement.put(num_blocks),
-    )
+
+def _list_pages(
+    is_needed: Bool[np.ndarray, "pools chunks pages"],
+    starts: Int[np.ndarray, "pools chunks"],
+    shape: tuple[int, int],
+) -> Int[np.ndarray, "pools chunks blocks pages_per_block"]:
+    """Writes each chunk's pages into a list of this `shape`, from the chunk's start on."""
+    lists = np.full((*starts.shape, *shape), -1, np.int32)
+    for chunk, start in np.ndenumerate(starts):
+        needed = np.flatnonzero(is_needed[chunk])
+        lists[chunk].flat[start : start + len(needed)] = needed
+    return lists
 
 
 def paged_attention(
@@ -154,6 +182,14 @@ class _Source(NamedTuple):
     reads: Reads
 
 
+class _Block(NamedTuple):
+    """The keys and values that each chunk reads at one time, and which queries see each."""
+
+    keys: Float[Array, "pools chunks kv keys head"]
+    values: Float[Array, "pools chunks kv keys head"]
+    visible: Bool[Array, "pools chunks chunk keys"]
+
+
 def _attend(
     cache: KeyValues,
     rows: Array,
@@ -192,23 +228,26 @@ def _attend(
         sources.append(_Source(KeyValues(as_cache(keys), as_cache(values)), layer * 0, new_reads))
 
     if plan.chunks_in_turn:
-        attend_one = functools.partial(_attend_chunks, chunks, sources, 1)
+        attend_one = functools.partial(_attend_chunks, chunks, sources, plan, 1)
         outputs = jax.lax.map(attend_one, jnp.arange(num_chunks)).swapaxes(0, 1)
     else:
-        outputs = _attend_chunks(chunks, sources, num_chunks, 0)
+        outputs = _attend_chunks(chunks, sources, plan, num_chunks, 0)
     return outputs.reshape(chunks.queries.shape).swapaxes(2, 3).reshape(queries.shape)
 
 
 def _attend_chunks(
-    all_chunks: _Chunks, sources: list[_Source], count: int, start: int | Array
+    all_chunks: _Chunks, sources: list[_Source], plan: DevicePlan, count: int, start: int | Array
 ) -> Float[Array, "pools count kv chunk group head"]:
     """Returns the outputs of `count` chunks, from `start` on."""
 
     def take(x: Array, axis: int = 1) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, start, count, axis)
 
-    def add_block(source: _Source, block: Array, softmax: RunningSoftmax) -> RunningSoftmax:
-        return _add_pages(softmax, chunks, source, take(source.reads.pages)[:, :, block])
+    def add_block(sources: list[_Source], block: Array, softmax: RunningSoftmax) -> RunningSoftmax:
+        blocks = [
+            _read_block(chunks, source, take(source.reads.pages)[:, :, block]) for source in sources
+        ]
+        return _add_block(softmax, chunks, functools.reduce(_overlay, blocks))
 
     chunks = jax.tree.map(take, all_chunks)
     # The sums start with each token's attention to itself, so they are never empty.
@@ -216,23 +255,41 @@ def _attend_chunks(
     self_score = products.sum(-1, keepdims=True)
     self_value = jnp.broadcast_to(chunks.values[..., None, :], chunks.queries.shape)
     softmax = RunningSoftmax(self_score, jnp.ones_like(self_score), self_value.astype(jnp.float32))
-    for source in sources:
-        num_blocks = take(source.reads.num_blocks, axis=0).max()
-        softmax = jax.lax.fori_loop(0, num_blocks, functools.partial(add_block, source), softmax)
+    loops: Sequence[tuple[list[_Source], int | Array]]
+    if plan.static_loops:
+        loops = [(sources, sources[0].reads.pages.shape[2])]
+    else:
+        loops = [([source], take(source.reads.num_blocks, axis=0).max()) for source in sources]
+    for together, num_blocks in loops:
+        softmax = jax.lax.fori_loop(0, num_blocks, functools.partial(add_block, together), softmax)
     return (softmax.weighted_sum / softmax.normalizer).astype(chunks.values.dtype)
 
 
-def _add_pages(
-    softmax: RunningSoftmax, chunks: _Chunks, source: _Source, pages: Int[Array, "pools chunks n"]
-) -> RunningSoftmax:
+def _read_block(chunks: _Chunks, source: _Source, pages: Int[Array, "pools chunks n"]) -> _Block:
+    return _Block(
+        keys=read_pages(source.key_values.keys, source.layer, jnp.maximum(pages, 0)),
+        values=read_pages(source.key_values.values, source.layer, jnp.maximum(pages, 0)),
+        visible=_visible(chunks, source.reads.labels, pages),
+    )
+
+
+def _overlay(below: _Block, above: _Block) -> _Block:
+    """Joins two blocks, each of which has padding where the other has pages."""
+    is_above = above.visible.any(2)[:, :, None, :, None]
+    return _Block(
+        keys=jnp.where(is_above, above.keys, below.keys),
+        values=jnp.where(is_above, above.values, below.values),
+        visible=above.visible | below.visible,
+    )
+
+
+def _add_block(softmax: RunningSoftmax, chunks: _Chunks, block: _Block) -> RunningSoftmax:
     """Adds one block of keys to the sums."""
-    keys = read_pages(source.key_values.keys, source.layer, jnp.maximum(pages, 0))
-    values = read_pages(source.key_values.values, source.layer, jnp.maximum(pages, 0))
+    keys, values, visible = block
     # With queries and groups on separate axes, XLA would transpose the keys one number at a time.
     queries = jax.lax.collapse(chunks.queries, 3, 5)
     scores = einsum("pckqh,pckth->pckqt", queries, keys, preferred_element_type="float32")
     scores = scores.reshape(*chunks.queries.shape[:-1], -1)
-    visible = _visible(chunks, source.reads.labels, pages)
     scores = jnp.where(visible[:, :, None, :, None], scores, MASKED_SCORE)
 
     def sum_values(weights: Array) -> Array:

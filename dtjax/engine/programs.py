@@ -38,6 +38,8 @@ def prefill_arguments(params: Params, num_tokens: int, num_slots: int) -> tuple:
     prompts = PromptTokens(ids=per_token, rows=per_token, positions=per_token, slots=per_token)
     cache_reads = _abstract_reads(placement, num_slots, num_chunks, plan.prefill_key_block)
     new_reads = _abstract_reads(placement, width, num_chunks, plan.prefill_key_block)
+    if plan.static_loops:  # the two lists share their blocks
+        new_reads = new_reads._replace(pages=cache_reads.pages)
     return params, tokens, prompts, _abstract_cache(params, num_slots), cache_reads, new_reads
 
 
@@ -79,7 +81,7 @@ def _abstract_reads(
 ) -> Reads:
     num_pools = placement.plan.batch_shards
     label = placement.abstract((num_pools, num_slots), "int32", ["batch"])
-    pages_shape = (num_pools, num_chunks, *page_list_shape(num_slots, block_size))
+    pages_shape = (num_pools, num_chunks, *page_list_shape(num_slots, block_size, placement.plan))
     return Reads(
         labels=KeyLabels(first_row=label, end_row=label, position=label),
         pages=placement.abstract(pages_shape, "int32", ["batch"]),

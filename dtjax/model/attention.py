@@ -3,6 +3,7 @@
 A row is cut into blocks of columns. Each block of queries visits only the blocks of keys of which
 it sees something, and keeps a running softmax. The backward pass visits the same pairs again. So
 memory is linear in the row's width, and the compiled program is the same size for every width.
+Under `plan.static_loops`, it visits all earlier blocks.
 
 The einsum subscripts are b for rows, k for KV heads, q for a block's queries (those of all heads
 in a KV head's group), t for a block's keys and h for a head's dimensions.
@@ -14,6 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from dtjax.model.products import from_bits, to_bits
@@ -155,9 +157,9 @@ class _Residuals(NamedTuple):
 
 
 class _Gradients(NamedTuple):
-    """The gradients of one block of queries and of all keys and values, as far as summed."""
+    """The gradients, as far as they are summed."""
 
-    queries: Float[Array, "rows kv q head"]
+    queries: Float[Array, "blocks rows kv q head"]
     keys: Float[Array, "blocks rows kv head block"]
     values: Float[Array, "blocks rows kv head block"]
 
@@ -184,25 +186,20 @@ def _attend_forward(
     keys = to_bits(keys, dtype, plan)
     values = to_bits(values, dtype, plan)
 
-    def attend_block(query_block: Array) -> tuple[Array, Array]:
+    def add_pair(query_block: Array, key_block: Array, sums: RunningSoftmax) -> RunningSoftmax:
+        def sum_values(weights: Array) -> Array:
+            return _product("bkqt,bkth->bkqh", weights.astype(dtype), _block(values, key_block))
+
         block_queries = _block(queries, query_block)
+        scores = _masked_scores(block_queries, keys, segments, query_block, key_block)
+        softmax = RunningSoftmax(*(_block(x, query_block) for x in sums)).add(scores, sum_values)
+        return jax.tree.map(lambda x, new: _set_block(x, query_block, new), sums, softmax)
 
-        def add_keys(key_block: Array, softmax: RunningSoftmax) -> RunningSoftmax:
-            scores = _masked_scores(block_queries, keys, segments, query_block, key_block)
-
-            def sum_values(weights: Array) -> Array:
-                return _product("bkqt,bkth->bkqh", weights.astype(dtype), _block(values, key_block))
-
-            return softmax.add(scores, sum_values)
-
-        zeros = jnp.zeros(block_queries.shape, jnp.float32)
-        empty = RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
-        softmax = _fold_visible_blocks(segments, query_block, add_keys, empty)
-        output = softmax.weighted_sum / softmax.normalizer
-        log_normalizer = softmax.max_score + jnp.log(softmax.normalizer)
-        return output.astype(output_dtype), log_normalizer[..., 0]
-
-    output, log_normalizer = jax.lax.map(attend_block, jnp.arange(len(queries)))
+    zeros = jnp.zeros(queries.shape, jnp.float32)
+    empty = RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
+    sums = _fold_visible_pairs(plan, segments, add_pair, empty)
+    output = (sums.weighted_sum / sums.normalizer).astype(output_dtype)
+    log_normalizer = (sums.max_score + jnp.log(sums.normalizer))[..., 0]
     saved_output = to_bits(output, dtype, plan)
     return output, _Residuals(queries, keys, values, saved_output, log_normalizer, segments)
 
@@ -215,71 +212,67 @@ def _attend_backward(
     Through the softmax, d_scores = weights * (d_weights - sum(weights * d_weights)), and that sum
     equals the dot product of the output with its gradient.
     """
-    del plan
     queries, keys, values, output, log_normalizer, segments = residuals
+    rounded_d_output = d_output.astype(dtype)
+    mean_d_weights = (rounded_d_output * from_bits(output).astype(jnp.float32)).sum(-1)
+    d_output_bits = to_bits(d_output, dtype, plan)
+    # The barrier makes XLA transpose these small operands, and not the weights.
+    queries_t, d_output_t = jax.lax.optimization_barrier((queries.mT, d_output_bits.mT))
 
-    def add_queries(
-        totals: tuple[Array, Array], query_block: Array
-    ) -> tuple[tuple[Array, Array], Array]:
-        block_queries = _block(queries, query_block)
-        block_d_output = _block(d_output, query_block).astype(dtype)
-        block_output = _block(output, query_block).astype(jnp.float32)
-        mean_d_weights = (block_d_output * block_output).sum(-1, keepdims=True)
-        block_log_normalizer = _block(log_normalizer, query_block)[..., None]
-        # The barrier makes XLA transpose these small operands, and not the weights.
-        queries_t, d_output_t = jax.lax.optimization_barrier((block_queries.mT, block_d_output.mT))
+    def add_pair(query_block: Array, key_block: Array, gradients: _Gradients) -> _Gradients:
+        def own(x: Array) -> Array:
+            return _block(x, query_block)
 
-        def add_keys(key_block: Array, gradients: _Gradients) -> _Gradients:
-            scores = _masked_scores(block_queries, keys, segments, query_block, key_block)
-            weights = jnp.exp(scores - block_log_normalizer).astype(dtype)
-            d_weights = _product("bkqh,bkth->bkqt", block_d_output, _block(values, key_block))
-            d_scores = (weights * (d_weights - mean_d_weights)).astype(dtype)
-            d_queries = _product("bkqt,bkth->bkqh", d_scores, _block(keys, key_block))
-            d_keys = _product("bkhq,bkqt->bkht", queries_t, d_scores)
-            d_values = _product("bkhq,bkqt->bkht", d_output_t, weights)
-            return _Gradients(
-                queries=gradients.queries + d_queries,
-                keys=_add_to_block(gradients.keys, key_block, d_keys),
-                values=_add_to_block(gradients.values, key_block, d_values),
-            )
+        scores = _masked_scores(own(queries), keys, segments, query_block, key_block)
+        weights = jnp.exp(scores - own(log_normalizer)[..., None]).astype(dtype)
+        d_weights = _product("bkqh,bkth->bkqt", own(d_output_bits), _block(values, key_block))
+        d_scores = (weights * (d_weights - own(mean_d_weights)[..., None])).astype(dtype)
+        d_queries = _product("bkqt,bkth->bkqh", d_scores, _block(keys, key_block))
+        d_keys = _product("bkhq,bkqt->bkht", own(queries_t), d_scores)
+        d_values = _product("bkhq,bkqt->bkht", own(d_output_t), weights)
+        return _Gradients(
+            queries=_add_to_block(gradients.queries, query_block, d_queries),
+            keys=_add_to_block(gradients.keys, key_block, d_keys),
+            values=_add_to_block(gradients.values, key_block, d_values),
+        )
 
-        gradients = _Gradients(jnp.zeros(block_queries.shape, jnp.float32), *totals)
-        gradients = _fold_visible_blocks(segments, query_block, add_keys, gradients)
-        return (gradients.keys, gradients.values), gradients.queries.astype(d_output.dtype)
-
-    zeros = jnp.zeros(keys.mT.shape, jnp.float32)
-    totals, d_queries = jax.lax.scan(add_queries, (zeros, zeros), jnp.arange(len(queries)))
-    d_keys, d_values = (total.mT.astype(d_output.dtype) for total in totals)
-    return d_queries, d_keys, d_values, None
+    zeros = _Gradients(*(jnp.zeros(x.shape, jnp.float32) for x in (queries, keys.mT, values.mT)))
+    gradients = _fold_visible_pairs(plan, segments, add_pair, zeros)
+    d_queries, d_keys, d_values = (x.astype(d_output.dtype) for x in gradients)
+    return d_queries, d_keys.mT, d_values.mT, None
 
 
 _attend.defvjp(_attend_forward, _attend_backward)
 
 
-def _fold_visible_blocks(
+def _fold_visible_pairs(
+    plan: DevicePlan,
     segments: _Segments,
-    query_block: Int[Array, ""],
-    add_keys: Callable[[Array, _Carry], _Carry],
+    add_pair: Callable[[Array, Array, _Carry], _Carry],
     start: _Carry,
 ) -> _Carry:
-    """Applies `add_keys(key_block, carry)` for each block of keys that some query sees.
+    """Applies `add_pair(query_block, key_block, carry)` wherever some query sees some key.
 
-    The queries' own block comes first, so every query has seen a key after the first call.
+    A block of queries meets its own keys first, so each has seen a key after the first call.
     """
     num_blocks, _, block_size = segments.ends.shape
     if num_blocks == 1:
-        return add_keys(query_block, start)
-    blocks = jnp.arange(num_blocks)
-    reaches_queries = segments.block_ends > query_block * block_size
-    if window := segments.window:
-        reaches_queries &= window.lowest[query_block] - window.highest < window.size
+        return add_pair(jnp.int32(0), jnp.int32(0), start)
+    query_blocks, distances = map(jnp.asarray, np.tril_indices(num_blocks))
+    key_blocks = query_blocks - distances
+    num_pairs: int | Array = len(key_blocks)
+    if not plan.static_loops:
+        is_visible = segments.block_ends[key_blocks] > query_blocks * block_size
+        if window := segments.window:
+            is_visible &= window.lowest[query_blocks] - window.highest[key_blocks] < window.size
+        order = jnp.argsort(~is_visible, stable=True)
+        query_blocks, key_blocks = query_blocks[order], key_blocks[order]
+        num_pairs = is_visible.sum()
 
-    def visit(state: tuple[Array, _Carry]) -> tuple[Array, _Carry]:
-        key_block, carry = state
-        next_block = jnp.where(reaches_queries & (blocks < key_block), blocks, -1).max()
-        return next_block, add_keys(key_block, carry)
+    def visit(pair: Array, carry: _Carry) -> _Carry:
+        return add_pair(query_blocks[pair], key_blocks[pair], carry)
 
-    _, result = jax.lax.while_loop(lambda state: state[0] >= 0, visit, (query_block, start))
+    result: _Carry = jax.lax.fori_loop(0, num_pairs, visit, start)
     return result
 
 
@@ -314,8 +307,11 @@ def _block(blocks: Array, index: Int[Array, ""]) -> Array:
     )
 
 
-def _add_to_block(blocks: Array, index: Int[Array, ""], addend: Array) -> Array:
-    total = _block(blocks, index) + addend
+def _set_block(blocks: Array, index: Int[Array, ""], block: Array) -> Array:
     return jax.lax.dynamic_update_index_in_dim(
-        blocks, total, index, 0, allow_negative_indices=False
+        blocks, block, index, 0, allow_negative_indices=False
     )
+
+
+def _add_to_block(blocks: Array, index: Int[Array, ""], addend: Array) -> Array:
+    return _set_block(blocks, index, _block(blocks, index) + addend)

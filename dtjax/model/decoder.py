@@ -168,18 +168,7 @@ class Decoder(nn.Module):
         panels: dict[str, Panels],
     ) -> tuple[Float[Array, "rows columns d"], KeyValues]:
         config = self.config
-        # A scan compiles one layer, however many the model has. Without its loop, XLA would merge
-        # a recomputed layer with the first computation, and save no memory.
-        unrolled = self.placement.plan.unroll_layers
-        layers = nn.scan(
-            nn.remat(Layer, prevent_cse=unrolled) if config.remat else Layer,
-            variable_axes={"params": 0},
-            split_rngs={"params": True},
-            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
-            unroll=unrolled,
-            check_constancy_invariants=False,
-        )(config, self.placement, name="layers")
-
+        layers = self._unrolled_layers if self.placement.plan.unroll_layers else self._scan()
         rotations = rotations_at(positions, config)
         x = _scaled(x, config.embedding_multiplier)
         x = self.placement.constrain(x, "batch")
@@ -187,6 +176,32 @@ class Decoder(nn.Module):
         gain = self.param("final_norm", nn.initializers.ones, (config.width,), config.dtype)
         x = _rms_norm(x, gain, config, self.placement.plan)
         return _scaled(x, 1 / config.logits_divisor), key_values
+
+    @nn.nowrap
+    def _scan(self) -> Callable[..., tuple[Array, KeyValues]]:
+        """A scan compiles one layer, however many the model has."""
+        return nn.scan(
+            nn.remat(Layer, prevent_cse=False) if self.config.remat else Layer,
+            variable_axes={"params": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast, nn.broadcast, nn.broadcast),
+            check_constancy_invariants=False,
+        )(self.config, self.placement, name="layers")
+
+    @nn.nowrap
+    def _unrolled_layers(
+        self, x: Array, numbers: Int[Array, " layers"], *shared: object
+    ) -> tuple[Array, KeyValues]:
+        """Does what the scan does, where each layer's weights are arrays of their own."""
+        layer = Layer(self.config, self.placement, parent=None, name="layers")
+        apply = jax.checkpoint(layer.apply) if self.config.remat else layer.apply
+        traced_once = jax.jit(apply)
+        all_weights: list[dict[str, Array]] = self.get_variable("params", "layers")
+        per_layer = []
+        for number, weights in zip(numbers, all_weights, strict=True):
+            x, key_values = traced_once({"params": weights}, x, number, *shared)
+            per_layer.append(key_values)
+        return x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *per_layer)
 
 
 class Layer(nn.Module):

@@ -1,6 +1,6 @@
 """Attention within packed rows by cuDNN's fused kernel, on the GPUs where it proves right.
 
-The kernel takes the prefix tree as a whole mask, so it serves only narrow rows. What cuDNN supports
+The kernel takes the prefix tree as a whole mask, which limits a row's width. What cuDNN supports
 depends on its version and on the GPU, so each shape is first compared with `attention.py` there.
 
 Each device calls the kernel on its own rows and heads. A vmapped axis becomes more rows, because
@@ -10,6 +10,7 @@ JAX's own rule for vmapping the kernel needs a copy of the mask for every head.
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +25,10 @@ from dtjax.runtime import hosts
 from dtjax.runtime.device import DevicePlan
 from dtjax.runtime.sharding import Placement
 
-_WIDEST_ROW = 2048  # its mask takes 4 kB for each token, less than the scores of a block do
+_WIDEST_ROW = 16_384  # its mask takes 32 kB for each token, less than the scores of a block do
 _LARGEST_HEAD = 256  # before Hopper it is 128, which the comparison finds out
 _TOLERANCE = 0.03  # rounding to bfloat16 stays under a third of this
+_WANTS_MASK_GRADIENT = "jax._src.cudnn.fused_attention_stablehlo.should_export_dbias"
 
 
 class _Sight(NamedTuple):
@@ -137,7 +139,9 @@ def _kernel(
 def _kernel_gradients(
     plan: DevicePlan, sight: _Sight, queries: Array, keys: Array, values: Array, d_output: Array
 ) -> tuple[Array, ...]:
-    _, pull_back = jax.vjp(functools.partial(_kernel, plan, sight), queries, keys, values)
+    # JAX 0.10 has the kernel compute the mask's gradient too, and no argument turns that off.
+    with mock.patch(_WANTS_MASK_GRADIENT, return_value=False, create=True):
+        _, pull_back = jax.vjp(functools.partial(_kernel, plan, sight), queries, keys, values)
     return tuple(pull_back(d_output))
 
 

@@ -31,6 +31,10 @@ class Stored(NamedTuple):
         """Whether each layer has one."""
         return "{}" in self.key
 
+    def of_layer(self, layer: int) -> "Stored":
+        """Returns the description of one layer's tensor."""
+        return self._replace(key=self.key.format(layer))
+
 
 def layer_tensors(config: ModelConfig) -> dict[str, Stored]:
     """Returns the tensors of one layer, by the decoder's names for them."""

@@ -22,7 +22,8 @@ class Params:
         config: The model's sizes and constants.
         placement: The devices that hold the weights.
         embedding: The embedding table.
-        decoder: The Flax params of `Decoder`. Each of the layers' tensors is stacked over layers.
+        decoder: The Flax params of `Decoder`. Each of the layers' tensors is stacked over layers,
+            unless the plan unrolls them: then there is a list of the layers.
         untied_head: The output head, or None where `embedding` serves as the head.
         panels: Where the placement has kernels, the layers' matrices by name, which `decoder` then
             lacks, and under "head" a copy of the head.
@@ -61,8 +62,8 @@ def build_params(
     Args:
         config: The model's config.
         placement: The devices that are to hold the weights.
-        make_array: Makes one array from its description and the name of its type. The layers'
-            tensors are described with the layer as their first axis.
+        make_array: Makes one array from its description and the name of its type. A stack of the
+            layers' tensors is described with the layer as its first axis.
         make_panels: Does so for the kernels, from the description of a matrix or a stack of them.
     """
     # Arrays that get sliced are held as raw bits where `products` explains that they must be.
@@ -70,12 +71,16 @@ def build_params(
     sliced_dtype = "uint16" if held_as_bits else config.dtype
 
     layers = {}
+    unrolled: list[dict[str, Any]] = [{} for _ in range(config.num_layers)]
     panels = {}
     for name, tensor in layer_tensors(config).items():
         shape = (config.num_layers, *tensor.shape)
         stacked = tensor._replace(shape=shape, axes=(None, *tensor.axes))
         if placement.kernels and len(tensor.shape) == 2:
             panels[name] = make_panels(stacked)
+        elif placement.plan.unroll_layers:
+            for number, layer in enumerate(unrolled):
+                layer[name] = make_array(tensor.of_layer(number), sliced_dtype)
         else:
             layers[name] = make_array(stacked, sliced_dtype)
     final_norm = make_array(Stored(FINAL_NORM, (config.width,)), config.dtype)
@@ -90,7 +95,10 @@ def build_params(
         head = None
     if placement.kernels:
         panels["head"] = make_panels(table if config.tied_head else table._replace(key=HEAD))
-    decoder = {"layers": layers, "final_norm": final_norm}
+    decoder = {
+        "layers": unrolled if placement.plan.unroll_layers else layers,
+        "final_norm": final_norm,
+    }
     return Params(config, placement, embedding, decoder, head, panels)
 
 

@@ -49,8 +49,12 @@ class DevicePlan:
         svd_on_host: Whether LAPACK computes the alignment's SVD, and not the device.
         fused_attention: The implementation of `jax.nn.dot_product_attention` to try for packed
             rows, if any.
-        unroll_layers: Whether each layer is compiled apart. In a loop over the stacked weights,
-            a GPU copies a layer's weights before it multiplies by them.
+        unroll_layers: Whether each layer has arrays and compiled code of its own. A GPU copies a
+            slice of stacked weights before it multiplies by it, even in an unrolled scan.
+        static_loops: Whether a loop's length must follow from the arrays' shapes. The host runs a
+            GPU's loops, and waits for the device in each turn of one whose length is data.
+        fixed_widths: If there are any, a pack for training has one row of one of these widths.
+            They are in rising order, and only a very long example needs another.
         batch_shards: Into how many shards the mesh splits a batch.
         wide_activations: Whether activations stay float32, so that only the products with the
             weights use the compute type.
@@ -81,6 +85,8 @@ class DevicePlan:
     svd_on_host: bool = False
     fused_attention: Literal["cudnn", "xla"] | None = None
     unroll_layers: bool = False
+    static_loops: bool = False
+    fixed_widths: tuple[int, ...] = ()
     batch_shards: int = 1
     wide_activations: bool = False
 
@@ -150,7 +156,13 @@ _ACCELERATOR = DevicePlan(
     chunks_in_turn=False,
     few_tokens=0,
 )
-_GPU = dataclasses.replace(_ACCELERATOR, fused_attention="cudnn", unroll_layers=True)
+_GPU = dataclasses.replace(
+    _ACCELERATOR,
+    fused_attention="cudnn",
+    unroll_layers=True,
+    static_loops=True,
+    fixed_widths=(512, 2048, 4096, 6144),  # unrolled layers are slow to compile
+)
 # An SVD of width 4096 takes a TPU's compiler far longer than it takes LAPACK.
 _TPU = dataclasses.replace(_ACCELERATOR, svd_on_host=True)
 _CPU_CACHE_BYTES = 2**30

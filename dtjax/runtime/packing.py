@@ -100,6 +100,8 @@ def pack_for_training(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
     Where the examples share a long start, such as a system prompt or a list of tools, one row holds
     that start and up to 4,096 other tokens. So a usual batch computes it once on each shard.
     """
+    if plan.fixed_widths:
+        return _pack_in_fixed_widths(sequences, plan)
     neighbours = itertools.pairwise(sorted(sequences))
     shared_lengths = [_shared_length(first, second) for first, second in neighbours]
     start_length = statistics.median_low(shared_lengths or [0])
@@ -162,6 +164,42 @@ def _shared_length(first: Ids, second: Ids) -> int:
 def _shared_by_all(sequences: Sequence[Ids]) -> int:
     """The length of the prefix that all sequences have."""
     return _shared_length(min(sequences), max(sequences)) if sequences else 0
+
+
+def _pack_in_fixed_widths(sequences: Sequence[Ids], plan: DevicePlan) -> list[Pack]:
+    """Tries each of `plan.fixed_widths` as a row's limit, and keeps the fewest columns in all."""
+
+    def width_for(size: int) -> int:
+        wide_enough = (width for width in plan.fixed_widths if width >= size)
+        return next(wide_enough, bucket(size, plan.fixed_widths[0]))
+
+    def packs_of(limit: int) -> list[tuple[list[_Tree], int]]:
+        rows = sorted(_cut_into_rows(sequences, limit), key=lambda row: -row.size)
+        starts = range(0, len(rows), plan.batch_shards)
+        return [(rows[at : at + plan.batch_shards], width_for(rows[at].size)) for at in starts]
+
+    limits = list(plan.fixed_widths)
+    longest = max(map(len, sequences), default=0)
+    if longest > _TOKENS_BEHIND_START:  # those widths would leave little space behind its start
+        limits.append(width_for(longest + _TOKENS_BEHIND_START))
+    best = min(map(packs_of, limits), key=lambda packs: sum(width for _, width in packs))
+    return [_lay_out(sequences, rows, width, plan.batch_shards) for rows, width in best]
+
+
+def _cut_into_rows(sequences: Sequence[Ids], limit: int) -> list[_Tree]:
+    """Cuts the sorted sequences into runs. Only a single sequence may be over the limit."""
+    rows: list[_Tree] = []
+    previous: Ids = ()
+    for index in sorted(range(len(sequences)), key=sequences.__getitem__):
+        sequence = sequences[index]
+        added = len(sequence) - _shared_length(previous, sequence)
+        if rows and rows[-1].size + added <= limit:
+            rows[-1].indices.append(index)
+            rows[-1].size += added
+        else:
+            rows.append(_Tree([index], len(sequence)))
+        previous = sequence
+    return rows
 
 
 def _group_by_prefix(sequences: Sequence[Ids], row_width: int) -> list[_Tree]:

@@ -26,6 +26,8 @@ def abstract_pack(placement: Placement, stack_size: int | None = None) -> Batch:
         array = placement.abstract((num_rows, plan.row_width), "int32", ["batch"])
     else:
         shape = (stack_size, num_rows, plan.training_width)
+        if plan.fixed_widths:
+            shape = (stack_size, plan.batch_shards, plan.fixed_widths[-1])
         array = placement.abstract(shape, "int32", [None, "batch"])
     return Batch(ids=array, positions=array, segment_ends=array)
 

@@ -102,7 +102,7 @@ def _summed_loss_forward(
 ) -> tuple[Float[Array, ""], Float[Array, "tokens d"]]:
     """Returns the sum and its gradient, a chunk of positions at a time.
 
-    Chunks of padding are skipped, and devices exchange only the hidden states of a chunk.
+    Devices exchange only the hidden states of a chunk.
     """
     placement = params.placement
     chunk_size = min(placement.plan.loss_chunk, len(targets.places))
@@ -124,7 +124,9 @@ def _summed_loss_forward(
         gradient = placement.constrain(gradient.at[places].add(chunk_gradient), "batch")
         return value + chunk_value, gradient
 
-    num_chunks = max_over_vmap(-(-targets.total // chunk_size))  # rounded up
+    num_chunks: int | Array = len(targets.places) // chunk_size
+    if not placement.plan.static_loops:  # chunks of padding are skipped
+        num_chunks = max_over_vmap(-(-targets.total // chunk_size))  # rounded up
     return jax.lax.fori_loop(0, num_chunks, add_chunk, (jnp.float32(0), jnp.zeros_like(hidden)))
 
 

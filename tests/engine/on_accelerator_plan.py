@@ -1,5 +1,6 @@
 """Run by test_accelerator_plan.py in a process of its own, since JAX fixes its devices once."""
 
+import dataclasses
 import json
 import re
 import sys
@@ -46,7 +47,21 @@ def measure(name, mesh, prompts):
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
-    sharding.device_plan = lambda _: device.device_plan(types.SimpleNamespace(platform="gpu"))
-    name, *meshes = sys.argv[1:]
+    name, *cases = sys.argv[1:]
     prompts = json.load(sys.stdin)
-    json.dump({mesh: measure(name, mesh, prompts) for mesh in meshes}, sys.stdout)
+    measured = {}
+    for case in cases:
+        platform, mesh = case.split()
+        plan = device.device_plan(types.SimpleNamespace(platform=platform))
+        # Short blocks and calls, so that these prompts need several of each.
+        plan = dataclasses.replace(
+            plan,
+            prefill_widths=(32, 32),
+            prefill_chunk=16,
+            prefill_key_block=16,
+            decode_key_block=32,
+        )
+        sharding.device_plan = lambda _, plan=plan: plan
+        jax.clear_caches()  # traces are keyed by the mesh, and not by the plan
+        measured[case] = measure(name, mesh, prompts)
+    json.dump(measured, sys.stdout)

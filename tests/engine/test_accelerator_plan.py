@@ -1,4 +1,4 @@
-"""The accelerator's plan for decoding, in bfloat16, on four simulated CPU devices."""
+"""The accelerators' plans for decoding, in bfloat16, on four simulated CPU devices."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ from tests.conftest import quick_compiler
 
 pytestmark = pytest.mark.slow
 
-MESHES = ["data=4", "data=2,tensor=2"]
+MESHES = ["tpu data=4", "tpu data=2,tensor=2", "gpu data=2,tensor=2"]
 _RNG = np.random.default_rng(0)
 _START = _RNG.integers(0, 1000, 20).tolist()
 PROMPTS = [_START + _RNG.integers(0, 1000, 2 + length).tolist() for length in range(21)]
@@ -46,17 +46,22 @@ def test_hidden_states_are_those_of_transformers_within_rounding(measured, tiny,
 
 
 def test_the_only_loops_are_over_steps_layers_and_blocks_of_keys(measured):
-    for result in measured.values():
+    for result in (measured[mesh] for mesh in MESHES if mesh.startswith("tpu")):
         assert result["decode"]["loops"] == 3
         assert result["prefill"]["loops"] == 3  # layers, cached keys and new keys
 
 
 def test_shards_of_the_batch_only_agree_on_when_to_stop(measured):
-    assert measured["data=4"]["prefill"]["collective depths"] == []
-    assert measured["data=4"]["decode"]["collective depths"] == [0]
+    assert measured["tpu data=4"]["prefill"]["collective depths"] == []
+    assert measured["tpu data=4"]["decode"]["collective depths"] == [0]
 
 
 def test_tensor_shards_add_up_twice_a_layer_and_never_in_attention(measured):
-    depths = measured["data=2,tensor=2"]["decode"]["collective depths"]
+    depths = measured["tpu data=2,tensor=2"]["decode"]["collective depths"]
     assert depths.count(2) == 2
     assert max(depths) == 2
+
+
+def test_unrolled_layers_exchange_nothing_in_attention_either(measured):
+    assert max(measured["gpu data=2,tensor=2"]["decode"]["collective depths"]) == 1
+    assert max(measured["gpu data=2,tensor=2"]["prefill"]["collective depths"]) == 0

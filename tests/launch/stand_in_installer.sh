@@ -4,7 +4,7 @@ set -eu
 case "$*" in
   "-m pip install "*" --target tools uv") mkdir -p tools/bin && cp "$0" tools/bin/uv ;;
   "venv "*"--python 3.12 venv") mkdir venv venv/bin && cp "$0" venv/bin/python ;;
-  "pip install "*" ./source[tpu]")
+  "pip install "*" ./source[tpu,pinned]")
     [[ ! -e $CLOUD/broken_install ]] || { echo "No solution found" >&2 && exit 1; }
     ls source/pyproject.toml source/dtjax/__init__.py >/dev/null
     cp "$CLOUD/dtjax" venv/bin/dtjax

@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -54,6 +55,14 @@ def manual_commands():
 
 
 MANUAL = list(manual_commands())
+
+
+def test_workers_install_the_jax_that_ci_tests():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (pin,) = project["optional-dependencies"]["pinned"]
+    assert re.fullmatch(r"jax==[\d.]+", pin)
+    assert "'./source[tpu,pinned]'" in (ROOT / "launch/worker.sh").read_text()
+    assert re.findall(r"extras=(\S+)", (ROOT / ".ci/run").read_text()) == ["test,pinned"]
 
 
 def test_the_manual_is_read():

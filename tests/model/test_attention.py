@@ -50,8 +50,8 @@ def with_a_whole_mask(ends, queries, keys, values, window=WIDTH):
     return output.reshape(queries.shape)
 
 
-def in_blocks(block, dtype="float32", window=WIDTH):
-    plan = dataclasses.replace(CPU, query_block=block)
+def in_blocks(block, dtype="float32", window=WIDTH, static=False):
+    plan = dataclasses.replace(CPU, query_block=block, static_loops=static)
 
     def attend(ends, *operands):
         positions = ancestors(ends).sum(-1) - 1
@@ -67,21 +67,24 @@ def output_and_gradients(attend, ends, operands):
 
 
 @pytest.mark.parametrize(
-    ("block", "dtype", "window", "tolerance"),
+    ("block", "dtype", "window", "static", "tolerance"),
     [
-        (8, "float32", WIDTH, 1e-5),
-        (64, "float32", WIDTH, 1e-5),
-        (8, "bfloat16", WIDTH, 2e-2),
-        (8, "float32", 5, 1e-5),
+        (8, "float32", WIDTH, False, 1e-5),
+        (64, "float32", WIDTH, False, 1e-5),
+        (8, "bfloat16", WIDTH, False, 2e-2),
+        (8, "float32", 5, False, 1e-5),
+        pytest.param(8, "float32", 5, True, 1e-5, marks=pytest.mark.slow),
     ],
 )
-def test_blocks_give_the_output_and_gradients_of_a_whole_mask(block, dtype, window, tolerance):
+def test_blocks_give_the_output_and_gradients_of_a_whole_mask(
+    block, dtype, window, static, tolerance
+):
     rng = np.random.default_rng(0)
     cases = [(random_segment_ends(rng), random_operands(rng)) for _ in range(8)]
     ends, operands = jax.tree.map(lambda *leaves: np.stack(leaves), *cases)
     # Under vmap, as in a sweep, the cases share one list of blocks to visit.
     run = jax.jit(jax.vmap(output_and_gradients, (None, 0, 0)), static_argnums=0)
-    actual = run(in_blocks(block, dtype, window), ends, operands)
+    actual = run(in_blocks(block, dtype, window, static), ends, operands)
     expected = run(functools.partial(with_a_whole_mask, window=window), ends, operands)
     for found, wanted in zip(actual, expected, strict=True):
         assert np.linalg.norm(found - wanted) < tolerance * np.linalg.norm(wanted)

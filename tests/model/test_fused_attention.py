@@ -110,7 +110,7 @@ def test_a_device_without_cudnn_attends_in_blocks(placement_with, capsys):
         ({"head_dim": 12}, 64),
         ({"head_dim": 264}, 64),
         ({}, 63),
-        ({}, 2560),
+        ({}, 24_576),
     ],
 )
 def test_what_the_kernel_cannot_take_is_not_even_probed(placement_with, changes, num_columns):
@@ -137,5 +137,8 @@ def test_a_sweep_lowers_to_cudnn_with_one_mask_for_all_heads(placement_with, rem
         "__cudnn$fmhaScaleBiasSoftmax",
         "__cudnn$fmhaScaleBiasSoftmaxBackward",
     }
-    assert all("tensor<24x1x512x512xbf16>" in signature for _, signature in calls)
+    for _, signature in calls:
+        operands, results = signature.rsplit("->", 1)
+        assert "tensor<3x1x6144x6144xbf16>" in operands
+        assert "6144x6144" not in results  # the mask has no gradient
     assert "CustomSPMDPartitioning" not in lowered.as_text()

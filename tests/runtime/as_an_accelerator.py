@@ -58,6 +58,7 @@ def measure(name, mesh, exact):
     return {
         "errors": errors,
         "activations": str(hidden.dtype),
+        "layers": params.config.num_layers,
         "hidden shape": hidden.shape,
         "loops": traced.lower(lowering_platforms=("tpu",)).as_text().count("stablehlo.while"),
         "collectives": collectives(traced.lower().compile().as_text()),
@@ -74,7 +75,8 @@ if __name__ == "__main__":
     measured = {}
     for case in cases:
         mesh, _, implementation = case.partition(" fused by ")
-        device._CPU = dataclasses.replace(device._GPU, fused_attention=implementation or None)
+        plan = device._GPU if implementation else device._TPU
+        device._CPU = dataclasses.replace(plan, fused_attention=implementation or None)
         jax.clear_caches()  # traces are keyed by the mesh, and not by the plan
         measured[case] = measure(name, mesh, exact)
     print(json.dumps(measured))

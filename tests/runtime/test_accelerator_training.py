@@ -1,4 +1,4 @@
-"""The accelerator's plan, in bfloat16, trains on four simulated devices."""
+"""A TPU's plan, and a GPU's with fused attention, train in bfloat16 on four simulated devices."""
 
 import json
 import subprocess
@@ -40,10 +40,8 @@ def test_a_sweep_in_bfloat16_agrees_with_float32_on_one_cpu(measured, mesh):
 
 @pytest.mark.parametrize("mesh", MESHES)
 def test_the_only_loops_are_over_layers_chunks_of_the_loss_and_blocks(measured, mesh):
-    outside_attention = 3  # the layers forwards and backwards, and the chunks of the loss
-    # Queries and keys in each direction, and once a step, a table of which block precedes which.
-    over_blocks = 0 if "fused" in mesh else 5
-    assert measured[mesh]["loops"] == outside_attention + over_blocks
+    # The loss's chunks and, on a TPU, the layers and the pairs of blocks in each direction.
+    assert measured[mesh]["loops"] == (1 if "fused" in mesh else 5)
 
 
 def test_shards_of_the_batch_exchange_nothing_in_the_layers(measured):
@@ -64,5 +62,5 @@ def test_tensor_shards_only_add_up_projections(measured, mesh):
     """Two sums forwards and two backwards, and none in the loops of attention."""
     found = in_the_layers(measured[mesh])
     assert {each["kind"] for each in found} == {"all-reduce"}
-    assert len(found) <= 4
+    assert len(found) <= 4 * (measured[mesh]["layers"] if "fused" in mesh else 1)
     assert all("_linear" in each["source"] for each in found)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dtjax.runtime.device import _ACCELERATOR, device_plan
+from dtjax.runtime.device import _ACCELERATOR, _GPU, device_plan
 from dtjax.runtime.packing import bucket, pack, pack_for_training
 
 PLAN = device_plan(jax.devices("cpu")[0])
@@ -15,13 +15,16 @@ sequences = st.lists(
 )
 
 
-@given(sequences, st.sampled_from([1, 4]), st.sampled_from([1, 3]))
-def test_each_token_sees_exactly_its_own_prefix(sequences, rows, shards):
+@given(sequences, st.sampled_from([1, 4]), st.sampled_from([1, 3]), st.booleans())
+def test_each_token_sees_exactly_its_own_prefix(sequences, rows, shards, has_fixed_widths):
     placed = []
     plan = dataclasses.replace(
         PLAN, row_width=32, row_step=4, rows_per_pack=rows, batch_shards=shards
     )
-    for packed in pack(sequences, plan):
+    packs = pack(sequences, plan)
+    if has_fixed_widths:
+        packs = pack_for_training(sequences, dataclasses.replace(plan, fixed_widths=(8, 32)))
+    for packed in packs:
         ids, positions, ends = (part.ravel() for part in packed.batch)
         height, width = packed.batch.ids.shape
         assert height % shards == 0
@@ -59,6 +62,12 @@ def test_training_computes_a_long_start_once_for_the_whole_batch(plan, start_len
     needed = start_length + 4 * (60 + 4 * 40)
     assert len(np.unique(np.concatenate(list(packed.places.values())))) == needed
     assert packed.batch.ids.size < needed + 512
+
+
+@pytest.mark.parametrize("start_length", [1000, 5000, 30_000])
+def test_a_gpu_computes_a_long_start_once_too(start_length):
+    (packed,) = pack_for_training(examples_behind(start_length), _GPU)
+    assert packed.batch.ids.size < 1.5 * (start_length + 4 * (60 + 4 * 40))
 
 
 def test_a_small_training_batch_gives_every_shard_one_narrow_row():

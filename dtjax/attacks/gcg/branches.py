@@ -102,11 +102,9 @@ def lay_out(
 
     chunks = rows.reshape(len(pools), -1, placement.plan.prefill_chunk)
     block_size = placement.plan.prefill_key_block
-    return (
-        PromptTokens(*placement.put((ids, rows, positions, slots), "batch")),
-        plan_reads(trunk_labels, chunks, block_size, placement),
-        plan_reads(new_labels, chunks, block_size, placement),
-    )
+    trunk_reads, new_reads = plan_reads([trunk_labels, new_labels], chunks, block_size, placement)
+    prompts = PromptTokens(*placement.put((ids, rows, positions, slots), "batch"))
+    return prompts, trunk_reads, new_reads
 
 
 def _label_trunk(labels: KeyLabels, branches: Sequence[Branch]) -> None:
