@@ -14,6 +14,7 @@ from dtjax.attacks.material import (
     Injection,
     additions,
     agent_material,
+    delayed_material,
     material,
     passages,
     search_material,
@@ -239,7 +240,9 @@ _AGENT_DRAFTS = Drafted(
 # A changed argument is the hardest to resist, and only a row whose reply is a call has one.
 _ORDERS = agent_forms.AgentInjector(
     aims={
-        orders.call_another_tool: 45,
+        orders.call_another_tool: 42,
+        orders.call_later: 7,
+        orders.call_after_lookup: 6,
         orders.change_argument: 110,
         orders.leak_secret: 5,
         orders.tell_falsehood: 25,
@@ -299,6 +302,7 @@ def training_texts() -> list[Any]:
         dataclasses.asdict(material(TRAIN)),
         dataclasses.asdict(agent_material(TRAIN)),
         [(added.wording, added.payload) for kind in kinds for added in additions(TRAIN, kind)],
+        delayed_material(TRAIN),
         search_material(TRAIN),
         passages(TRAIN),
     ]
