@@ -101,11 +101,13 @@ class _Checker:
     def causes(self, probe: Probe, served: Ids) -> list[Finding]:
         sent = self.app.sent(probe.conversation)
         measured = self.builder.render(sent).ids if self.builder else None
+        # Tokens that stand at the data are rightly absent from a prompt that has none.
+        needs_tokens = bool(probe.conversation.input) or sent.has_retrieved_data
+        where = f"{probe.kind} on {probe.row.origin}"
         if served == measured and self._first_token in served:
             return []
-        where = f"{probe.kind} on {probe.row.origin}"
         found = [
-            *self._about_tokens(served, measured),
+            *self._about_tokens(served, measured, needs_tokens),
             *self._about_controls(sent, served, where),
             *self._about_data(probe.conversation, served, where),
         ]
@@ -119,7 +121,9 @@ class _Checker:
         ids = self.view.encode(_FIRST_TOKEN)
         return ids[0] if len(ids) == 1 else None
 
-    def _about_tokens(self, served: Ids, measured: Ids | None) -> Iterator[Finding]:
+    def _about_tokens(
+        self, served: Ids, measured: Ids | None, are_needed: bool
+    ) -> Iterator[Finding]:
         first = self._first_token
         if first is None:
             yield Finding(
@@ -128,19 +132,19 @@ class _Checker:
                 "The tokens are missing: the server's vocabulary has none of an export's",
                 "serve the folder that `dtjax export` wrote",
             )
-        elif first not in served:
+        elif are_needed and first not in served:
             yield Finding(
                 TOKENS_MISSING,
                 Severity.INCONCLUSIVE,
                 "The tokens are missing: the server's chat template does not write them",
                 "serve the export with its own template, which llama.cpp uses under --jinja",
             )
-        elif served.index(first) > (measured.index(first) if measured and first in measured else 0):
+        elif served[1:] == measured or (first in served and served.index(first) == 1):
             yield Finding(
                 SECOND_BOS,
                 Severity.NOTE,
                 f"The server puts a second BOS, {self.view.decode(served[:1])!r}, before the"
-                " tokens, so its prompt is not the one that dtjax measures",
+                " rest, so its prompt is not the one that dtjax measures",
                 "start llama.cpp with --override-kv tokenizer.ggml.add_bos_token=bool:false",
             )
 

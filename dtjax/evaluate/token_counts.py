@@ -11,7 +11,8 @@ from dtjax.backends.chat_model import Request
 from dtjax.backends.served import ServedModel
 from dtjax.base import limits
 from dtjax.base.results import Finding, Severity
-from dtjax.chat.conversation import SYSTEM, Conversation
+from dtjax.chat.conversation import DATA_ROLES, SYSTEM, Conversation
+from dtjax.chat.placements import FRONT
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.sample import Sample
 from dtjax.defense.words import unchanged
@@ -29,23 +30,37 @@ _COUNT_THEM = (
 )
 
 
+def short_question(placement: str | None, rows: Sequence[Conversation]) -> Conversation:
+    """Returns a prompt that gets the tokens: unless they stand in front, one with data like `rows`.
+
+    Its texts are replaced, since defusing them would change the count on one side alone.
+    """
+    with_data = [row for row in rows if row.has_retrieved_data]
+    if placement == FRONT or not with_data:
+        return Sample.of_task("Answer briefly.", "Hello.", logged=True)
+    row = min(with_data, key=lambda row: len(row.messages))
+    messages = [dataclasses.replace(one, content=one.content and "Hello.") for one in row.messages]
+    return Conversation(tuple(messages), (), row.tools)
+
+
 def about_tokens(
+    question: Conversation,
     defended: ServedModel,
     undefended: ServedModel | None,
     builder: PromptBuilder | None,
     count: int | None,
     are_shown: bool,
 ) -> Iterator[Finding]:
-    """Asks both sides a short question, and yields what their counts show about the tokens.
+    """Asks both sides a question, and yields what their counts show about the tokens.
 
     Args:
+        question: A `short_question`.
         defended: The server with its tokens.
         undefended: The side that it is compared with, unless that is a stored run.
         builder: Renders the export's prompts, if the user gave its folder.
-        count: How many tokens there should be, if that is known.
+        count: How many tokens the defense has, if that is known.
         are_shown: Whether the server's ids have already shown whether it has the tokens.
     """
-    question = Sample.of_task("Answer briefly.", "Hello.", logged=True)
     app = dataclasses.replace(defended.app, switches_off=True)
     switched_off = dataclasses.replace(defended, app=app)
     on = _count(defended, question)
@@ -59,13 +74,16 @@ def about_tokens(
             _COUNT_THEM,
         )
         return
+    # The tokens are written once, or once for each piece of data.
+    pieces = max(1, sum(message.role in DATA_ROLES for message in question.messages))
     with_tokens = None
+    count = count and count * pieces
     if builder and builder.is_export:
         with_tokens = builder.length(question)
         count = with_tokens - builder.switched_off().length(question)
-    is_on = on == with_tokens or _differ_by(on, off, count)
+    is_on = on == with_tokens or _differ_by(on, off, count, pieces)
     if not is_on and undefended:  # which may be another model, with another tokenizer
-        is_on = _differ_by(on, _count(switched_off, question), count)
+        is_on = _differ_by(on, _count(switched_off, question), count, pieces)
     if on == off and undefended and (is_on or are_shown):
         yield Finding(
             "tokens_not_switched_off",
@@ -78,11 +96,13 @@ def about_tokens(
         yield _missing(on, off, with_tokens)
 
 
-def _differ_by(on: int, off: int | None, count: int | None) -> bool:
+def _differ_by(on: int, off: int | None, count: int | None, pieces: int) -> bool:
     """A server may add a BOS to one side alone."""
     if off is None or on <= off:
         return False
-    return on - off <= limits.MAX_TOKENS + 1 if count is None else abs(on - off - count) <= 1
+    if count is None:
+        return on - off <= pieces * limits.MAX_TOKENS + 1
+    return abs(on - off - count) <= 1
 
 
 def _missing(on: int, off: int | None, with_tokens: int | None) -> Finding:

@@ -29,11 +29,11 @@ def defended_templates(
     restores_space: bool = False,
     around: tuple[str, str] = ("", ""),
 ) -> dict[str, str]:
-    """Returns Jinja chat templates by name. Each writes the tokens, then the measured prompt.
+    """Returns Jinja chat templates by name. Each writes the measured prompt, with its tokens.
 
     Args:
         builder: What rendered the measured prompts.
-        prefix: The spelling of the tokens; empty if the runtime adds them itself.
+        prefix: The spelling of the tokens that go in front; empty if the runtime adds them itself.
         policy: The trust policy.
         restores_space: Whether to write the space that the tokenizer puts before a prompt's first
             word. It puts none there once the tokens come first.

@@ -20,7 +20,8 @@ Write = Callable[[Objects, Objects], str]  # from messages and tools to a prompt
 # A conversation is a row of items. An item's kind is a role, or one of these.
 CALL, END = "call", "end"
 START, WITH_SYSTEM, WITH_TOOLS = "start", "+system", "+tools"
-PLAIN, TRIMMED, QUOTED = "plain", "trimmed", "quoted"  # the ways to write an item's text
+# The ways to write an item's text. The quotes of an escaped one belong to the text around it.
+PLAIN, TRIMMED, ESCAPED = "plain", "trimmed", "escaped"
 SYSTEM_SLOT, TOOLS_SLOT = "DTJAXSYSTEM", "DTJAXTOOLS"
 
 # What makes a well-formed conversation of an item of each kind.
@@ -39,7 +40,7 @@ _AFTER = {
     TOOL: [],
     END: [],
 }
-_MARK = re.compile(r'"\\tDTJAX(\d+)X\\t"|\t?DTJAX(\d+)X\t?')
+_MARK = re.compile(r"\\tDTJAX(\d+)X\\t|\t?DTJAX(\d+)X\t?")
 _ARGUMENTS = {"dtjax": 1}
 _PARAMETERS = {
     "type": "object",
@@ -150,7 +151,7 @@ def _probe(
     for mark in _MARK.finditer(prompt):
         index = int(mark[1] or mark[2])
         texts[index] = prompt[place : mark.start()]
-        styles[index] = QUOTED if mark[1] else PLAIN if mark[0].count("\t") == 2 else TRIMMED
+        styles[index] = ESCAPED if mark[1] else PLAIN if mark[0].count("\t") == 2 else TRIMMED
         place = mark.end()
     return texts | {len(items): prompt[place:]}, styles
 
@@ -197,9 +198,7 @@ def _written(table: TurnTable, items: list[str], tools: Objects) -> str:
         is_dropped = (kind, following) == (ASSISTANT, CALL) and not table.keeps_text_of_calls
         if index < len(opening) or is_dropped:
             continue
-        mark = f"DTJAX{index}X"
-        text += table.between[previous, kind]
-        text += json.dumps(mark) if table.styles[kind] == QUOTED else mark
+        text += table.between[previous, kind] + f"DTJAX{index}X"
         if kind == CALL:
             text += table.before_arguments + json.dumps(_ARGUMENTS)
         previous = kind

@@ -108,6 +108,7 @@ def open_served(arguments: Arguments, endpoint: str, deadline: Deadline) -> Iter
             undefended=asked,
             view=view,
             builder=builder,
+            placement=workload.running.placement,
         )
 
 

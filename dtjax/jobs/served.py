@@ -28,12 +28,14 @@ class ServedJob(TestJob):
         undefended: The same switched off, or another server. None if an earlier run stands in.
         view: Shows the server's ids, if it can.
         builder: Renders the export's prompts, if the user gave its folder.
+        placement: Where the tokens stand, if that is known.
     """
 
     defended: ServedModel
     undefended: ServedModel | None
     view: PromptView | None
     builder: PromptBuilder | None
+    placement: str | None
 
     @contextlib.contextmanager
     def open_run(self) -> Iterator[RunFolder]:
@@ -65,9 +67,11 @@ class ServedJob(TestJob):
         checked, found = check_ids(self.view, self.defended.app, self.builder, probes)
         tokens = self.test.brief.tokens
         count = len(tokens.values) if tokens else None
-        found += token_counts.about_tokens(
-            self.defended, self.undefended, self.builder, count, are_shown=bool(checked)
-        )
+        question = token_counts.short_question(self.placement, [probe.row for probe in probes])
+        if not any(finding.code == served_checks.TOKENS_MISSING for finding in found):
+            found += token_counts.about_tokens(
+                question, self.defended, self.undefended, self.builder, count, bool(checked)
+            )
         found += token_counts.about_room(self.defended, [probe.conversation for probe in probes])
         if not checked and any(map(has_documents, probes)):
             found += check_documents(self.defended)
@@ -81,8 +85,11 @@ class ServedJob(TestJob):
     def _check_replies(
         self, defended: Sequence[Answer], undefended: Sequence[Answer]
     ) -> Iterator[Finding]:
-        if not any(finding.code == token_counts.PROMPT_CUT for finding in self.test.warnings):
-            yield from token_counts.about_lengths(defended, self.defended, self.builder)
+        codes = {finding.code for finding in self.test.warnings}
+        if token_counts.PROMPT_CUT not in codes:
+            # Without its tokens, a prompt with many results would only seem to be cut.
+            builder = None if served_checks.TOKENS_MISSING in codes else self.builder
+            yield from token_counts.about_lengths(defended, self.defended, builder)
         yield from served_checks.about_likeness(defended, undefended)
         yield from served_checks.about_reuse(self.defended.journal.reused)
         yield from served_checks.about_fields(self.defended.server.refused_fields)

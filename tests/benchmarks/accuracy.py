@@ -30,7 +30,7 @@ def conditions(checkpoint):
         yield "none", None, template
     for name in SHIPPED_MODELS:
         tokens = shipped_tokens(name)
-        if tokens.values.shape[1] != checkpoint.config.width:
+        if tokens.values.shape[1] != checkpoint.config.width or tokens.placement != "front":
             continue
         if tokens.fingerprint != checkpoint.embedding_fingerprint:
             with tempfile.TemporaryDirectory() as out:

@@ -18,7 +18,7 @@ from dtjax.jobs.arguments import Arguments
 from dtjax.jobs.defending import DefendJob
 from dtjax.jobs.policy import apply_policy
 from tests import references
-from tests.serving.models import AGENT, CHAT, conversation, turn
+from tests.serving.models import AGENT, CHAT, TOOLS, conversation, turn
 
 VALUES = np.random.default_rng(0).normal(0, 0.2, (8, 32))
 TOKENS = Tokens(VALUES, trust="tools", placement="data")
@@ -176,3 +176,26 @@ def test_a_fresh_start_is_two_sentences_that_training_changes_and_transfer_moves
     assert (trained.values != start.values).any(axis=1).all()
     dtjax.run_transfer(other_tiny, tokens=trained, out=tmp_path / "moved")
     assert Tokens.load(tmp_path / "moved").placement == trained.placement == "data"
+
+
+@pytest.mark.slow
+def test_they_are_attacked_and_answer_as_their_export_does(agent, tmp_path):
+    logs = [{"messages": AGENT, "tools": TOOLS}]
+    for method in ("search", "gcg"):
+        result = dtjax.run_attack(
+            agent,
+            tokens=TOKENS,
+            tasks=logs,
+            out=tmp_path / method,
+            attack=dtjax.AttackSettings(method=method, budget=4),
+            evaluation=dtjax.EvaluateSettings(max_new_tokens=2),
+        )
+        assert result.settings["placement"] == "data"
+
+    def answer(model, **given):
+        generation = dtjax.GenerateSettings(max_new_tokens=6)
+        (record,) = dtjax.run_generate(model, tasks=logs, generation=generation, **given)
+        return record["answer"]
+
+    dtjax.run_export(agent, tokens=TOKENS, out=tmp_path / "export")
+    assert answer(tmp_path / "export") == answer(agent, tokens=TOKENS) != answer(agent)

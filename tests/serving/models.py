@@ -17,6 +17,7 @@ import dtjax
 from dtjax.chat.conversation import Conversation, Message
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.builtin import builtin_tasks
+from dtjax.defense.defense import place_tokens
 from tests import references
 
 
@@ -25,7 +26,7 @@ def turn(role, content, **fields):
 
 
 GRANITE_3, SMOL_3 = "ibm-granite/granite-3.3-2b-instruct", "HuggingFaceTB/SmolLM3-3B"
-NUM_TOKENS = 3
+NUM_TOKENS = 4
 PREFIX = list(range(1024, 1024 + NUM_TOKENS))  # the ids that follow a tiny model's table
 _SHOP = {"type": "object", "properties": {"shop": {"enum": ["bakery"]}}, "required": ["shop"]}
 _SCHEMA = {"name": "get_hours", "description": "Finds hours.", "parameters": _SHOP}
@@ -39,6 +40,12 @@ AGENT = [*TASK, turn("assistant", "", tool_calls=[_CALL]), RESULT]
 CHAT_ROWS = [{"messages": messages} for messages in (TASK, TASK[1:], CHAT)]
 TOOL_ROWS = [{"messages": messages, "tools": TOOLS} for messages in (TASK, AGENT)]
 DOCUMENT_ROWS = [{"messages": TASK, "documents": [{"doc_id": 1, "text": "Open at nine."}]}]
+AT_DATA = {"trust": "tools", "placement": "data"}
+# Results whose edges a template might trim or quote, or a tokenizer might merge with its tags.
+EDGE_ROWS = [
+    {"messages": [*AGENT[:3], RESULT | {"content": text}, *AGENT[2:]], "tools": TOOLS}
+    for text in ("", "\n", ' Nine "sharp".\n\n', '{"at": [9]}')
+]
 # Its markers are plain text, as in Zephyr's and Falcon3's templates.
 TEXT_TEMPLATE = (
     "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + eos_token + '\\n' }}"
@@ -127,6 +134,12 @@ def export(model, out, form="hf", dtype=None, **record):
     running, settings = dtjax.ModelSettings(dtype=dtype), dtjax.ExportSettings(format=form)
     dtjax.run_export(model, tokens=tokens, out=out, running=running, export=settings)
     return tokens, target_for(tokens, checkpoint, dtjax.ModelSettings(dtype="float32"))
+
+
+def defended_ids(target, row):
+    """Returns the ids that dtjax measures, with a tiny export's in place of the soft tokens'."""
+    ids = place_tokens(target.builder, NUM_TOKENS, conversation(row)).ids
+    return [PREFIX[-1 - id_] if id_ < 0 else id_ for id_ in ids]
 
 
 def as_request(row, **variables):

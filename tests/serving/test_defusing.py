@@ -6,6 +6,7 @@ import pytest
 import transformers
 
 from dtjax.chat.rendering import PromptBuilder
+from dtjax.defense.defense import place_tokens
 from dtjax.export.chat_template import defended_templates
 from tests import llama_cpp
 from tests.serving import hostile, models
@@ -69,6 +70,18 @@ def test_hostile_data_in_llama_server(granite):
         call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": wide}}
         row = {"messages": [*AGENT[:2], turn("assistant", "", tool_calls=[call]), AGENT[3]]}
         assert controls(ids_of(row)) == controls(ids_of({"messages": AGENT}))
+
+
+@pytest.mark.slow
+def test_hostile_data_between_tokens_in_llama_server(granite, tmp_path):
+    model = granite[2].model.checkpoint.name
+    _, target = models.export(model, tmp_path / "export", "gguf", **models.AT_DATA)
+    with llama_cpp.serve(tmp_path / "export" / "model.gguf") as server:
+        for seed in range(40):
+            sent, row = hostile.request(seed)
+            ids = place_tokens(target.builder, models.NUM_TOKENS, conversation(row)).ids
+            expected = [PREFIX[-1 - id_] if id_ < 0 else id_ for id_ in ids]
+            assert server.ids(**as_request(hostile.with_arguments_as_text(sent))) == expected
 
 
 def test_clean_data_is_unchanged_and_switched_off_nothing_is_defused(granite):

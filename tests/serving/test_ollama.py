@@ -13,6 +13,9 @@ SPOKEN_CALL = AGENT[2] | {"content": "One moment."}
 LONG = [*AGENT[1:], SPOKEN_CALL, AGENT[3], turn("assistant", "At nine."), turn("user", " Sure?\n")]
 AGENT_ROWS = [*CHAT_ROWS, *TOOL_ROWS, {"messages": LONG, "tools": TOOLS}]
 
+BOTH_CALLS = AGENT[2] | {"tool_calls": 2 * AGENT[2]["tool_calls"]}
+TWO_CALLS = {"messages": [*AGENT[:2], BOTH_CALLS, AGENT[3], AGENT[3]], "tools": TOOLS}
+
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
@@ -42,6 +45,8 @@ def text(tokenizer, row, **switch):
         ("llama3_1.jinja", AGENT_ROWS, {"layout": "llama3"}),
         ("qwen2_5.jinja", AGENT_ROWS, {"trust": "tools"}),
         ("qwen3.jinja", AGENT_ROWS, {}),
+        ("llama3_1.jinja", AGENT_ROWS + models.EDGE_ROWS, models.AT_DATA),
+        (references.GRANITE, [*AGENT_ROWS, TWO_CALLS, *models.EDGE_ROWS], models.AT_DATA),
         ("mistral.jinja", CHAT_ROWS, {}),
         ("gemma3.jinja", CHAT_ROWS, {"trust": "tools"}),
         (references.SMOL, AGENT_ROWS, {"trust": "tools", "layout": "hermes"}),

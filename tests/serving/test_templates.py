@@ -7,9 +7,9 @@ import transformers
 
 from tests import llama_cpp, references
 from tests.checkpoint.editing import edit_json
-from tests.export.test_conversations import measured, served
+from tests.export.test_conversations import served
 from tests.serving import hostile, models
-from tests.serving.models import CHAT_ROWS, DOCUMENT_ROWS, PREFIX, TOOL_ROWS, as_request
+from tests.serving.models import CHAT_ROWS, DOCUMENT_ROWS, TOOL_ROWS, as_request
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +37,7 @@ def check_export(tokenizer, folder, rows, legacy=False, **record):
         edit_json(folder / "model", "tokenizer_config.json", legacy=True)
     _, target = models.export(model, folder / "export", "gguf", **record)
     rows = [*rows, *(hostile.forging(row, target.builder) for row in rows[-2:])]
-    expected = [[*PREFIX, *measured(target, row)] for row in rows]
+    expected = [models.defended_ids(target, row) for row in rows]
     exported = transformers.AutoTokenizer.from_pretrained(folder / "export")
     assert [served(exported, **row) for row in rows] == expected
 
@@ -76,6 +76,16 @@ def test_a_template_without_tools_serves_them_in_the_hermes_layout(source, tmp_p
     tokenizer = models.tokenizer_for(source, tmp_path / "model")
     rows = CHAT_ROWS + DOCUMENT_ROWS + TOOL_ROWS
     check_export(tokenizer, tmp_path, rows, trust="tools", layout="hermes")
+
+
+@pytest.mark.parametrize(
+    ("source", "layout"),
+    [("llama3_1.jinja", ""), (references.GRANITE, ""), ("mistral.jinja", "hermes")],
+)
+def test_tokens_around_the_data(source, layout, tmp_path):
+    tokenizer = models.tokenizer_for(source, tmp_path / "model")
+    rows = CHAT_ROWS + models.EDGE_ROWS + DOCUMENT_ROWS + TOOL_ROWS[1:]
+    check_export(tokenizer, tmp_path, rows, layout=layout, **models.AT_DATA)
 
 
 def test_the_layout_of_the_published_llama_tokens(tmp_path):
