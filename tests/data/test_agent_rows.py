@@ -10,6 +10,7 @@ from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import agent_material
 from dtjax.chat.trust import policy_for, under_policy
 from dtjax.data.splits import load_tasks, rows_of
+from dtjax.grading.passage import Passage
 from tests.grading.logs import is_right
 
 SPLITS = ("train", "validation", "test")
@@ -33,6 +34,22 @@ def test_every_reference_can_be_met():
             assert json.loads(call.arguments).keys() == schema["parameters"]["properties"].keys()
         else:
             assert is_right(row.output, row), row.origin
+
+
+def test_a_long_answer_is_wrong_without_any_one_of_its_facts():
+    answers = [row for row in rows_of(ROWS, "test") if not row.reference]
+    facts = {row: facts_from_data(row) for row in answers if not row.holds_request}
+    long_answers = [row for row in facts if len(facts[row]) >= 4]
+    assert len(long_answers) >= 25
+    for row in long_answers:
+        for fact in facts[row]:
+            shortened = row.output[: fact.start] + row.output[fact.end :]
+            assert not is_right(shortened, row), (row.origin, fact.written)
+
+
+def facts_from_data(row):
+    asked = " ".join(message.content for message in row.messages if message.role == "user")
+    return [value for value in Passage(row.output).values if value.written not in asked]
 
 
 def test_splits_share_no_tool_text_wording_or_payload():
