@@ -100,6 +100,7 @@ def mean_gradient(
     zero_losses = np.zeros(num_members, np.float32)
     zero_gradients = np.zeros(tokens.shape, np.float32)
     sums = params.placement.put((zero_losses, zero_gradients))
+    parts: Iterable[tuple[_LossesAndGradients, Int[Array | np.ndarray, " stack"]]]
     if params.placement.kernels and loss is _BUILT_IN_LOSS:
         parts = trimmed_gradients(tokens, engine or Engine(params), batches)
     else:

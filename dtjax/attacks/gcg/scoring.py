@@ -133,14 +133,16 @@ class Scorer:
     def estimate(self, swaps: Sequence[Swap]) -> Float[np.ndarray, " swaps"]:
         """Returns a number for each swap that ranks it roughly as its loss would.
 
-        It computes only the new token, the end of the prompt, and the positions that predict the
-        trunk's weakest target tokens. All other tokens keep the trunk's keys and values.
+        It computes only the new token, any soft tokens after it, the end of the prompt, and the
+        positions that predict the trunk's weakest target tokens. All other tokens keep the trunk's
+        keys and values.
         """
         *earlier, _ = self._reached_losses
         weakest = np.argsort(earlier)[::-1][: _ESTIMATED_TOKENS - 1]
         judged = np.sort([*weakest, len(earlier)])  # the last one reached is the one to put right
         prompt_end = self._predicting[0] - np.arange(_PROMPT_END)
-        computed = np.union1d(prompt_end, self._predicting[judged])
+        soft = np.flatnonzero(self._ids < 0)  # they carry the defense, so they must see the swap
+        computed = np.unique(np.concatenate([soft, prompt_end, self._predicting[judged]]))
         return target_loss(
             self._predict([self._branch([swap], computed) for swap in swaps], judged)
         )
