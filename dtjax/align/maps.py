@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from dtjax.align.anchors import Anchors
@@ -21,6 +22,7 @@ from dtjax.align.procrustes import (
     add_to_gram,
     nearest_orthogonal,
     nearest_orthogonal_by_eigh,
+    rotate_rows,
 )
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
@@ -32,6 +34,7 @@ from dtjax.runtime.sharding import Index, Placement, fetch
 AlignFn = Callable[[Any, Any], Float[ArrayLike, "source target"]]
 
 _UNTRAINED_NORM = 0.01  # of the table's typical norm; Llama 3's reserved rows are far below it
+_HOST_BLOCK_ROWS = 1536  # larger blocks take longer to allocate and convert
 
 
 def fit_map(
@@ -42,48 +45,114 @@ def fit_map(
     Returns:
         The orthogonal map W, and the number of trained anchors that it was fitted on.
     """
-    gram, num_anchors = _anchor_gram(source, target, anchors, placement)
-    if not jnp.isfinite(gram).all():
+    gram, num_anchors = _checked_gram(source, target, anchors, placement)
+    return _orthogonal_map(gram, placement), num_anchors
+
+
+def move_rows(
+    rows: Float[np.ndarray, "k source"],
+    source: Checkpoint,
+    target: Checkpoint,
+    anchors: Anchors,
+    placement: Placement,
+) -> tuple[Float[np.ndarray, "k target"], int]:
+    """Like `fit_map`, but returns `rows @ W` in place of W, which takes less time."""
+    gram, num_anchors = _checked_gram(source, target, anchors, placement)
+    source_width, target_width = gram.shape
+    moved = rotate_rows(rows, gram) if source_width == target_width else None
+    if moved is None:
+        moved = apply_map(rows, _map_by_svd(gram, placement))
+    return moved, num_anchors
+
+
+def _checked_gram(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement
+) -> tuple[Float[np.ndarray, "source target"], int]:
+    """Returns XᵀY over the trained anchors, and their number."""
+    models = (source, target)
+    width = min(model.stated_config.width for model in models)
+    in_bfloat16 = default_dtype(placement.device, width) == "bfloat16" and all(
+        model.embedding_rows(np.arange(1)).dtype == jnp.bfloat16 for model in models
+    )
+    if placement.device.platform == "cpu" and placement.mesh.size == 1 and not in_bfloat16:
+        gram, num_anchors = _gram_on_host(source, target, anchors)
+    else:
+        gram, num_anchors = _gram_on_devices(source, target, anchors, placement, in_bfloat16)
+    if not np.isfinite(gram).all():
         raise _not_finite(source, target)
     if num_anchors < min(gram.shape):
         progress.warn(
             f"{num_anchors} anchors cannot fix a map of width {min(gram.shape)}, so part of it is"
             " arbitrary; raise --anchors"
         )
-    return _orthogonal_map(gram, placement), num_anchors
+    return gram, num_anchors
 
 
-def _anchor_gram(
-    source: Checkpoint, target: Checkpoint, anchors: Anchors, placement: Placement
-) -> tuple[Float[Array, "source target"], int]:
-    """Returns XᵀY over the trained anchors, and their number."""
+def _gram_on_host(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors
+) -> tuple[Float[np.ndarray, "source target"], int]:
+    """BLAS adds each block's product in place, which on a CPU is faster than XLA's product."""
+    gram = np.zeros((source.stated_config.width, target.stated_config.width), np.float32, "F")
+    num_anchors = 0
+    with progress.bar("Aligning", len(anchors.source_ids)) as advance:
+        for start in range(0, len(anchors.source_ids), _HOST_BLOCK_ROWS):
+            block = slice(start, start + _HOST_BLOCK_ROWS)
+            x, y = _trained_rows(source, target, anchors, block)
+            if len(x):
+                gram = scipy.linalg.blas.sgemm(1, x.T, y.T, 1, gram, trans_b=True, overwrite_c=True)
+            num_anchors += len(x)
+            advance(len(anchors.source_ids[block]))
+    return gram, num_anchors
+
+
+def _gram_on_devices(
+    source: Checkpoint,
+    target: Checkpoint,
+    anchors: Anchors,
+    placement: Placement,
+    in_bfloat16: bool,
+) -> tuple[Float[np.ndarray, "source target"], int]:
     shape = (source.stated_config.width, target.stated_config.width)
     gram = placement.put(np.zeros(shape, np.float32))
     num_anchors = 0
-    prefers_bfloat16 = default_dtype(placement.device, min(shape)) == "bfloat16"
-    blocks = anchor_blocks(source, target, anchors, placement, "Aligning", prefers_bfloat16)
+    blocks = anchor_blocks(source, target, anchors, placement, "Aligning", in_bfloat16)
     for x, y, num_trained in blocks:
         add = add_bfloat16_to_gram if x.dtype == jnp.bfloat16 else add_to_gram
         # Reading overlaps the product before it, but must not run further ahead than that.
         gram = add(jax.block_until_ready(gram), x, y)
         num_anchors += num_trained
-    return gram, num_anchors
+    return fetch(gram), num_anchors
 
 
 def _orthogonal_map(
-    gram: Float[Array, "source target"], placement: Placement
+    gram: Float[np.ndarray, "source target"], placement: Placement
 ) -> Float[np.ndarray, "source target"]:
     """The orthogonal matrix nearest to `gram`: by eigenvalues where that is safe, else by SVD."""
-    host_gram = fetch(gram)
     source_width, target_width = gram.shape
-    if source_width == target_width:
-        matrix = nearest_orthogonal_by_eigh(host_gram)
-        if matrix is not None:
-            return matrix
+    matrix = nearest_orthogonal_by_eigh(gram) if source_width == target_width else None
+    return _map_by_svd(gram, placement) if matrix is None else matrix
+
+
+def _map_by_svd(
+    gram: Float[np.ndarray, "source target"], placement: Placement
+) -> Float[np.ndarray, "source target"]:
     if placement.plan.svd_on_host:
-        u, _, vt = np.linalg.svd(host_gram, full_matrices=False)
+        u, _, vt = np.linalg.svd(gram, full_matrices=False)
         return u @ vt
-    return fetch(nearest_orthogonal(gram))
+    return fetch(nearest_orthogonal(placement.put(gram)))
+
+
+def _trained_rows(
+    source: Checkpoint, target: Checkpoint, anchors: Anchors, block: slice
+) -> tuple[Float[np.ndarray, "n source"], Float[np.ndarray, "n target"]]:
+    """Returns the trained rows among a block of anchors, as float32 on the host."""
+    x = source.embedding_rows(anchors.source_ids[block]).astype(np.float32, copy=False)
+    y = target.embedding_rows(anchors.target_ids[block]).astype(np.float32, copy=False)
+    x_norms, y_norms = (np.sqrt(np.einsum("nd,nd->n", rows, rows)) for rows in (x, y))
+    if not np.isfinite([x_norms, y_norms]).all():
+        raise _not_finite(source, target)
+    trained = (x_norms > _norm_floor(source)) & (y_norms > _norm_floor(target))
+    return (x, y) if trained.all() else (x[trained], y[trained])
 
 
 def fit_custom_map(
@@ -97,14 +166,7 @@ def fit_custom_map(
     Raises:
         DtjaxError: The result is not a finite, real [source width, target width] matrix.
     """
-    x = source.embedding_rows(anchors.source_ids).astype(np.float32, copy=False)
-    y = target.embedding_rows(anchors.target_ids).astype(np.float32, copy=False)
-    if not (np.isfinite(x).all() and np.isfinite(y).all()):
-        raise _not_finite(source, target)
-    trained = np.linalg.norm(x, axis=1) > _norm_floor(source)
-    trained &= np.linalg.norm(y, axis=1) > _norm_floor(target)
-    x = x[trained]
-    y = y[trained]
+    x, y = _trained_rows(source, target, anchors, slice(None))
     matrix = _checked_map(align(x, y), map_name(align), (x.shape[1], y.shape[1]))
     return matrix, len(x)
 
@@ -145,7 +207,7 @@ def anchor_blocks(
     anchors: Anchors,
     placement: Placement,
     description: str,
-    keep_bfloat16: bool = False,
+    in_bfloat16: bool = False,
 ) -> Iterator[tuple[Float[Array, "n source"], Float[Array, "n target"], int]]:
     """Reads the anchors' rows onto the devices, in blocks of one size.
 
@@ -155,8 +217,7 @@ def anchor_blocks(
         anchors: Which rows match.
         placement: The devices, among which each block's rows are divided.
         description: The title of the progress bar.
-        keep_bfloat16: Whether the rows stay bfloat16 if both tables are stored so. In every other
-            case they are float32.
+        in_bfloat16: Whether the rows are bfloat16, and not float32.
 
     Yields:
         A block of X, the matching block of Y, and how many of their rows are trained. Padding and
@@ -172,8 +233,7 @@ def anchor_blocks(
             block = slice(start, start + block_size)
             x = _padded_rows(source, anchors.source_ids[block], block_size, placement)
             y = _padded_rows(target, anchors.target_ids[block], block_size, placement)
-            stays_bfloat16 = keep_bfloat16 and x.dtype == y.dtype == jnp.bfloat16
-            dtype = "bfloat16" if stays_bfloat16 else "float32"
+            dtype = "bfloat16" if in_bfloat16 else "float32"
             x, y, num_trained = _zero_untrained_rows(x, y, floors, dtype)
             yield x, y, int(num_trained)
             advance(len(anchors.source_ids[block]))

@@ -15,6 +15,10 @@ _EXACT = jax.lax.Precision.HIGHEST
 # Forming GᵀG squares the condition number. Up to this one, float64 still leaves six digits, as a
 # float32 SVD does. Real embedding tables give about 1e4.
 _MAX_CONDITION = 1e5
+# The step and the tails of a quadrature, in natural logarithms. Each leaves an error below 1e-8.
+_STEP = 0.5
+_TAIL = 20
+_LAPACK_BLOCK = 64  # columns; given less room than a block takes, LAPACK is far slower
 
 
 @functools.partial(jax.jit, donate_argnames="gram")
@@ -66,6 +70,53 @@ def nearest_orthogonal_by_eigh(gram: Float[np.ndarray, "a b"]) -> Float[np.ndarr
     if inverse_root is None:
         return None
     return (gram @ inverse_root).astype(np.float32)
+
+
+def rotate_rows(
+    rows: Float[np.ndarray, "k a"], gram: Float[np.ndarray, "a b"]
+) -> Float[np.ndarray, "k b"] | None:
+    """Returns `rows @ nearest_orthogonal_by_eigh(gram)`, or None where that function does.
+
+    For a few rows it takes less than half the time, because no eigenvector is needed. With
+    GᵀG = QTQᵀ and T tridiagonal, the result is `rows` G Q T^(-1/2) Qᵀ.
+    """
+    gram = gram.astype(np.float64)
+    reflectors, diagonal, beside, scales, _ = scipy.linalg.lapack.dsytrd(
+        _times_transpose(gram.T).T, lower=True, lwork=_LAPACK_BLOCK * len(gram.T), overwrite_a=True
+    )
+    smallest, largest = (
+        scipy.linalg.eigvalsh_tridiagonal(diagonal, beside, "i", (index, index))[0]
+        for index in (0, len(diagonal) - 1)
+    )
+    if smallest <= largest / _MAX_CONDITION**2:
+        return None
+    reflectors = np.asfortranarray(reflectors[1:, :-1])  # Q leaves the first coordinate alone
+
+    def reflected(columns: np.ndarray, transpose: str) -> np.ndarray:
+        room = _LAPACK_BLOCK * (len(rows) + 2 * _LAPACK_BLOCK)
+        rest = scipy.linalg.lapack.dormqr("L", transpose, reflectors, scales, columns[1:], room)[0]
+        return np.concatenate([columns[:1], rest])
+
+    columns = reflected((rows @ gram).T, "T")
+    return reflected(_inverse_root_times(columns, diagonal, beside, smallest, largest), "N").T
+
+
+def _inverse_root_times(
+    columns: Float[np.ndarray, "b k"],
+    diagonal: Float[np.ndarray, " b"],
+    beside: Float[np.ndarray, " b-1"],
+    smallest: float,
+    largest: float,
+) -> Float[np.ndarray, "b k"]:
+    """Returns T^(-1/2) `columns`, for a tridiagonal T with these extreme eigenvalues.
+
+    It applies the trapezoidal rule to T^(-1/2) = 2/π ∫ s (T + s²)⁻¹ d(log s).
+    """
+    logarithms = np.arange(np.log(smallest) / 2 - _TAIL, np.log(largest) / 2 + _TAIL, _STEP)
+    total = np.zeros_like(columns)
+    for shift in np.exp(logarithms):
+        total += shift * scipy.linalg.lapack.dptsv(diagonal + shift**2, beside, columns)[2]
+    return 2 / np.pi * _STEP * total
 
 
 def _inverse_root_of_square(gram: Float[np.ndarray, "a b"]) -> Float[np.ndarray, "b b"] | None:

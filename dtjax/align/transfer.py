@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from dtjax.align.anchors import match_anchors, vocabulary
-from dtjax.align.maps import AlignFn, apply_map, fit_custom_map, fit_map, map_name, rescale
+from dtjax.align.maps import AlignFn, apply_map, fit_custom_map, map_name, move_rows, rescale
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import Alignment
@@ -157,11 +157,9 @@ class Transfer:
         if self._settings.method == "copy":
             return self.tokens.values.astype(np.float64), 0
         if self._align is None:
-            matrix, num_anchors = fit_map(self.source, self.target, self.anchors, self.placement)
-        else:
-            matrix, num_anchors = fit_custom_map(
-                self._align, self.source, self.target, self.anchors
-            )
+            pair = (self.source, self.target)
+            return move_rows(self.tokens.values, *pair, self.anchors, self.placement)
+        matrix, num_anchors = fit_custom_map(self._align, self.source, self.target, self.anchors)
         return apply_map(self.tokens.values, matrix), num_anchors
 
 

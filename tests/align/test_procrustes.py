@@ -4,7 +4,12 @@ import pytest
 import scipy.linalg
 
 from dtjax import procrustes
-from dtjax.align.procrustes import add_bfloat16_to_gram, add_to_gram, nearest_orthogonal_by_eigh
+from dtjax.align.procrustes import (
+    add_bfloat16_to_gram,
+    add_to_gram,
+    nearest_orthogonal_by_eigh,
+    rotate_rows,
+)
 
 
 @pytest.mark.parametrize("rows", [50, 4096, 10_000])
@@ -51,8 +56,11 @@ def test_eigenvalues_give_the_svds_matrix(condition, scale):
     gram = with_singular_values(scale * np.geomspace(1, condition, 96))
     expected, _ = scipy.linalg.polar(gram.astype(float))
     np.testing.assert_allclose(nearest_orthogonal_by_eigh(gram), expected, atol=1e-6)
+    rows = np.eye(96, dtype=np.float32)[[0, 7, 95]]
+    np.testing.assert_allclose(rotate_rows(rows, gram), rows @ expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("values", [np.geomspace(1, 2e5, 96), [1, 1, 0], [0, 0, 0]])
 def test_eigenvalues_are_not_trusted_near_a_singular_matrix(values):
     assert nearest_orthogonal_by_eigh(with_singular_values(values)) is None
+    assert rotate_rows(np.ones((1, len(values))), with_singular_values(values)) is None

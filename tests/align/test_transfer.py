@@ -11,7 +11,7 @@ import transformers
 
 import dtjax
 from dtjax.align.anchors import match_anchors
-from dtjax.align.maps import fit_map
+from dtjax.align.maps import fit_map, move_rows
 from dtjax.backends.chat_model import Request
 from dtjax.checkpoint.reader import EMBEDDING, Checkpoint
 from dtjax.data.builtin import builtin_tasks
@@ -123,6 +123,16 @@ def test_eigenvalues_and_either_svd_give_the_same_map(tiny_target, other_tiny, m
     np.testing.assert_allclose(
         fit_map(*pair, match_anchors(*pair), placement)[0], on_device, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("count", [None, 5], ids=["tridiagonal", "svd"])
+def test_moved_rows_are_those_of_the_whole_map(tiny_target, other_tiny, count):
+    pair = tiny_target.model.checkpoint, Checkpoint(other_tiny)
+    arguments = (*pair, match_anchors(*pair, count), tiny_target.model.placement)
+    matrix, num_anchors = fit_map(*arguments)
+    moved, num_used = move_rows(np.eye(len(matrix))[:3], *arguments)
+    np.testing.assert_allclose(moved, matrix[:3], atol=1e-6)
+    assert num_used == num_anchors
 
 
 @pytest.mark.real_model

@@ -89,7 +89,7 @@ def test_defend_takes_rows_attacks_and_metrics_from_memory(defend, task_file):
 def test_the_same_command_again_needs_no_weights(defend, goal_out_of_reach, monkeypatch):
     first = defend()
     monkeypatch.setattr(language_model, "load_params", None)
-    monkeypatch.setattr("dtjax.align.transfer.fit_map", None)
+    monkeypatch.setattr("dtjax.align.transfer.move_rows", None)
     again = defend()
     assert (again.defended, again.training) == (first.defended, first.training)
 
