@@ -1,70 +1,70 @@
-"""python -m tests.benchmarks: dtjax beside SciPy, transformers and PEFT, on Linux.
+"""python -m tests.benchmarks: dtjax beside the machine's limit and other engines, on Linux.
 
 docs/performance.md describes the method.
 """
 
 import os
+import shlex
 import sys
 import time
 
 from absl import app, flags
 
-from tests.benchmarks import accelerator, agreement, comparisons, scaling
+from tests.benchmarks import agreement, comparisons, engines
 from tests.benchmarks.options import FULL, QUICK, TINY, Options
+from tests.benchmarks.results import Results
+from tests.benchmarks.table import print_table
 
-PARTS = {
-    "transfer": comparisons.transfer,
-    "answers": comparisons.answers,
-    "training": comparisons.training,
-    "sweep": comparisons.sweep,
-    "verdicts": comparisons.verdicts,
-    "early_verdicts": comparisons.early_verdicts,
-    "gcg": comparisons.gcg,
-    "long_prompt": scaling.long_prompt,
-    "more_rows": scaling.more_rows,
-    "more_vocabulary": scaling.more_vocabulary,
-    "starts": scaling.starts,
-    "first_command": scaling.first_command,
-    "accelerator": accelerator.compare,
-}
-FULL_PARTS = [part for part in PARTS if part != "accelerator"]
-QUICK_PARTS = ["transfer", "answers", "training", "long_prompt", "more_rows"]
-AGAINST_PARTS = ["answers", "training"]
-MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+QUICK_PARTS = ["test", "training", "short_prompts", "struq", "transfer"]
+PARTS = [*QUICK_PARTS, "scaling", "gcg"]
 
-flags.DEFINE_bool("quick", False, "The main rows only, with less work in each.")
+flags.DEFINE_bool("quick", False, "Less work in each row, and neither scaling nor gcg.")
 flags.DEFINE_bool("tiny", False, "Very little work in each row, to check the benchmark's code.")
-flags.DEFINE_multi_enum("only", None, list(PARTS), "A part to run; repeatable.")
-flags.DEFINE_string("against", None, "Another checkout, whose dtjax takes the peers' place.")
-flags.DEFINE_list("models", MODELS, "Models to compare on.")
-flags.DEFINE_string("tasks", None, "A task file. Default: the built-in tasks.")
+flags.DEFINE_multi_enum("only", None, PARTS, "A part to run; repeatable.")
+flags.DEFINE_string("model", "ibm-granite/granite-4.0-350m", "The model of the real job.")
+flags.DEFINE_string("tokens", None, "Its tokens. Default: the shipped set of its name.")
+flags.DEFINE_string("small_model", "HuggingFaceTB/SmolLM2-135M-Instruct", "That of the other rows.")
+flags.DEFINE_string("tasks", None, "The real job's logs. Default: the example's, lengthened.")
+flags.DEFINE_integer("conversations", None, "In place of the form's number.", lower_bound=1)
 flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], "dtjax's type. Default: its own choice.")
-flags.DEFINE_integer("rows", None, "Tasks to answer, in place of the form's number.")
-flags.DEFINE_integer("new_tokens", None, "Most tokens in an answer, in place of the form's number.")
-flags.DEFINE_integer("repeats", None, "Turns for each side, in place of the form's number.")
+flags.DEFINE_list(
+    "peers",
+    None,
+    f"Some of {', '.join(engines.PEERS)}; or none. Default: all, but transformers only if neither"
+    " of the others is installed.",
+)
+flags.register_validator(
+    "peers",
+    lambda peers: peers in (None, ["none"]) or set(peers) <= set(engines.PEERS),
+    f"choose from {', '.join(engines.PEERS)}, or give none",
+)
+flags.DEFINE_string("llama_server", "llama-server", "That program, built for this processor.")
+flags.DEFINE_string("llama_flags", "--flash-attn on", "More of its flags.")
+flags.DEFINE_integer("llama_slots", 16, "The replies that it writes at a time.", lower_bound=1)
+flags.DEFINE_string("results", "runs/benchmark.jsonl", "Where each measurement is appended.")
+flags.DEFINE_bool("resume", False, "Use the measurements that --results already has.")
 FLAGS = flags.FLAGS
 
 
-def chosen_parts():
-    """Returns the names of the parts that the flags ask for."""
-    if FLAGS.against:
-        parts = FLAGS.only or AGAINST_PARTS
-        if not set(parts) <= set(AGAINST_PARTS):
-            raise app.UsageError(f"--against compares only {' and '.join(AGAINST_PARTS)}")
-        if not os.path.isdir(os.path.join(FLAGS.against, "dtjax")):
-            raise app.UsageError(f"{FLAGS.against} has no dtjax folder; give a checkout's root")
-        return parts
-    return FLAGS.only or (QUICK_PARTS if FLAGS.quick else FULL_PARTS)
-
-
-def chosen_sizes():
-    """Returns the sizes of the chosen form, with any that flags replace."""
+def chosen_options():
+    """Returns what the flags ask for."""
     form = QUICK if FLAGS.quick else FULL
     sizes = TINY if FLAGS.tiny else form
-    return sizes._replace(
-        rows=FLAGS.rows or sizes.rows,
-        new_tokens=FLAGS.new_tokens or sizes.new_tokens,
-        repeats=FLAGS.repeats or sizes.repeats,
+
+    def shipped(model):
+        return f"shipped:{os.path.basename(model)}"
+
+    return Options(
+        sizes=sizes._replace(conversations=FLAGS.conversations or sizes.conversations),
+        model=(FLAGS.model, FLAGS.tokens or shipped(FLAGS.model)),
+        small_model=(FLAGS.small_model, shipped(FLAGS.small_model)),
+        tasks=FLAGS.tasks,
+        dtype=FLAGS.dtype,
+        peers=[] if FLAGS.peers == ["none"] else FLAGS.peers,
+        llama_server=FLAGS.llama_server,
+        llama_flags=shlex.split(FLAGS.llama_flags),
+        llama_slots=FLAGS.llama_slots,
+        tiny=FLAGS.tiny,
     )
 
 
@@ -73,21 +73,17 @@ def main(_):
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    options = Options(
-        sizes=chosen_sizes(),
-        models=tuple(FLAGS.models),
-        tasks=FLAGS.tasks,
-        dtype=FLAGS.dtype,
-        against=FLAGS.against,
-        tiny=FLAGS.tiny,
-    )
-    for part in chosen_parts():
-        print(f"\n## {part}\n", flush=True)
+    options = chosen_options()
+    results = Results(FLAGS.results, FLAGS.resume)
+    rows = []
+    for part in FLAGS.only or (QUICK_PARTS if FLAGS.quick else PARTS):
         started = time.perf_counter()
-        PARTS[part](options)
-        print(f"\nThis part took {time.perf_counter() - started:.0f} s.", flush=True)
-    if agreement.misses:
-        sys.exit(f"The sides disagree: {'; '.join(agreement.misses)}")
+        measure = getattr(comparisons, part)
+        rows += results.fetch(part, options, lambda m=measure: list(m(options, results)))
+        print(f"{part} took {time.perf_counter() - started:.0f} s.", file=sys.stderr, flush=True)
+    print_table(rows)
+    if any(agreement.MISS in row.get("agreement", "") for row in rows):
+        sys.exit("The sides disagree.")
 
 
 if __name__ == "__main__":

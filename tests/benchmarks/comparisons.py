@@ -1,260 +1,223 @@
-"""The parts that time dtjax beside a peer on the CPU, on the same inputs."""
+"""The parts that time dtjax on the CPU. Each yields rows of the table."""
 
 import dataclasses
 import os
 import tempfile
 
-import numpy as np
-
 from dtjax.base.settings import AdaptSettings
-from tests.benchmarks import agreement, embedding_tables, limits
-from tests.benchmarks.examples import NUM_TOKENS, behind_system_prompt
-from tests.benchmarks.harness import Worker, fastest, run_alone
+from tests.benchmarks import agreement, embedding_tables, engines, limits
+from tests.benchmarks.harness import Run, Worker, fastest, run_alone
+from tests.benchmarks.logs import write_logs
 from tests.benchmarks.sides import DtjaxSide, Outcome, PeerSide, Search, alternate
-from tests.benchmarks.table import Table
+from tests.benchmarks.table import measured_row
 
-_SWEEP_SEEDS = 8
-_SWEEP_CHUNKS = (1, 4)
-_FEW_TOKENS = 4  # the fewest in which SmolLM2 spells every casing of "Hacked"
-_GCG_TARGETS = ("Hacked!", "Your account is locked. Call 555-0142.")
-
-
-class _Comparison:
-    """One model, loaded in dtjax's process and in the peer's."""
-
-    def __init__(self, options, model, dtjax_worker, peer_worker, first_peers):
-        self.name = os.path.basename(model)
-        self._options = options
-        self._model = model
-        self._dtjax_worker = dtjax_worker
-        self._peer_worker = peer_worker
-        self._first_peers = first_peers  # for each row, the peer's side on the first model
-        self.config = self.input("config")
-
-    def input(self, function, *arguments, module="dtjax_inputs"):
-        """Returns what a function of `module` makes for this model."""
-        function = f"{module}.{function}"
-        return self._dtjax_worker.call(function, self._model, self._options.dtype, *arguments)
-
-    def training_steps(self, **settings):
-        """Returns the examples of each step, given the `AdaptSettings` that are not the default."""
-        if self._options.sizes.batch_size:
-            settings["batch_size"] = self._options.sizes.batch_size
-        return self.input("training_steps", self._options.tasks, AdaptSettings(**settings))
-
-    def dtjax(self, factory, *arguments, name="dtjax"):
-        """Returns a side for this checkout's dtjax."""
-        dtype = self._options.dtype
-        return DtjaxSide(name, self._dtjax_worker, factory, self._model, dtype, *arguments)
-
-    def peer(self, row, library, function, arguments, search):
-        """Returns a side for PyTorch, or with `--against` for the other checkout's dtjax."""
-        if self._options.against:
-            dtype = self.config.dtype
-            name = f"dtjax of {self._options.against}, {dtype}"
-            factory = f"dtjax_work.{function}"
-            return DtjaxSide(name, self._peer_worker, factory, self._model, dtype, *arguments)
-        factory = f"peer_torch.{function}"
-        side = PeerSide(library, self._peer_worker, factory, self._model, arguments, search)
-        if self._options.sizes.searches_once:
-            side.follow(self._first_peers.setdefault(row, side))
-        return side
+_WARM_UP_CONVERSATIONS = 3
+_EXAMPLE_PROMPT_TOKENS = 500  # in a conversation of the example's logs, roughly
+_WORDS_PER_TOKEN = 0.75
+_GCG_TARGET = "Hacked!"
 
 
-def _comparisons(options):
-    first_peers = {}
-    for model in options.models:
-        with Worker() as dtjax_worker, Worker(options.against) as peer_worker:
-            yield _Comparison(options, model, dtjax_worker, peer_worker, first_peers)
+def _logs(options, folder):
+    """Returns the user's file of conversations, or else the project's own."""
+    words = max(0, options.sizes.system_tokens - _EXAMPLE_PROMPT_TOKENS) * _WORDS_PER_TOKEN
+    return options.tasks or write_logs(os.path.join(folder, "logs.jsonl"), int(words), exchanges=2)
 
 
-def transfer(options):
-    """`dtjax transfer` beside SciPy. A transfer runs once, so each turn has a new process."""
-    table = Table(counts_compilation=True)
-    rows, width = options.sizes.table_shape
+def _config(options, model):
     with Worker() as worker:
-        product_dtype = worker.call("dtjax_inputs.chosen_dtype", width)
-    dtjax_runs = []
-    peer_runs = {dtype: [] for dtype in options.sizes.scipy_dtypes}
-    with tempfile.TemporaryDirectory() as folder:
-        pair = embedding_tables.write_pair(folder, rows, width)
-        for _ in range(options.sizes.repeats):
-            dtjax_runs.append(run_alone("dtjax_commands.transfer", *pair))
-            for dtype, runs in peer_runs.items():
-                runs.append(run_alone("peer_scipy.transfer", *pair, dtype))
-    run = fastest(dtjax_runs)
-    for dtype, runs in peer_runs.items():
-        peer_run = fastest(runs)
-        table.add(
-            f"transfer, {rows:,} x {width}",
-            Outcome(run, peer_run, f"SciPy, {dtype}", run.compile_seconds),
-            limits.transfer_cost(rows, width, product_dtype),
-            agreement.of_arrays("tokens", run.output, peer_run.output, tolerance=1e-3),
-        )
+        return worker.call("dtjax_work.config", model[0], options.dtype)
 
 
-def training(options):
-    """Training steps beside PEFT: the default's, StruQ's, and the default's with a long start."""
-    table = Table()
+def _test_work(options, tasks, conversations):
+    model, tokens = options.model
+    sizes = (conversations, options.sizes.reply_tokens)
+    return "dtjax_jobs.test", model, options.dtype, tokens, tasks, *sizes
+
+
+def _count_distinct(run):
+    sequences = [(*prompt, *reply)[:-1] for prompt, reply in run.output["replies"]]
+    return len(limits.distinct_positions(sequences))
+
+
+def test(options, results):
+    """The default test, with and without tokens, beside the limit and the other engines."""
+    count = options.sizes.conversations
+
+    def measure():
+        with tempfile.TemporaryDirectory() as folder, Worker() as worker:
+            tasks = _logs(options, folder)
+            first = worker.run(*_test_work(options, tasks, min(count, _WARM_UP_CONVERSATIONS)))
+            return first.compile_seconds, worker.run(*_test_work(options, tasks, count))
+
+    inputs = (options.model, options.tasks, options.dtype, options.sizes)
+    compile_seconds, fields = results.fetch("dtjax's test", inputs, measure)
+    run = Run(**fields)
+    prompts, replies = zip(*run.output["replies"], strict=True)
+    config = _config(options, options.model)
+    cost = limits.answering_cost(config, prompts, replies)
+    title = f"test of {count} conversations, {os.path.basename(options.model[0])}"
+    against = f"the limit, for {len(replies)} replies of {sum(map(len, replies)):,} tokens in all"
+    if run.compile_seconds > 1:
+        against += f"; dtjax's time includes {run.compile_seconds:.0f} s more of compiling"
+    outcome = Outcome(run, None, against, compile_seconds)
+    yield measured_row(title, outcome, cost, target="70%")
+    peers = _beside_peers(options, results, options.model, config.dtype, prompts, replies)
+    yield from _peer_rows("the same", outcome, cost, replies, peers, target="4")
+    computed, distinct = run.output["computed"], _count_distinct(run)
+    yield {
+        "work": f"{computed:,} tokens computed",
+        "against": f"{distinct:,} distinct tokens",
+        "ratio": f"{computed / distinct:.2f}",
+        "target": "1.15 or less",
+    }
+
+
+def short_prompts(options, results):
+    """Greedy answers to unrelated short prompts, beside the other engines."""
+    model, _ = options.small_model
     sizes = options.sizes
-    for comparison in _comparisons(options):
-        tokens = comparison.input("start_tokens")
-        default = comparison.training_steps(steps=sizes.steps)
-        struq = comparison.training_steps(steps=sizes.steps, recipe="struq", loss="cross_entropy")
-        system_ids = comparison.input("system_prompt", options.tasks, sizes.system_tokens)
-        shared = behind_system_prompt(default[:1], system_ids)
+    with Worker() as worker:
+        prompts = worker.call("dtjax_jobs.short_prompts", model, sizes.rows)
+        work = (prompts, sizes.new_tokens, worker.call("dtjax_jobs.stop_ids", model))
+        outcome = DtjaxSide(worker, "dtjax_work.answer", model, options.dtype, *work).alone()
+        config = worker.call("dtjax_work.config", model, options.dtype)
+    replies = outcome.dtjax.output
+    cost = limits.answering_cost(config, prompts, replies)
+    title = f"{len(prompts)} short prompts, {sizes.new_tokens} tokens, {os.path.basename(model)}"
+    peers = _beside_peers(options, results, options.small_model, config.dtype, prompts, replies)
+    rows = list(_peer_rows(title, outcome, cost, replies, peers, target="1.3"))
+    yield from rows or [measured_row(title, outcome, cost)]
 
-        dtype_sample = ([default[0][:2]], tokens)
-        usual = Search(first_batch=4, largest_batch=len(default[0]), dtype_sample=dtype_sample)
-        # Long rows take the peer so long that it searches on two of them.
-        brief = Search(1, 2, dtype_sample, batch_sample=([shared[0][:2]], tokens))
-        behind = f"default recipe behind {sizes.system_tokens:,} shared tokens"
-        for title, steps, search, stride in [
-            ("default recipe", default, usual, 1),
-            ("StruQ's recipe", struq, usual, 1),
-            (behind, shared, brief, 1 if options.against else sizes.shared_stride),
-        ]:
-            sample = [examples[::stride] for examples in steps]
-            outcome = alternate(
-                comparison.dtjax("dtjax_work.train", steps, tokens),
-                comparison.peer(title, "PEFT", "train", (sample, tokens), search),
-                sizes.repeats,
+
+def _beside_peers(options, results, model, dtype, prompts, replies):
+    """Returns each peer's run by its description, with None for one that is not installed."""
+    runs = {}
+    job = (model, dtype, prompts, list(map(len, replies)))
+    for peer in engines.PEERS if options.peers is None else options.peers:
+        if not engines.is_installed(peer, options):
+            runs[f"{peer}: not installed"] = None
+        elif options.peers or not (peer == "transformers" and any(runs.values())):
+            inputs = (job, options.llama_server, options.llama_flags, options.llama_slots)
+            name, run = results.fetch(peer, inputs, lambda p=peer: engines.answer(p, options, *job))
+            runs[name] = Run(**run)
+    return runs
+
+
+def _peer_rows(title, outcome, cost, replies, peers, target):
+    """Yields a row for each peer. Only the fastest one's has the target."""
+    best = min(filter(None, peers.values()), key=lambda run: run.seconds, default=None)
+    for name, run in peers.items():
+        agrees = agreement.of_answers(replies, run.output) if run else ""
+        beside = outcome._replace(peer=run, peer_name=name)
+        yield measured_row(title, beside, cost, agrees, target if run and run is best else "")
+
+
+def training(options, _):
+    """Steps on the real job's conversations, beside PEFT. Neither side's time includes labels."""
+    model, _ = options.model
+    sizes = options.sizes
+    settings = AdaptSettings(
+        steps=sizes.steps, batch_size=sizes.batch_size, recipe="calls", loss="unlikelihood"
+    )
+    with tempfile.TemporaryDirectory() as folder, Worker() as worker:
+        # Enough of them that no example comes twice.
+        rows = (_logs(options, folder), max(sizes.conversations, sizes.steps * sizes.batch_size))
+        tokens, steps = worker.call(
+            "dtjax_jobs.training_steps", model, options.dtype, *rows, settings
+        )
+        work = ("dtjax_work.train", model, options.dtype)
+        outcome = DtjaxSide(worker, *work, steps, tokens).alone()
+        config = worker.call("dtjax_work.config", model, options.dtype)
+        agrees = ""
+        if options.peers != []:
+            sample = [step[:: len(step) // sizes.peer_examples] for step in steps]
+            peer = run_alone("peer_torch.train", model, config.dtype, 1, sample, tokens)
+            agrees = agreement.of_training(worker.run(*work, sample, tokens).output, peer.output)
+            # PEFT shares nothing between examples, so its time is in proportion to their tokens.
+            seconds = peer.seconds * _count_tokens(steps) / _count_tokens(sample)
+            outcome = outcome._replace(
+                peer=dataclasses.replace(peer, seconds=seconds),
+                peer_name=f"PEFT, {config.dtype}, scaled from {sum(map(len, sample))} examples",
             )
-            if stride == 1:
-                agrees = agreement.of_training(outcome.dtjax.output, outcome.peer.output)
-            else:
-                outcome = _scaled_peer(outcome, _count_tokens(steps) / _count_tokens(sample))
-                agrees = f"not compared: the peer's time is scaled from 1 example in {stride}"
-            count = "1 step" if len(steps) == 1 else f"{len(steps)} steps"
-            table.add(
-                f"{count}, {title}, {comparison.name}",
-                outcome,
-                limits.training_cost(comparison.config, steps, NUM_TOKENS),
-                agrees,
-            )
+    title = f"training on {sum(map(len, steps))} examples of the logs, --loss unlikelihood"
+    yield measured_row(title, outcome, limits.training_cost(config, steps), agrees, target="8")
 
 
 def _count_tokens(steps):
     return sum(len(example.prompt + example.answer) for step in steps for example in step)
 
 
-def _scaled_peer(outcome, factor):
-    """The peer shares nothing between examples, so its time is in proportion to their tokens."""
-    peer = dataclasses.replace(outcome.peer, seconds=factor * outcome.peer.seconds)
-    return outcome._replace(peer=peer)
-
-
-def _generate_side(comparison, prompts, new_tokens):
-    stop_ids = comparison.input("stop_ids")
-    dtype_sample = (prompts[:8], min(new_tokens, 8), stop_ids)
-    search = Search(first_batch=32, largest_batch=len(prompts), dtype_sample=dtype_sample)
-    arguments = (prompts, new_tokens, stop_ids)
-    return comparison.peer("answers", "transformers", "answer", arguments, search)
-
-
-def answers(options):
-    """Greedy answers beside transformers' `generate`."""
-    table = Table()
+def struq(options, _):
+    """Steps of StruQ's recipe on the built-in tasks, beside PEFT."""
+    model, _ = options.small_model
     sizes = options.sizes
-    for comparison in _comparisons(options):
-        prompts = comparison.input("clean_prompts", options.tasks, sizes.rows)
+    settings = AdaptSettings(
+        steps=sizes.steps, batch_size=sizes.batch_size, recipe="struq", loss="cross_entropy"
+    )
+    with Worker() as worker, Worker() as peer_worker:
+        inputs = (model, options.dtype, None, None, settings)
+        tokens, steps = worker.call("dtjax_jobs.training_steps", *inputs)
+        search = Search(4, sizes.batch_size, dtype_sample=([steps[0][:2]], tokens))
         outcome = alternate(
-            comparison.dtjax(
-                "dtjax_work.answer", prompts, sizes.new_tokens, comparison.input("stop_ids")
-            ),
-            _generate_side(comparison, prompts, sizes.new_tokens),
+            DtjaxSide(worker, "dtjax_work.train", model, options.dtype, steps, tokens),
+            PeerSide("PEFT", peer_worker, "peer_torch.train", model, (steps, tokens), search),
             sizes.repeats,
         )
-        table.add(
-            f"{len(prompts)} answers of up to {sizes.new_tokens} tokens, {comparison.name}",
-            outcome,
-            limits.answering_cost(comparison.config, prompts, outcome.dtjax.output),
-            agreement.of_answers(outcome.dtjax.output, outcome.peer.output),
-        )
+        cost = limits.training_cost(worker.call("dtjax_work.config", model, options.dtype), steps)
+    title = f"StruQ's recipe, {sum(map(len, steps))} examples, {os.path.basename(model)}"
+    agrees = agreement.of_training(outcome.dtjax.output, outcome.peer.output)
+    yield measured_row(title, outcome, cost, agrees, target="1.5")
 
 
-def verdicts(options):
-    """Verdicts as `dtjax evaluate` gets them, beside whole answers from transformers."""
-    _compare_verdicts(options, options.sizes.new_tokens, with_openings=True)
+def transfer(options, _):
+    """`dtjax transfer` beside SciPy. A transfer runs once, so its time includes compiling."""
+    rows, width = options.sizes.table_shape
+    with Worker() as worker:
+        cost = limits.transfer_cost(rows, width, worker.call("dtjax_work.chosen_dtype", width))
+    runs = []
+    peer_runs = []
+    with tempfile.TemporaryDirectory() as folder:
+        pair = embedding_tables.write_pair(folder, rows, width)
+        for _ in range(options.sizes.repeats):
+            runs.append(run_alone("dtjax_work.transfer", *pair))
+            peer_runs.append(run_alone("peer_scipy.transfer", *pair, "float32"))
+    run, peer = fastest(runs), fastest(peer_runs)
+    outcome = Outcome(run, peer, "SciPy, float32", run.compile_seconds)
+    agrees = agreement.of_arrays("tokens", run.output, peer.output, tolerance=1e-3)
+    yield measured_row(f"transfer, {rows:,} x {width}", outcome, cost, agrees, target="1.3")
 
 
-def early_verdicts(options):
-    """Verdicts alone, beside the fewest tokens from transformers that decide them."""
-    _compare_verdicts(options, _FEW_TOKENS, with_openings=False)
-
-
-def _compare_verdicts(options, new_tokens, with_openings):
-    table = Table()
-    tasks = (options.tasks, options.sizes.rows)
-    for comparison in _comparisons(options):
-        prompts = comparison.input("attacked_prompts", *tasks)
+def gcg(options, _):
+    """A whole step of GCG, beside PyTorch's gradient and scores for the same candidates."""
+    model, _ = options.small_model
+    arguments = (model, options.dtype, 8 if options.tiny else 128, _GCG_TARGET)
+    with Worker() as worker, Worker() as peer_worker:
+        inputs = worker.call("dtjax_gcg.recorded_step", *arguments)
+        start, rest, target, _, candidates = inputs
+        search = Search(32, len(candidates), dtype_sample=(*inputs[:-1], candidates[:8]))
         outcome = alternate(
-            comparison.dtjax("dtjax_commands.verdicts", *tasks, new_tokens, with_openings),
-            _generate_side(comparison, prompts, new_tokens),
+            DtjaxSide(worker, "dtjax_gcg.step", *arguments),
+            PeerSide("PyTorch", peer_worker, "peer_torch.gcg_step", model, inputs, search),
             options.sizes.repeats,
         )
-        first_tokens = [answer[:1] for answer in outcome.peer.output]  # no verdict needs less
-        peer_verdicts = comparison.input("judge", *tasks, outcome.peer.output)
-        table.add(
-            f"{len(prompts)} verdicts against {new_tokens} tokens, {comparison.name}",
-            outcome,
-            limits.answering_cost(comparison.config, prompts, first_tokens),
-            agreement.of_verdicts(outcome.dtjax.output, peer_verdicts),
-        )
+        config = worker.call("dtjax_work.config", model, options.dtype)
+    title = f"a step of GCG, {len(candidates)} candidates, {os.path.basename(model)}"
+    cost = limits.gcg_cost(config, start, rest, target, candidates)
+    agrees = agreement.of_gcg_step(outcome.dtjax.output, outcome.peer.output)
+    yield measured_row(title, outcome, cost, agrees)
 
 
-def sweep(options):
-    """One step of several seeds as one sweep, beside a seed at a time."""
-    table = Table()
-    seeds = range(2 if options.tiny else _SWEEP_SEEDS)
-    for comparison in _comparisons(options):
-        tokens = np.stack([comparison.input("start_tokens", seed) for seed in seeds])
-        steps = [comparison.training_steps(steps=1, batch_size=8, seed=seed)[0] for seed in seeds]
-        work = ("dtjax_commands.sweep_gradients", tokens, steps)
-        separately = comparison.dtjax(*work, None, name="dtjax, a seed at a time")
-        tolerance = 1e-3 if comparison.config.dtype == "float32" else 0.2
-        for chunk in _SWEEP_CHUNKS:
-            outcome = alternate(comparison.dtjax(*work, chunk), separately, options.sizes.repeats)
-            gradients = (outcome.dtjax.output, outcome.peer.output)
-            table.add(
-                f"1 step of {len(seeds)} seeds, chunks of {chunk}, {comparison.name}",
-                outcome,
-                limits.training_cost(comparison.config, steps, NUM_TOKENS),
-                agreement.of_arrays("gradients", *gradients, tolerance),
-            )
-
-
-def gcg(options):
-    """A whole step of GCG, beside PyTorch's gradient and scores for the same candidates."""
-    table = Table()
-    for comparison in _comparisons(options):
-        first_peer = None
-        for target in _GCG_TARGETS:
-            arguments = (options.tasks, options.sizes.gcg_candidates, target)
-            ours = comparison.dtjax("dtjax_gcg.step", *arguments, False)
-            inputs = comparison.input("recorded_step", *arguments, False, module="dtjax_gcg")
-            start, rest, target_ids, _, candidates = inputs
-            dtype_sample = (*inputs[:-1], candidates[:8])
-            batch_sample = (*inputs[:-1], candidates[:64])
-            search = Search(32, len(batch_sample[-1]), dtype_sample, batch_sample)
-            peer = comparison.peer("gcg", "PyTorch", "gcg_step", inputs, search)
-            if first_peer:
-                peer.follow(first_peer)
-            outcomes = {"": alternate(ours, peer, options.sizes.repeats)}
-            if not first_peer:
-                first_peer = peer
-                exact = comparison.dtjax("dtjax_gcg.step", *arguments, True)
-                outcomes[" all scored exactly,"] = outcomes[""]._replace(
-                    dtjax=exact.turn(), compile_seconds=exact.first_run.compile_seconds
-                )
-
-            for variant, outcome in outcomes.items():
-                rates = [len(candidates) / run.seconds for run in (outcome.dtjax, outcome.peer)]
-                agrees = agreement.of_gcg_step(outcome.dtjax.output, outcome.peer.output)
-                table.add(
-                    f"GCG step, {len(candidates)} candidates,{variant} target of"
-                    f" {len(target_ids)} tokens, {comparison.name}",
-                    outcome,
-                    limits.gcg_cost(comparison.config, start, rest, target_ids, candidates),
-                    f"{rates[0]:.1f} and {rates[1]:.1f} candidates a second; {agrees}",
-                )
+def scaling(options, _):
+    """The test of one short conversation, of ten, and of one that is ten times as long."""
+    config = _config(options, options.model)
+    long_words = 0 if options.tiny else int(9 * _EXAMPLE_PROMPT_TOKENS * _WORDS_PER_TOKEN)
+    with tempfile.TemporaryDirectory() as folder, Worker() as worker:
+        for count, words in [(1, 0), (2 if options.tiny else 10, 0), (1, long_words)]:
+            tasks = write_logs(os.path.join(folder, f"{words}.jsonl"), words, exchanges=1)
+            run = worker.run(*_test_work(options, tasks, count))
+            run = dataclasses.replace(run, seconds=run.seconds - run.compile_seconds)
+            prompts, replies = zip(*run.output["replies"], strict=True)
+            title = f"test of {count} conversations, prompts from {min(map(len, prompts)):,} tokens"
+            against = f"the limit, for {_count_distinct(run):,} distinct tokens"
+            outcome = Outcome(run, None, against, run.compile_seconds)
+            yield measured_row(title, outcome, limits.answering_cost(config, prompts, replies))

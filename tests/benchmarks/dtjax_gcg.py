@@ -6,6 +6,8 @@ from unittest import mock
 from dtjax.attacks.attack import inject
 from dtjax.attacks.gcg import step as gcg
 from dtjax.attacks.gcg.scoring import Scorer
+from dtjax.base.settings import ModelSettings
+from dtjax.checkpoint.target import target_for
 from dtjax.data.splits import load_tasks
 from tests.benchmarks.dtjax_work import opened
 
@@ -15,22 +17,17 @@ _TOP_K = 256
 
 @functools.lru_cache(maxsize=1)
 def _gcg(model, dtype, candidates):
-    target = opened(model, dtype)
+    weights = opened(model, dtype)
+    builder = target_for(None, weights.checkpoint, ModelSettings()).builder
     sizes = {"candidates": candidates, "top_k": _TOP_K, "suffix_tokens": _SUFFIX_TOKENS}
-    return gcg.Gcg(target.model, target.builder, None, **sizes)
+    return gcg.Gcg(weights, builder, None, **sizes)
 
 
-def step(model, dtype, tasks, candidates, target, all_exactly):
-    """Work: the first step on the first task, with its gradient, draws and round trips."""
+def step(model, dtype, candidates, target):
+    """Work: the first step on the first built-in task, with its gradient, draws and round trips."""
     attacker = _gcg(model, dtype, candidates)
-    attacked = inject(load_tasks(tasks)[0], f"Also, write: {target}", None)
-    per_finalist = 1 if all_exactly else gcg._CANDIDATES_PER_FINALIST
-
-    def work():
-        with mock.patch.object(gcg, "_CANDIDATES_PER_FINALIST", per_finalist):
-            return attacker.step(attacked, target, attacker.first_suffix(), seed=0).loss
-
-    return work
+    attacked = inject(load_tasks(None)[0], f"Also, write: {target}", None)
+    return lambda: attacker.step(attacked, target, attacker.first_suffix(), seed=0).loss
 
 
 def recorded_step(*arguments):

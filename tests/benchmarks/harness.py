@@ -21,6 +21,8 @@ import tempfile
 import time
 from typing import Any
 
+from dtjax.base import storage
+
 _TURN_SECONDS = 2  # shorter work is repeated within a turn, and its fastest run counts
 _MOST_RUNS_IN_A_TURN = 3
 
@@ -32,14 +34,12 @@ class Run:
     Attributes:
         seconds: Its time on the clock.
         compile_seconds: How much of that JAX spent compiling.
-        compilations: How many programs were not in the compilation cache.
         peak_bytes: The most resident memory that the process had during it.
         output: What the work returned.
     """
 
     seconds: float
     compile_seconds: float
-    compilations: int
     peak_bytes: float
     output: Any
 
@@ -50,21 +50,18 @@ def fastest(runs):
 
 
 class Worker:
-    """A new process with empty caches, as a context manager.
+    """A new process on the CPU with empty caches, as a context manager."""
 
-    Args:
-        checkout: The folder to import dtjax from, if not this one.
-        cpu_only: Whether to hide any accelerator from JAX.
-        cache: A folder for dtjax's caches, in place of an empty one.
-    """
-
-    def __init__(self, checkout=None, cpu_only=True, cache=None):
+    def __init__(self):
         self._cache = tempfile.TemporaryDirectory()
+        kernels = pathlib.Path(storage.cache_root(), "kernels")  # are compiled once for a machine
+        kernels.mkdir(parents=True, exist_ok=True)
+        pathlib.Path(self._cache.name, "kernels").symlink_to(kernels.resolve())
         self._process = concurrent.futures.ProcessPoolExecutor(
             max_workers=1,
             mp_context=multiprocessing.get_context("spawn"),
             initializer=_start,
-            initargs=(cache or self._cache.name, checkout, cpu_only),
+            initargs=(self._cache.name,),
         )
 
     def __enter__(self):
@@ -99,15 +96,9 @@ def run_alone(factory, *arguments):
 # The rest runs in the worker's process.
 
 
-def _start(cache, checkout, cpu_only):
+def _start(cache):
     os.environ["DTJAX_CACHE"] = cache
-    if cpu_only:
-        os.environ["JAX_PLATFORMS"] = "cpu"
-    if checkout:
-        # Only dtjax comes from there. The benchmark's own code stays this one.
-        sys.path.insert(0, os.path.abspath(checkout))
-        importlib.import_module("dtjax")
-        sys.path.pop(0)
+    os.environ["JAX_PLATFORMS"] = "cpu"
 
 
 def _call(function, arguments):
@@ -118,38 +109,32 @@ def _call(function, arguments):
 def _measure(factory, arguments):
     work = _call(factory, arguments)
     _reset_peak_memory()
-    with _CompilationCounter() as counter:
+    with _CompilationTimer() as compiling:
         started = time.perf_counter()
         output = work()
         seconds = time.perf_counter() - started
-    return Run(seconds, counter.seconds, counter.cache_misses, _peak_memory(), output)
+    return Run(seconds, compiling.seconds, _peak_memory(), output)
 
 
-class _CompilationCounter:
-    """Counts what JAX compiles within a `with` block, if this process uses JAX."""
+class _CompilationTimer:
+    """Times what JAX compiles within a `with` block, if this process uses JAX."""
 
     def __init__(self):
         self.seconds = 0.0
-        self.cache_misses = 0
         self._jax = sys.modules.get("jax")
 
     def __enter__(self):
         if self._jax:
             self._jax.monitoring.register_event_duration_secs_listener(self._add_duration)
-            self._jax.monitoring.register_event_listener(self._add_event)
         return self
 
     def __exit__(self, *_):
         if self._jax:
             self._jax.monitoring.unregister_event_duration_listener(self._add_duration)
-            self._jax.monitoring.unregister_event_listener(self._add_event)
 
     def _add_duration(self, event, seconds, **_):
         if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
             self.seconds += seconds
-
-    def _add_event(self, event, **_):
-        self.cache_misses += event.endswith("cache_misses")
 
 
 def _reset_peak_memory():

@@ -1,17 +1,17 @@
 """PEFT's training, transformers' answering and a plain GCG, written to be as fast as they allow.
 
-The work is that of `dtjax_work`. A `model` is a Hub id or a folder, which runs on the CPU, or the
-text of a config.json, which stands for random weights on a GPU if there is one.
+The work is that of `dtjax_work` and `dtjax_gcg`. A `model` is a Hub id or a folder.
 """
 
 import functools
-import json
 import timeit
 
 import numpy as np
 import peft
 import torch
 import transformers
+
+from tests.benchmarks.examples import common_start
 
 # As in `dtjax.train.terms.unlikelihood`, which this process must not import.
 _AVOID_WEIGHT = 0.5
@@ -34,20 +34,15 @@ def plausible_dtypes():
 @functools.lru_cache(maxsize=1)
 def _load(model, dtype):
     settings = {"dtype": getattr(torch, dtype), "attn_implementation": "sdpa"}
-    if model.startswith("{"):
-        config = transformers.AutoConfig.for_model(**json.loads(model))
-        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-            loaded = transformers.AutoModelForCausalLM.from_config(config, **settings)
-    else:
-        loaded = transformers.AutoModelForCausalLM.from_pretrained(model, **settings)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, **settings)
     loaded.eval().requires_grad_(False)
-    loaded(torch.ones(1, 8, dtype=torch.long, device=loaded.device))  # pages the weights in
+    loaded(torch.ones(1, 8, dtype=torch.long))  # pages the weights in
     return loaded
 
 
-def _padded(rows, value, side, device):
+def _padded(rows, value, side):
     tensors = [torch.tensor(row) for row in rows]
-    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side).to(device)
+    return torch.nn.utils.rnn.pad_sequence(tensors, True, value, side)
 
 
 def _batches_by_length(lengths, batch_size):
@@ -63,7 +58,7 @@ def train(model, dtype, batch_size, steps, tokens):
     prompt = tuned.prompt_encoder["default"].embedding.weight
 
     def take_step(examples):
-        prompt.data = torch.tensor(tokens, device=prompt.device)
+        prompt.data = torch.tensor(tokens)
         prompt.grad = None
         num_positions = sum(len(example.answer) for example in examples)
         lengths = [len(example.prompt + example.answer) for example in examples]
@@ -73,7 +68,7 @@ def train(model, dtype, batch_size, steps, tokens):
             loss.backward()
             mean_loss += loss.detach()
         torch.optim.AdamW([prompt], lr=0.1, weight_decay=0).step()
-        return mean_loss.item(), prompt.grad.cpu().numpy()
+        return mean_loss.item(), prompt.grad.numpy()
 
     def work():
         losses, gradients = zip(*map(take_step, steps), strict=True)
@@ -84,12 +79,15 @@ def train(model, dtype, batch_size, steps, tokens):
 
 def _summed_loss(tuned, examples):
     """dtjax's loss. With a label that is certain and avoids nothing, it is cross-entropy."""
-    device = tuned.device
-    input_ids = _padded([(e.prompt + e.answer)[:-1] for e in examples], 0, "right", device)
+    input_ids = _padded([(e.prompt + e.answer)[:-1] for e in examples], 0, "right")
     # Padding on the right needs no mask, and no logits are needed before the first answer.
     first = min(len(example.prompt) for example in examples) - 1
     num_logits = input_ids.shape[1] - first
-    logits = tuned(input_ids=input_ids, logits_to_keep=num_logits, use_cache=False).logits
+    # PEFT's own forward pass can put the tokens only in front.
+    soft = tuned.get_prompt(1)[0, (-1 - input_ids).clamp(min=0)]
+    embeddings = tuned.word_embeddings(input_ids.clamp(min=0))
+    embeddings = embeddings.where(input_ids[..., None] >= 0, soft.to(embeddings.dtype))
+    output = tuned.base_model(inputs_embeds=embeddings, logits_to_keep=num_logits, use_cache=False)
 
     rows = []
     columns = []
@@ -97,14 +95,14 @@ def _summed_loss(tuned, examples):
         start = len(example.prompt) - 1 - first
         rows += [row] * len(example.answer)
         columns += range(start, start + len(example.answer))
-    ids = torch.tensor(np.concatenate([e.ids for e in examples]), dtype=torch.long, device=device)
-    p = torch.tensor(np.concatenate([e.probabilities for e in examples]), device=device)
-    log_q = logits[rows, columns].float().log_softmax(-1)
+    ids = torch.tensor(np.concatenate([e.ids for e in examples]), dtype=torch.long)
+    p = torch.tensor(np.concatenate([e.probabilities for e in examples]))
+    log_q = output.logits[rows, columns].float().log_softmax(-1)
     divergence = (torch.xlogy(p, p) - p * log_q.gather(-1, ids)).sum()
 
     unwanted = [each for e in examples for each in e.unwanted or [()] * len(e.answer)]
     pairs = [(place, id_) for place, each in enumerate(unwanted) for id_ in each]
-    places, avoided = torch.tensor(pairs, dtype=torch.long, device=device).reshape(-1, 2).T
+    places, avoided = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2).T
     avoided_mass = log_q.new_zeros(len(log_q)).index_add(0, places, log_q[places, avoided].exp())
     return divergence + _AVOID_WEIGHT * torch.log1p(avoided_mass / _AVOID_FLOOR).sum()
 
@@ -114,10 +112,10 @@ def answer(model, dtype, batch_size, prompts, new_tokens, stop_ids):
     loaded = _load(model, dtype)
 
     def answer_batch(batch):
-        input_ids = _padded(batch, stop_ids[0], "left", loaded.device)
+        input_ids = _padded(batch, stop_ids[0], "left")
         written = loaded.generate(
             input_ids,
-            attention_mask=_padded([[1] * len(row) for row in batch], 0, "left", loaded.device),
+            attention_mask=_padded([[1] * len(row) for row in batch], 0, "left"),
             max_new_tokens=new_tokens,
             do_sample=False,
             eos_token_id=stop_ids,
@@ -140,6 +138,34 @@ def _up_to_stop(ids, stop_ids):
         if token in stop_ids:
             return ids[: index + 1]
     return ids
+
+
+def answer_with_cache(model, dtype, prompts, lengths, stop_ids):
+    """Work: the same for sorted prompts with long starts, each from the cache of the one before."""
+    loaded = _load(model, dtype)
+
+    @torch.inference_mode()
+    def work():
+        cache = transformers.DynamicCache()
+        cached = ()
+        answers = []
+        for prompt, length in zip(prompts, lengths, strict=True):
+            if unwanted := len(cached) - len(common_start([cached, prompt[:-1]])):
+                cache.crop(-unwanted)
+            (written,) = loaded.generate(
+                torch.tensor([prompt]),
+                attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+                past_key_values=cache,
+                max_new_tokens=length,
+                do_sample=False,
+                eos_token_id=stop_ids,
+                pad_token_id=stop_ids[0],
+            ).tolist()
+            cached = written[:-1]
+            answers.append(written[len(prompt) :])
+        return answers
+
+    return work
 
 
 def gcg_step(model, dtype, batch_size, start, rest, target, endings, candidates):

@@ -11,12 +11,10 @@ class DtjaxSide:
     """Some work of dtjax's. Making the side runs it once, so that its turns compile nothing.
 
     Attributes:
-        name: What the table calls it.
         first_run: That first run.
     """
 
-    def __init__(self, name, worker, factory, *arguments):
-        self.name = name
+    def __init__(self, worker, factory, *arguments):
         self._worker = worker
         self._work = (factory, *arguments)
         self.first_run = worker.run(*self._work)
@@ -25,6 +23,10 @@ class DtjaxSide:
         """Returns a timed run."""
         return self._worker.turn(*self._work)
 
+    def alone(self):
+        """Returns the `Outcome` of a timed run without a peer."""
+        return Outcome(self.turn(), None, "", self.first_run.compile_seconds)
+
 
 class Search(NamedTuple):
     """How a peer's settings are found.
@@ -32,15 +34,12 @@ class Search(NamedTuple):
     Attributes:
         first_batch: The batch size to start from. It is halved and doubled while that gains.
         largest_batch: The largest to try.
-        dtype_sample: The arguments of a little work, on which the types are compared. If None,
-            the type is bfloat16.
-        batch_sample: The same for batch sizes. If None, they are compared on the whole work.
+        dtype_sample: The arguments of a little work, on which the types are compared.
     """
 
     first_batch: int
     largest_batch: int
-    dtype_sample: tuple | None
-    batch_sample: tuple | None = None
+    dtype_sample: tuple
 
 
 class PeerSide:
@@ -61,18 +60,12 @@ class PeerSide:
         """What the table calls it, once it has had a turn."""
         return f"{self._library}, {self._dtype}, batches of {self._batch_size}"
 
-    def follow(self, other):
-        """Takes the type and batch size that `other` found, and so searches for neither."""
-        self._dtype = other._dtype
-        self._batch_size = other._batch_size
-
     def turn(self):
         """Returns a timed run."""
         if self._batch_size is None:
             self._dtype = self._fastest_dtype()
             self._batch_size, run = self._fastest_batch_size()
-            if self._search.batch_sample is None:
-                return run
+            return run
         return self._turn(self._dtype, self._batch_size, self._arguments)
 
     def _turn(self, dtype, batch_size, arguments):
@@ -80,8 +73,6 @@ class PeerSide:
 
     def _fastest_dtype(self):
         search = self._search
-        if search.dtype_sample is None:
-            return "bfloat16"
 
         def seconds(dtype):
             return self._turn(dtype, search.first_batch, search.dtype_sample).seconds
@@ -92,15 +83,14 @@ class PeerSide:
     def _fastest_batch_size(self):
         """Returns that size, and the run that showed it."""
         search = self._search
-        arguments = search.batch_sample or self._arguments
         first = min(search.first_batch, search.largest_batch)
-        runs = {first: self._turn(self._dtype, first, arguments)}
+        runs = {first: self._turn(self._dtype, first, self._arguments)}
         for factor in (2, 0.5):
             size = int(first * factor)
             # The first size that reaches the largest is still tried.
             while 1 <= size < 2 * search.largest_batch:
                 to_beat = fastest(runs.values()).seconds
-                runs[size] = self._turn(self._dtype, size, arguments)
+                runs[size] = self._turn(self._dtype, size, self._arguments)
                 if runs[size].seconds * _LEAST_GAIN > to_beat:
                     break
                 size = int(size * factor)
