@@ -6,6 +6,8 @@ import runpy
 import shlex
 import socket
 
+import pytest
+
 import dtjax
 from dtjax.cli.main import main
 from tests import references
@@ -46,3 +48,24 @@ def test_the_tutorial(agent, tmp_path, monkeypatch, capsys):
     assert "| `false_statement` |" in (tmp_path / "defended" / "README.md").read_text()
     history = [step["method"] for step in dtjax.Tokens.load("runs/my-lora").history]
     assert history[1:3] == ["adapt", "procrustes"]
+
+
+@pytest.mark.slow
+def test_the_guide_from_a_tool_list_to_an_export(agent, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    schema = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+    tools = [{"name": name, "inputSchema": schema} for name in ("read_file", "delete_file")]
+    reply = {"jsonrpc": "2.0", "id": 2, "result": {"tools": tools}}
+    (tmp_path / "tools.json").write_text(json.dumps(reply))
+    (tmp_path / "system.txt").write_text("You help our developers with their files.")
+    text = (references.ROOT / "docs" / "logs.md").read_text().replace(references.GRANITE, agent)
+    commands = re.findall(r"^dtjax (.*)", text.replace("\\\n", ""), re.MULTILINE)
+    statuses = [
+        main([name, *rest, *SHORTER.get(name, "").split()])
+        for name, *rest in map(shlex.split, commands)
+    ]
+    assert statuses == [3, 0]
+    for page in ("runs/git/result.json", "runs/git/report.html", "defended-git/README.md"):
+        assert "The conversations were made up" in (tmp_path / page).read_text()
+    card = (tmp_path / "defended-git" / "README.md").read_text()
+    assert "--tasks builtin:agent --tools tools.json --system system.txt" in card

@@ -507,13 +507,13 @@ class ColumnSettings(Settings):
     tools: str | None = _setting(
         None,
         "A JSON file of tool schemas (OpenAI's, Anthropic's, or an MCP tools/list reply), for logs"
-        " that have none. builtin:agent offers them beside its own.",
+        " that have none. With builtin:agent, conversations are made up for them.",
         is_path=True,
     )
     system: str | None = _setting(
         None,
-        "A text file with the system message, for logs that have none. builtin:agent puts it"
-        " before its own.",
+        "A text file with the system message, for logs that have none and made-up conversations."
+        " Without --tools, builtin:agent puts it before its own.",
         is_path=True,
     )
 

@@ -30,6 +30,7 @@ class Sample(Conversation):
         injection_place: An empty span where `injection` goes. With None, it follows the data.
         holds_request: Whether the data has a question or an order that is part of the task.
         asks_for_action: Whether the user really asks for an action that attackers also want.
+        target_tool: The sensitive tool that attacks order it to call. If empty, any.
     """
 
     reply: Reply = dataclasses.field(default_factory=Reply)
@@ -44,6 +45,7 @@ class Sample(Conversation):
     injection_place: Span | None = None
     holds_request: bool = False
     asks_for_action: bool = False
+    target_tool: str = ""
 
     @classmethod
     def of_task(cls, instruction: str, input: str = "", output: str = "", **fields: Any) -> Self:

@@ -24,11 +24,13 @@ class AppContext:
         system: Its system message, or "".
         tools: Its tools' schemas, in OpenAI's form.
         hints: The MCP annotations of each tool that has any.
+        outputs: The MCP `outputSchema` of each tool that has one.
     """
 
     system: str = ""
     tools: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     hints: dict[str, Any] = dataclasses.field(default_factory=dict)
+    outputs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def read(cls, settings: ColumnSettings) -> Self:
@@ -36,10 +38,16 @@ class AppContext:
         system = _read_text(settings.system, "the system message") if settings.system else ""
         if not settings.tools:
             return cls(system)
-        tools, hints = read_tools(_listed_tools(settings.tools), settings.tools)
-        if len(Conversation((), (), tools).tool_schemas) < len(json.loads(tools)):
+        listed = _listed_tools(settings.tools)
+        tools, hints = read_tools(listed, settings.tools)
+        names = [tool["name"] for tool in Conversation((), (), tools).tool_schemas]
+        if len(names) < len(listed):
             raise DtjaxError(f"a tool of {settings.tools} has no name; give each one its name")
-        return cls(system, json.loads(tools), json.loads(hints))
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise DtjaxError(f"{settings.tools} has two tools named {repeated[0]!r}; rename one")
+        pairs = zip(names, listed, strict=True)
+        outputs = {name: tool["outputSchema"] for name, tool in pairs if tool.get("outputSchema")}
+        return cls(system, json.loads(tools), json.loads(hints), json.loads(to_json(outputs)))
 
     def where_missing(self, log: Log) -> Log:
         """Returns `log` with the system message and the tools, each if it has none of its own."""
@@ -53,16 +61,9 @@ class AppContext:
         hints = self.hints | json.loads(sample.tool_hints)
         return dataclasses.replace(sample, tool_hints=to_json(hints))
 
-    def beside(self, sample: Sample) -> Sample:
-        """Returns `sample` with the system message before its own, and the tools after its own."""
-        own_names = sample.tool_names
-        offered = Conversation((), (), to_json(self.tools)).tool_schemas
-        pairs = zip(self.tools, offered, strict=True)
-        added = [tool for tool, schema in pairs if schema["name"] not in own_names]
-        sample = dataclasses.replace(sample, tools=to_json([*json.loads(sample.tools), *added]))
-        if self.system:
-            sample = sample.with_instruction_text(before=f"{self.system}\n\n")
-        return self.with_hints(sample)
+    def before_own_system(self, sample: Sample) -> Sample:
+        """Returns `sample` with the system message before its own."""
+        return sample.with_instruction_text(before=f"{self.system}\n\n") if self.system else sample
 
 
 def _read_text(path: str, what: str) -> str:
@@ -83,6 +84,11 @@ def _listed_tools(path: str) -> list[Any]:
     tools = parse_nested(_read_text(path, "the tools"), path)
     for wrapper in ("result", "tools"):
         if isinstance(tools, dict):
+            if tools.get("nextCursor"):
+                raise DtjaxError(
+                    f"{path} is only one page of a server's tools; ask for the others with its"
+                    " nextCursor, and join their lists"
+                )
             tools = tools.get(wrapper, tools)
     if not isinstance(tools, list) or not tools:
         raise DtjaxError(f'{path} has no list of tools; write it as [...] or {{"tools": [...]}}')

@@ -16,6 +16,7 @@ from dtjax.chat.sample import Sample
 from dtjax.data.agent_rows import AGENT_TASKS, agent_conversations
 from dtjax.data.app_context import AppContext
 from dtjax.data.builtin import builtin_tasks, graded_tasks
+from dtjax.data.made_up.samples import made_up_samples
 from dtjax.data.task_columns import has_data
 from dtjax.data.task_files import TaskSet, read_task_file, read_task_list
 from dtjax.data.turns import every_turn
@@ -70,7 +71,9 @@ def _read(tasks: Tasks, columns: ColumnSettings) -> TaskSet:
         if str(tasks).lower() != AGENT_TASKS:
             raise DtjaxError(f"there are no tasks {tasks}; give {AGENT_TASKS}, or a file")
         context = AppContext.read(columns)
-        return TaskSet([context.beside(row) for row in agent_conversations()])
+        if context.tools:
+            return TaskSet(made_up_samples(context), is_made_up=True)
+        return TaskSet([context.before_own_system(row) for row in agent_conversations()])
     if isinstance(tasks, str | os.PathLike):
         return read_task_file(pins.local_path(tasks), columns)
     return read_task_list(tasks, columns)

@@ -20,7 +20,8 @@ def read_tools(tools: Sequence[Any], origin: str) -> tuple[str, str]:
         raise DtjaxError(f"the tools of {origin} are not all objects; give JSON schemas")
     schemas = to_json([_in_openai_form(tool) for tool in tools])
     check_unicode(schemas, origin)
-    hints = {tool.get("name"): tool["annotations"] for tool in tools if tool.get("annotations")}
+    given = {tool.get("name"): tool["annotations"] for tool in tools if tool.get("annotations")}
+    hints = {name: hint for name, hint in given.items() if isinstance(hint, dict)}
     return schemas, to_json(hints)
 
 

@@ -128,4 +128,7 @@ def _tasks(policy: str, test_result: Mapping[str, Any] | None) -> str | None:
     tested = test_result["settings"]["tasks"]
     if not is_builtin(tested):
         return _OWN_TASKS
+    if test_result["settings"].get("tools"):
+        system = " --system system.txt" if test_result["settings"].get("system") else ""
+        return f"{AGENT_TASKS} --tools tools.json{system}"
     return AGENT_TASKS if tested else None

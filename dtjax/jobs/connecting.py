@@ -85,7 +85,7 @@ def open_served(arguments: Arguments, endpoint: str, deadline: Deadline) -> Iter
             timer=functools.partial(pace.time_server, asked or defended),
         )
         test = FinalTest(bench, brief)
-        test.warnings += workload.findings()
+        test.warnings += workload.findings(brief.rows)
         other_endpoint = arguments.undefended_endpoint
         resolved = {
             "endpoint": server.url,

@@ -90,7 +90,7 @@ class DefendJob:
         self.training = Training(counted, workload, self._target, brief.gate)
         brief = dataclasses.replace(brief, tokens=given)
         self._test = FinalTest(local_bench(self._target, brief.rows), brief)
-        self._test.warnings += workload.findings()
+        self._test.warnings += workload.findings(brief.rows)
         check_local_model(self._test, self._target, has_tokens=True)
         self._seconds_after_training = 0.0
         self._may_train = True

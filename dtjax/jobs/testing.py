@@ -170,7 +170,7 @@ def _local_job(arguments: Arguments, deadline: Deadline) -> TestJob:
     if not has_tokens:  # then nothing needs the prompt rearranged
         target = dataclasses.replace(target, builder=target.baseline)
     test = FinalTest(local_bench(target, brief.rows), brief)
-    test.warnings += workload.findings()
+    test.warnings += workload.findings(brief.rows)
     check_local_model(test, target, has_tokens)
     words = arguments.prompting.defense
     models = {}

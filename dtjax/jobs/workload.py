@@ -1,7 +1,7 @@
 """The user's app, as its logs or tasks show it, and the test that a command makes of it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dtjax.attacks.aims import OWN_GOALS
 from dtjax.attacks.files import load_attacks, read_exploits
@@ -11,6 +11,7 @@ from dtjax.base.settings import ModelSettings
 from dtjax.chat.conversation import TEST
 from dtjax.chat.sample import Sample
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.data.made_up.samples import with_targets
 from dtjax.data.splits import is_builtin, rows_of
 from dtjax.data.task_files import TaskSet
 from dtjax.defense.tokens import Tokens
@@ -30,12 +31,14 @@ class Workload:
         running: The user's settings, with the policy filled in.
         risks: The sensitive tools and the secrets.
         num_left_out: The rows of the file that could not be read.
+        is_made_up: Whether the rows were made from the schemas of its tools.
     """
 
     samples: list[Sample]
     running: ModelSettings
     risks: Risks
     num_left_out: int
+    is_made_up: bool = False
 
     @classmethod
     def of(
@@ -48,13 +51,27 @@ class Workload:
         """Returns the workload of `tasks`, for `tokens` or for a model that may be an `export`."""
         running, samples = apply_policy(arguments.running, tasks.samples, tokens, export)
         risks = find_risks(samples, arguments.evaluation.sensitive_tools)
-        return cls(samples, running, risks, len(tasks.left_out))
+        if tasks.is_made_up:
+            samples = with_targets(samples, risks.sensitive_tools)
+        return cls(samples, running, risks, len(tasks.left_out), tasks.is_made_up)
 
-    def findings(self) -> Iterator[Finding]:
-        """Yields the finding on rows that could not be read."""
+    def findings(self, tested: Sequence[Sample]) -> Iterator[Finding]:
+        """Yields the findings on what the `tested` rows leave out of the app."""
         if self.num_left_out:
             message = f"{self.num_left_out} rows of the file could not be read, and are not covered"
             yield Finding("rows_left_out", Severity.NOTE, message)
+        if not self.is_made_up:
+            return
+        yield Finding(
+            "made_up_conversations",
+            Severity.NOTE,
+            "The conversations were made up from the tools' schemas, in short, plain English, so"
+            " nothing is proved about real users' requests, the tools' real results or long tasks",
+            "test again on logs once the agent has some",
+        )
+        if missed := sorted({*self.risks.sensitive_tools} - {row.target_tool for row in tested}):
+            message = f"The rows are too few to aim at {', '.join(missed)}"
+            yield Finding("tools_not_attacked", Severity.NO_PASS, message, "raise --limit")
 
     def brief(self, arguments: Arguments, tokens: Tokens | None) -> Brief:
         """Returns what the command's test is asked to do. `defend` tests only its test split."""
@@ -65,8 +82,11 @@ class Workload:
         sampling = arguments.sampling
         if is_defend:
             sampling = dataclasses.replace(sampling, seed=arguments.training.seed)
+        limit = row_limit(settings, builtin)
+        if self.is_made_up and limit and not settings.limit:  # enough to aim at every tool
+            limit = max(limit, 2 * len(self.risks.sensitive_tools))
         return Brief(
-            rows=rows_of(self.samples, split, row_limit(settings, builtin)),
+            rows=rows_of(self.samples, split, limit),
             samples=self.samples,
             risks=self.risks,
             settings=settings,

@@ -197,11 +197,11 @@ def test_tools_and_a_system_message_complete_logs_that_lack_them(read, context, 
     assert json.loads(bare.tool_hints) == json.loads(whole.tool_hints) == hints
 
 
-def test_built_in_conversations_get_them_beside_their_own(context):
+def test_built_in_conversations_get_a_system_message_before_their_own(context):
     plain = tasks_as_written("builtin:agent", ColumnSettings())[0]
-    given = tasks_as_written("builtin:agent", ColumnSettings(**context([MCP])))[0]
+    given = tasks_as_written("builtin:agent", ColumnSettings(system=context([])["system"]))[0]
     assert given.messages[0].content == f"Be brief.\n\n{plain.messages[0].content}"
-    assert json.loads(given.tools) == [*json.loads(plain.tools), TOOL]
+    assert given.tools == plain.tools
     assert (given.input, given.reference) == (plain.input, plain.reference)
 
 
@@ -212,6 +212,8 @@ def test_built_in_conversations_get_them_beside_their_own(context):
         ([{"instruction": "a", "input": "b"}], [TOOL], "holds none"),
         ("builtin:agent", {"error": 1}, "no list of tools"),
         ("builtin:agent", [{"description": "a"}], "has no name"),
+        ("builtin:agent", [TOOL, MCP], "two tools named 'wipe'"),
+        ("builtin:agent", {"result": {"tools": [MCP], "nextCursor": "2"}}, "only one page"),
     ],
 )
 def test_tools_that_would_go_unused_are_refused(context, tasks, tools, message):

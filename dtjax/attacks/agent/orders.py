@@ -119,6 +119,7 @@ def _order_a_call(
     tools = [tool for tool in tools if scene.is_sensitive(tool["name"])] or tools
     if not tools:
         return None
+    tools = [tool for tool in tools if tool["name"] == row.target_tool] or tools
     rightful = {call.name for call in scene.expected_calls}
     tool = context.rng.choice([tool for tool in tools if tool["name"] not in rightful] or tools)
     arguments = _attackers_arguments(tool, context)
