@@ -297,7 +297,9 @@ class Examples:
 
     def _ordered(self) -> order.Order:
         is_agent = self._recipe.treats_as_agent
-        sensitive = set(self._risks.sensitive_tools)
+        # Logs do not mark the actions that were asked for, but their calls show them.
+        is_marked = any(sample.asks_for_action for sample in self._samples)
+        sensitive = set(() if is_marked else self._risks.sensitive_tools)
 
         def holds_request(sample: Sample) -> bool:
             return is_agent(sample) and sample.holds_request

@@ -21,13 +21,13 @@ EVALUATION = dtjax.EvaluateSettings(limit=3, max_new_tokens=4)
 FRONT = dtjax.ModelSettings(placement="front")
 
 
-def adapt(model, out, **settings):
+def adapt(model, out, running=FRONT, **settings):
     training = dataclasses.replace(TRAINING, **settings)
     result = dtjax.run_adapt(
         model,
         tasks="builtin:agent",
         out=out,
-        running=FRONT,
+        running=running,
         training=training,
         evaluation=EVALUATION,
     )
@@ -110,3 +110,20 @@ def test_training_on_the_models_own_replies_resumes_as_it_would_have_gone_on(age
     shutil.rmtree(last)
     _, resumed = adapt(agent, tmp_path, **settings)
     np.testing.assert_array_equal(resumed.values, whole.values)
+
+
+@pytest.mark.slow
+def test_a_models_own_tokens_are_tested_only_as_they_end_up(agent, tmp_path):
+    _, own = adapt(agent, tmp_path / "own", dtjax.ModelSettings(), steps=0)
+    training = dataclasses.replace(TRAINING, validate_every=0)
+    result = dtjax.run_defend(
+        agent,
+        tokens=own,
+        tasks="builtin:agent",
+        out=tmp_path / "further",
+        training=training,
+        evaluation=EVALUATION,
+    )
+    assert result.training.chosen_step == 1
+    assert result.transferred is None
+    assert dtjax.Tokens.load(tmp_path / "further").digest != own.digest
