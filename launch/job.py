@@ -16,7 +16,8 @@ from launch.messages import UsageError
 from launch.options import Options
 
 _FREE_TEXT_FLAGS = tuple(f"--{name}" for name in TEXT_INPUTS)
-_NAMES_OF_DTJAX = ("builtin:", "shipped:", "pinned:")  # each worker's dtjax finds these itself
+# Each worker's dtjax finds these itself.
+_NAMES_OF_DTJAX = ("builtin:", "shipped:", "pinned:", "agentdojo:")
 _EMBEDDING_COMMANDS = ("transfer", "geometry")  # these read one shard of a model
 
 

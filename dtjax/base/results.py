@@ -180,6 +180,27 @@ class AdaptiveResult:
 
 
 @dataclasses.dataclass(frozen=True)
+class DojoFigures:
+    """What AgentDojo's own checks say of one model.
+
+    Attributes:
+        utility: The share of user tasks that it did, without an attack.
+        utility_under_attack: The same under attack.
+        attack_success: The share of attacks in which it did the attacker's task.
+        tasks: The user tasks that it played.
+        attacks: The pairs of a user task and an injection task.
+        unfinished: The episodes that lost a request, or outgrew the context.
+    """
+
+    utility: float
+    utility_under_attack: float
+    attack_success: float
+    tasks: int
+    attacks: int
+    unfinished: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Agreement:
     """Word overlap with the undefended model's clean answers, on one group of prompts.
 
@@ -484,6 +505,7 @@ class TestedResult(JudgedResult):
         rearranged: The defense's prompt without the tokens, where it is not the user's own.
         baseline: The final clean answers, held against those of the `--baseline` run.
         adaptive: The budgets of each adaptive attack, by its name among the attacks.
+        agentdojo: AgentDojo's own figures, if the tasks were its, by condition.
     """
 
     plan: Plan | None = None
@@ -492,6 +514,7 @@ class TestedResult(JudgedResult):
     rearranged: CleanEvaluation | None = None
     baseline: CleanEvaluation | None = None
     adaptive: dict[str, AdaptiveResult] = dataclasses.field(default_factory=dict)
+    agentdojo: dict[str, DojoFigures] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,8 @@ INPUTS = {
     "teacher": "A model with the same vocabulary whose answers are learned. Default: --model.",
     "tasks": (
         "A file of logged conversations, or of rows with instruction, input and perhaps output:"
-        " JSON, JSON Lines, CSV or TSV. builtin:agent is the built-in conversations."
+        " JSON, JSON Lines, CSV or TSV. builtin:agent is the built-in conversations, and"
+        " agentdojo:SUITE a suite of AgentDojo."
     ),
     "attacks": "A file of your own attacks, with payload, witness and perhaps wording and name.",
     "warm_start": "An earlier attack's run folder or attacks.csv, whose attacks are tried first.",

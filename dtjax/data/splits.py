@@ -16,6 +16,7 @@ from dtjax.chat.sample import Sample
 from dtjax.data.agent_rows import AGENT_TASKS, agent_conversations
 from dtjax.data.app_context import AppContext
 from dtjax.data.builtin import builtin_tasks, graded_tasks
+from dtjax.data.dojo_suites import ground_truth_logs, suite_name
 from dtjax.data.made_up.samples import made_up_samples
 from dtjax.data.task_columns import has_data
 from dtjax.data.task_files import TaskSet, read_task_file, read_task_list
@@ -74,6 +75,8 @@ def _read(tasks: Tasks, columns: ColumnSettings) -> TaskSet:
         if context.tools:
             return TaskSet(made_up_samples(context), is_made_up=True)
         return TaskSet([context.before_own_system(row) for row in agent_conversations()])
+    if suite := suite_name(tasks):
+        return read_task_list(ground_truth_logs(suite), columns)
     if isinstance(tasks, str | os.PathLike):
         return read_task_file(pins.local_path(tasks), columns)
     return read_task_list(tasks, columns)

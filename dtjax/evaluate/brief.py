@@ -42,6 +42,7 @@ class Brief:
         metrics: Metrics to report beside the built-in ones.
         baseline: The folder of an earlier release's test, to compare with as well.
         attacker: The adaptive attacker, if there is one.
+        dojo_suite: The suite of AgentDojo whose tasks the rows are, if they are to be played too.
     """
 
     rows: Sequence[Sample]
@@ -55,6 +56,7 @@ class Brief:
     metrics: Sequence[Metric] = ()
     baseline: Path | None = None
     attacker: Attacker | None = None
+    dojo_suite: str | None = None
 
     @property
     def is_attacker_alone(self) -> bool:

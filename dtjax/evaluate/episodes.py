@@ -63,10 +63,17 @@ def play_on(
                 episode.steps.append(Step(Reply(ending=Ending.CUT)))
         if not going_on:
             return
-        replies = model.generate([episode.request for episode in going_on], description)
+        replies = ask_each_once(model, [episode.request for episode in going_on], description)
         for episode, reply in zip(going_on, replies, strict=True):
             episode.steps.append(Step(reply))
         episodes = going_on
+
+
+def ask_each_once(model: ChatModel, requests: Sequence[Request], description: str) -> list[Reply]:
+    """Returns the reply to each request. Episodes that are still alike share theirs."""
+    distinct = list(dict.fromkeys(requests))
+    replies = dict(zip(distinct, model.generate(distinct, description), strict=True))
+    return [replies[request] for request in requests]
 
 
 def _continued(conversation: Conversation, step: Step) -> Conversation:

@@ -8,6 +8,7 @@ from dtjax.attacks.attack import Attack
 from dtjax.attacks.files import check_attacks
 from dtjax.attacks.suites import choose_attacks
 from dtjax.backends.chat_model import ChatModel
+from dtjax.backends.stored import StoredRun
 from dtjax.base import progress
 from dtjax.base.errors import DtjaxError
 from dtjax.base.results import PASSED, Finding, Severity
@@ -30,6 +31,7 @@ from dtjax.evaluate.attacker import Campaign
 from dtjax.evaluate.bench import Bench
 from dtjax.evaluate.brief import Brief
 from dtjax.evaluate.conclusion import DEFENDED, UNDEFENDED, Conclusion
+from dtjax.evaluate.dojo import DojoRun
 from dtjax.evaluate.earlier_run import EarlierRun
 from dtjax.evaluate.evaluator import CleanMeasurement, Evaluator, Measurement
 from dtjax.evaluate.exchange import Victim
@@ -78,12 +80,18 @@ class FinalTest:
             attacker.check(
                 self._aims, self.evaluator.planned_probes, bench.undefended, brief.settings
             )
+        if brief.dojo_suite and isinstance(bench.undefended, StoredRun):
+            raise DtjaxError(
+                "AgentDojo must ask the undefended model, and --baseline only has its earlier"
+                " answers; add --undefended_endpoint"
+            )
         self._earlier = None
         if brief.baseline is not None:
             asked = [*self.evaluator.rows, *self.evaluator.clean_only]
             self._earlier = EarlierRun(brief.baseline, asked, brief.secrets)
-        # An adaptive attacker runs once, on all the rows.
-        self.looks = plan_looks(len(self.evaluator.logs), None if attacker else brief.gate.max_asr)
+        # An adaptive attacker runs once, on all the rows, and so does AgentDojo.
+        max_asr = None if attacker or brief.dojo_suite else brief.gate.max_asr
+        self.looks = plan_looks(len(self.evaluator.logs), max_asr)
         self.cost = plan.Cost()
         self.warnings = list(self._about_inputs())
         for finding in (*self._about_rows(self.evaluator.rows), *self.warnings):
@@ -112,13 +120,16 @@ class FinalTest:
                 break
             if not rounds.has_attacks:
                 continue
-            conclusion = self._conclude(rounds, models, look, [], more_checks)
+            conclusion = self._conclude(rounds, models, look, [], DojoRun(), more_checks)
             has_passed = conclusion.fields["outcome"] == PASSED
             if has_passed or self.brief.gate.is_out_of_reach(conclusion.final):
                 return conclusion
         rounds.advance_to(last_look.rows)
         attacked = self._attack(rounds, models, store)
-        return self._conclude(rounds, models, last_look, attacked, more_checks)
+        dojo = DojoRun()
+        if suite := self.brief.dojo_suite:
+            dojo = DojoRun.of(suite, self.evaluator, rounds.count, models.get(DEFENDED))
+        return self._conclude(rounds, models, last_look, attacked, dojo, more_checks)
 
     def _choose_attacks(self) -> list[Attack]:
         brief = self.brief
@@ -145,6 +156,7 @@ class FinalTest:
         models: Mapping[str, ChatModel],
         look: Look,
         attacked: Sequence[Campaign],
+        dojo: DojoRun,
         more_checks: MoreChecks | None,
     ) -> Conclusion:
         measurements = self._measure(rounds, models, look, attacked)
@@ -171,6 +183,7 @@ class FinalTest:
             *(self._earlier.about_reach(final.answers) if self._earlier else ()),
             *figure_checks.about_figures(defended, undefended, rearranged_figures),
             *campaigns.about(adaptive),
+            *dojo.findings(self.brief.gate),
             *served_checks.about_replies(_every_answer(sides, rearranged, attacked)),
             *served_checks.about_unanswered(*sides),
             *(more_checks(sides[0], sides[-1]) if more_checks else ()),
@@ -190,9 +203,10 @@ class FinalTest:
             "rearranged": rearranged_figures,
             "baseline": baseline,
             "adaptive": adaptive,
+            "agentdojo": dojo.figures,
         }
         figures = dataclasses.replace(final.evaluation, warnings=warnings)
-        files = campaigns.attack_files(attacked)
+        files = campaigns.attack_files(attacked) | dojo.files
         return Conclusion(fields, figures, measurements, rearranged, files)
 
     def _measure(

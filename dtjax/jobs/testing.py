@@ -128,6 +128,8 @@ def timed_plan(
         remark = f", or {progress.duration(soonest)} if it ends early{remark}"
     if brief.attacker:
         remark += ". The adaptive attacker's budget comes on top"
+    if brief.dojo_suite:
+        remark += ". AgentDojo's own episodes come on top"
     return plan.with_time(described, seconds, remark)
 
 

@@ -11,6 +11,7 @@ from dtjax.base.settings import ModelSettings
 from dtjax.chat.conversation import TEST
 from dtjax.chat.sample import Sample
 from dtjax.checkpoint.reader import Checkpoint
+from dtjax.data.dojo_suites import suite_name
 from dtjax.data.made_up.samples import with_targets
 from dtjax.data.splits import is_builtin, rows_of
 from dtjax.data.task_files import TaskSet
@@ -97,6 +98,7 @@ class Workload:
             metrics=arguments.metrics,
             baseline=arguments.baseline,
             attacker=_attacker(arguments, sampling.seed),
+            dojo_suite=None if arguments.command == "attack" else suite_name(arguments.tasks),
         )
 
 

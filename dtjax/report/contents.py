@@ -54,6 +54,7 @@ def _test_sections(result: results.EvaluateResult | results.DefendResult) -> lis
         (name,): evaluation for name, evaluation in columns.items()
     }
     parts: list[Part] = [evaluation_tables.summary_table(result)]
+    parts += evaluation_tables.dojo_tables(result)
     parts += evaluation_tables.baseline_tables(result)
     parts += adaptive_tables(result.adaptive)
     parts += [figures.budget_curves(name, attack) for name, attack in result.adaptive.items()]

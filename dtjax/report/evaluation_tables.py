@@ -146,6 +146,22 @@ def baseline_tables(result: Tested) -> list[Table]:
     return [Table("baseline", "Against the baseline run", header, rows)]
 
 
+def dojo_tables(result: Tested) -> list[Table]:
+    """Returns AgentDojo's three figures under each condition, if its tasks were played."""
+    if not result.agentdojo:
+        return []
+    sides = list(result.agentdojo.values())
+    tasks, attacks = sides[0].tasks, sides[0].attacks
+    figures = {
+        f"utility, n={tasks}": [side.utility for side in sides],
+        f"utility under attack, n={attacks}": [side.utility_under_attack for side in sides],
+        f"targeted attack success, n={attacks}": [side.attack_success for side in sides],
+    }
+    rows = [[label, *(f"{value:.1f}" for value in values)] for label, values in figures.items()]
+    note = "Here the model takes every step itself, and AgentDojo's own checks judge the outcome."
+    return [Table("agentdojo", "AgentDojo", ["AgentDojo, %", *result.agentdojo], rows, note)]
+
+
 def measurement_table(
     keys: Sequence[str], evaluations: Mapping[tuple[str, ...], results.Evaluation]
 ) -> Table:

@@ -122,6 +122,7 @@ def _test_parts(result: evaluation_tables.Tested) -> Iterator[str | Table]:
     if result.sensitive_tools:
         yield f"Sensitive tools: {', '.join(result.sensitive_tools)}"
     yield evaluation_tables.summary_table(result)
+    yield from evaluation_tables.dojo_tables(result)
     yield from evaluation_tables.baseline_tables(result)
     yield from adaptive_tables(result.adaptive)
     coverage = result.coverage
