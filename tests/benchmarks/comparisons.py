@@ -55,7 +55,7 @@ def test(options, results):
     prompts, replies = zip(*run.output["replies"], strict=True)
     config = _config(options, options.model)
     cost = limits.answering_cost(config, prompts, replies)
-    title = f"test of {count} conversations, {os.path.basename(options.model[0])}"
+    title = f"test, conversations: {count}, {os.path.basename(options.model[0])}"
     against = f"the limit, for {len(replies)} replies of {sum(map(len, replies)):,} tokens in all"
     if run.compile_seconds > 1:
         against += f"; dtjax's time includes {run.compile_seconds:.0f} s more of compiling"
@@ -192,11 +192,12 @@ def gcg(options, _):
     model, _ = options.small_model
     arguments = (model, options.dtype, 8 if options.tiny else 128, _GCG_TARGET)
     with Worker() as worker, Worker() as peer_worker:
+        side = DtjaxSide(worker, "dtjax_gcg.step", *arguments)
         inputs = worker.call("dtjax_gcg.recorded_step", *arguments)
         start, rest, target, _, candidates = inputs
         search = Search(32, len(candidates), dtype_sample=(*inputs[:-1], candidates[:8]))
         outcome = alternate(
-            DtjaxSide(worker, "dtjax_gcg.step", *arguments),
+            side,
             PeerSide("PyTorch", peer_worker, "peer_torch.gcg_step", model, inputs, search),
             options.sizes.repeats,
         )
@@ -217,7 +218,7 @@ def scaling(options, _):
             run = worker.run(*_test_work(options, tasks, count))
             run = dataclasses.replace(run, seconds=run.seconds - run.compile_seconds)
             prompts, replies = zip(*run.output["replies"], strict=True)
-            title = f"test of {count} conversations, prompts from {min(map(len, prompts)):,} tokens"
+            title = f"test, conversations: {count}, prompts from {min(map(len, prompts)):,} tokens"
             against = f"the limit, for {_count_distinct(run):,} distinct tokens"
             outcome = Outcome(run, None, against, run.compile_seconds)
             yield measured_row(title, outcome, limits.answering_cost(config, prompts, replies))

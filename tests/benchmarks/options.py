@@ -19,7 +19,7 @@ class Sizes(NamedTuple):
 
 
 FULL = Sizes(32, None, steps=2, batch_size=16, peer_examples=4, rows=208, new_tokens=128, repeats=2)
-QUICK = Sizes(3, None, steps=1, batch_size=16, peer_examples=2, rows=32, new_tokens=32)
+QUICK = Sizes(2, None, steps=1, batch_size=16, peer_examples=2, rows=32, new_tokens=32)
 TINY = Sizes(1, 4, 1, 2, 1, rows=2, new_tokens=4, system_tokens=50, table_shape=(2000, 64))
 
 

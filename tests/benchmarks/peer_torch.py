@@ -99,6 +99,8 @@ def _summed_loss(tuned, examples):
     p = torch.tensor(np.concatenate([e.probabilities for e in examples]))
     log_q = output.logits[rows, columns].float().log_softmax(-1)
     divergence = (torch.xlogy(p, p) - p * log_q.gather(-1, ids)).sum()
+    weights = p.sum(-1)  # a label may scale a position's probabilities, to weigh it
+    divergence -= torch.xlogy(weights, weights).sum()
 
     unwanted = [each for e in examples for each in e.unwanted or [()] * len(e.answer)]
     pairs = [(place, id_) for place, each in enumerate(unwanted) for id_ in each]
