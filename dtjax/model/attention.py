@@ -195,7 +195,7 @@ def _attend_forward(
         softmax = RunningSoftmax(*(_block(x, query_block) for x in sums)).add(scores, sum_values)
         return jax.tree.map(lambda x, new: _set_block(x, query_block, new), sums, softmax)
 
-    zeros = jnp.zeros(queries.shape, jnp.float32)
+    zeros = _zeros_after(queries)
     empty = RunningSoftmax(zeros[..., :1] + MASKED_SCORE, zeros[..., :1], zeros)
     sums = _fold_visible_pairs(plan, segments, add_pair, empty)
     output = (sums.weighted_sum / sums.normalizer).astype(output_dtype)
@@ -236,7 +236,7 @@ def _attend_backward(
             values=_add_to_block(gradients.values, key_block, d_values),
         )
 
-    zeros = _Gradients(*(jnp.zeros(x.shape, jnp.float32) for x in (queries, keys.mT, values.mT)))
+    zeros = _Gradients(*map(_zeros_after, (queries, keys.mT, values.mT)))
     gradients = _fold_visible_pairs(plan, segments, add_pair, zeros)
     d_queries, d_keys, d_values = (x.astype(d_output.dtype) for x in gradients)
     return d_queries, d_keys.mT, d_values.mT, None
@@ -274,6 +274,12 @@ def _fold_visible_pairs(
 
     result: _Carry = jax.lax.fori_loop(0, num_pairs, visit, start)
     return result
+
+
+def _zeros_after(x: Array) -> Array:
+    """Returns float32 zeros like `x`. Without the barrier, XLA makes every layer's at the start."""
+    zero, _ = jax.lax.optimization_barrier((jnp.float32(0), x))
+    return jnp.full(x.shape, zero)
 
 
 def _masked_scores(

@@ -21,7 +21,7 @@ from tests.references import ROOT
 from tests.shapes import LLAMA_8B
 
 # The most that each may take, of the 59 GiB that JAX uses. The weights take 15 and the cache 16.
-MOST_GIB = {"decode": 34, "prefill": 34, "training": 40, "training remat": 22}
+MOST_GIB = {"decode": 34, "prefill": 34, "training": 40, "training remat": 20}
 
 
 def compiled_for_an_h100(num_layers, *programs):

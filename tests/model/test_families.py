@@ -1,5 +1,6 @@
 """Every row of the table of families, against transformers."""
 
+import dataclasses
 import json
 import pathlib
 
@@ -16,6 +17,7 @@ from dtjax.checkpoint.reader import Checkpoint
 from dtjax.engine.engine import Request
 from dtjax.model.config import parse_config
 from dtjax.model.families import FAMILIES
+from dtjax.runtime import device
 from dtjax.train import start
 from dtjax.train.batches import labelled_batches
 from dtjax.train.labels import Label
@@ -125,6 +127,26 @@ def test_logits_and_answers_match_transformers(name, saved):
 def test_loss_and_gradient_match_transformers(name, saved):
     target, reference = open_float32(saved[name]), references.load_reference(saved[name])
     assert_same_loss_and_gradient(target, reference, branching_prompts(target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["granitemoehybrid", "gemma3_text"])
+def test_the_plan_of_a_gpu_matches_transformers(name, saved, monkeypatch):
+    """Its blocks are short here, so that these prompts need several."""
+    plan = dataclasses.replace(
+        device._GPU,
+        prefill_widths=(32, 32),
+        prefill_chunk=16,
+        prefill_key_block=16,
+        decode_key_block=16,
+        query_block=128,
+        loss_chunk=4,
+    )
+    monkeypatch.setattr(device, "_CPU", plan)
+    target, reference = open_float32(saved[name]), references.load_reference(saved[name])
+    prompts = branching_prompts(target)
+    assert_same_answers(target, reference, prompts, WINDOW + 4)
+    assert_same_loss_and_gradient(target, reference, prompts)
 
 
 @pytest.mark.slow
