@@ -21,27 +21,31 @@ _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-w")
 
 def has_kernels() -> bool:
     """Returns whether the kernels can be used. The first call may compile them."""
-    return os.environ.get(SWITCH) != "0" and _library() is not None
+    return os.environ.get(SWITCH) != "0" and _can_load()
 
 
 def panel_width() -> int:
     """Returns how many outputs the kernels compute side by side on this processor."""
-    library = _library()
-    assert library, "callers ask has_kernels first"
-    return int(library.dtjax_panel_width())
+    return int(_library().dtjax_panel_width())
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def _can_load() -> bool:
     try:
-        library = ctypes.CDLL(str(_compiled()))
+        _library()
     except (OSError, subprocess.CalledProcessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip().splitlines()[0]
         progress.warn(
-            f"cannot compile the CPU kernels ({cause}), so plain JAX runs, at about half their"
-            f" speed; install g++ or clang++, or set {SWITCH}=0"
+            f"cannot compile the CPU kernels ({cause}), so plain JAX runs, which is slower; install"
+            f" g++ or clang++, or set {SWITCH}=0"
         )
-        return None
+        return False
+    return True
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_compiled()))
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
     return library

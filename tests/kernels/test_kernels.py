@@ -169,7 +169,8 @@ def test_tokens_that_are_not_finite_are_refused(models):
 
 def test_without_a_compiler_plain_jax_runs(tiny, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(library, "_library", library._library.__wrapped__)
+    for name in ("_can_load", "_library"):
+        monkeypatch.setattr(library, name, getattr(library, name).__wrapped__)
     monkeypatch.setattr(language_model, "NARROWEST_FOR_KERNELS", 0)
     assert not LanguageModel(open_model(tiny), ModelSettings(dtype="float32")).placement.kernels
     assert "install g++" in " ".join(capsys.readouterr().err.split())
