@@ -7,11 +7,12 @@
 
 namespace dtjax {
 
-constexpr int64_t kDepth = 512;          // the terms that are summed before the output is touched
-constexpr int64_t kBlockColumns = 128;   // kDepth of these stay in the second-level cache
+constexpr int64_t kMostDepth = 640;    // terms that are summed before the output is touched
+constexpr int64_t kBlockColumns = 64;  // so many terms of these stay in the second-level cache
 constexpr int64_t kBlockPanels = kBlockColumns / kPanel;
-constexpr int64_t kFewRows = 96;         // up to here, weights are widened in registers
+constexpr int64_t kFewRows = 96;  // up to here, weights are widened in registers
 constexpr int64_t kPrefetchBytes = 2048;
+constexpr int64_t kLineFloats = 16;  // in a cache line
 
 // y = x W.T or, with `is_transposed`, y = x W. Row k of panel p has W[p * kPanel + column, k].
 template <class Stored>
@@ -24,8 +25,10 @@ struct Product {
   int64_t y_width;
   bool is_transposed;
   std::vector<int64_t> rows;  // of x, but for those that are zero
+  int64_t depth = 0;          // the terms in a pass: an even share of all, in whole panels
 
   void run(ffi::ThreadPool& pool, int64_t num_rows) {
+    depth = divide_up(x_width, divide_up(x_width, kMostDepth) * kPanel) * kPanel;
     for (int64_t row = 0; row < num_rows; ++row) {
       const float* values = x + row * x_width;
       if (std::any_of(values, values + x_width, [](float value) { return value != 0; })) {
@@ -58,7 +61,7 @@ struct Product {
   // With few rows, reading the weights from memory takes much of the time.
   void stream_weights(int64_t first_panel, int64_t end_panel) const {
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-      for (int64_t start = 0; start < x_width; start += kDepth) {
+      for (int64_t start = 0; start < x_width; start += depth) {
         const Stored* stored = weights + panel * num_inputs + start;
         add_terms(0, rows.size(), panel, start, [=](int64_t k) {
           __builtin_prefetch(reinterpret_cast<const char*>(stored + k) + kPrefetchBytes);
@@ -71,29 +74,41 @@ struct Product {
   // With many, a block of weights is widened once, and each tile of rows meets all its panels.
   void reuse_weights(int64_t first, int64_t end, int64_t first_panel, int64_t end_panel) const {
     thread_local std::vector<PanelRow> memory;
-    PanelRow* block = aligned_rows(memory, kBlockPanels * kDepth);
-    for (int64_t start = 0; start < x_width; start += kDepth) {
+    PanelRow* block = aligned_rows(memory, kBlockPanels * depth);
+    for (int64_t start = 0; start < x_width; start += depth) {
       for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-        unpack(panel, start, block + (panel - first_panel) * kDepth);
+        unpack(panel, start, block + (panel - first_panel) * depth);
       }
       for (int64_t row = first; row < end; row += kTileRows) {
         for (int64_t panel = first_panel; panel < end_panel; ++panel) {
-          const PanelRow* wide = block + (panel - first_panel) * kDepth;
+          const PanelRow* wide = block + (panel - first_panel) * depth;
           const int64_t tile_end = std::min(row + kTileRows, end);
+          prefetch(tile_end, std::min(tile_end + kTileRows, end), panel, start);
           add_terms(row, tile_end, panel, start, [=](int64_t k) { return wide[k]; });
         }
       }
     }
   }
 
+  // Rows lie too far apart for the processor to foresee. Each panel fetches its own outputs in the
+  // rows first:end, and a share of their inputs.
+  void prefetch(int64_t first, int64_t end, int64_t panel, int64_t start) const {
+    const int64_t share = depth / kBlockPanels;
+    for (int64_t row = first; row < end; ++row) {
+      __builtin_prefetch(y + rows[row] * y_width + panel * kPanel, 1, 2);
+      const float* inputs = x + rows[row] * x_width + start + panel % kBlockPanels * share;
+      for (int64_t k = 0; k < share; k += kLineFloats) __builtin_prefetch(inputs + k, 0, 2);
+    }
+  }
+
   // Writes the weights of the terms from `start` on, for one panel of y.
   void unpack(int64_t panel, int64_t start, PanelRow* wide) const {
-    const int64_t depth = std::min(kDepth, x_width - start);
+    const int64_t count = std::min(depth, x_width - start);
     if (!is_transposed) {
-      for (int64_t k = 0; k < depth; ++k) wide[k] = widen(weights[panel * num_inputs + start + k]);
+      for (int64_t k = 0; k < count; ++k) wide[k] = widen(weights[panel * num_inputs + start + k]);
       return;
     }
-    for (int64_t k = 0; k < depth; k += kPanel) {
+    for (int64_t k = 0; k < count; k += kPanel) {
       const Stored* stored = weights + (start + k) / kPanel * num_inputs;
       for (int column = 0; column < kPanel; ++column) {
         const int64_t input = panel * kPanel + column;
@@ -110,7 +125,7 @@ struct Product {
     const float* inputs = x + start;
     float* outputs = y + panel * kPanel;
     multiply(
-        first, end, std::min(kDepth, x_width - start),
+        first, end, std::min(depth, x_width - start),
         [=, width = x_width](int64_t r) { return inputs + numbers[r] * width; }, right,
         [=, width = y_width](int64_t r, const PanelRow& sums) {
           float* place = outputs + numbers[r] * width;
