@@ -32,9 +32,9 @@ class ScriptedModel:
 
     def generate(self, requests, description=""):
         self.requests += requests
-        return list(map(self._reply, requests))
+        return list(map(self.reply, requests))
 
-    def _reply(self, request):
+    def reply(self, request):
         written = self.script(request)
         if isinstance(written, Reply):
             return written

@@ -19,6 +19,8 @@ class Request:
         seed: That of the draws.
         can_stop: Says of a reply's start that the rest is not needed. A model may ignore it.
         other_tools: Tools that the app has, but whose schemas its logs lack.
+        foresee: Gives the request that is likely to follow a reply, if any. A model may write that
+            reply early, while it still holds the start that the two share.
     """
 
     conversation: Conversation
@@ -27,6 +29,7 @@ class Request:
     seed: int = 0
     can_stop: Callable[[Reply], bool] | None = None
     other_tools: frozenset[str] = frozenset()
+    foresee: Callable[[Reply], "Request | None"] | None = None
 
     @property
     def tool_names(self) -> set[str]:

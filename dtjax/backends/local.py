@@ -53,8 +53,6 @@ class LocalModel:
         missing = [number for number in range(len(jobs)) if number not in written]
         for place, new in self._write([jobs[number] for number in missing]):
             written[missing[place]] = new
-            if self.cache:
-                self.cache.keep(self._key(jobs[missing[place]]), new)
             advance(1)
         if self.cache:
             self.cache.seconds += sum(one.seconds for one in written.values())
@@ -62,7 +60,9 @@ class LocalModel:
 
     def _kept(self, jobs: Sequence[_Job]) -> dict[int, Written]:
         """Returns the cached replies by their job's number, but none that was stopped too soon."""
-        found = self.cache.find(list(map(self._key, jobs))) if self.cache else []
+        keys = list(map(self._key, jobs))
+        cached = self.cache.find(keys) if self.cache else [None] * len(keys)
+        found = [self._foreseen.pop(key, one) for key, one in zip(keys, cached, strict=True)]
         return {
             number: one
             for number, one in enumerate(found)
@@ -70,27 +70,46 @@ class LocalModel:
         }
 
     def _write(self, jobs: Sequence[_Job]) -> Iterator[tuple[int, Written]]:
-        """Yields the number of each job and its reply, as they finish."""
+        """Yields the number of each job and its reply, as they finish, and keeps foreseen ones."""
         if not jobs:
             return
-        requests = [
-            engine.Request(
-                job.prompt,
-                job.budget,
-                functools.partial(self._should_end, job),
-                job.request.temperature,
-                job.request.seed,
-            )
-            for job in jobs
-        ]
+        chains = [[job] for job in jobs]  # each job, and then those that are foreseen after it
+        requests = list(map(self._engine_request, chains))
         stop_ids = self.defense.builder.stop_ids
         completions = self.model.engine.generate(self.defense.tokens, requests, stop_ids)
         previous = clock.working_seconds()
         for completion in completions:
-            ending = self._ending(jobs[completion.index], completion.ids)
+            job = chains[completion.index][completion.depth]
             now = clock.working_seconds()
-            yield completion.index, Written(completion.ids, ending, now - previous)
+            written = Written(completion.ids, self._ending(job, completion.ids), now - previous)
             previous = now
+            if self.cache:
+                self.cache.keep(self._key(job), written)
+            if completion.depth:
+                self._foreseen[self._key(job)] = written
+            else:
+                yield completion.index, written
+
+    def _engine_request(self, chain: list[_Job]) -> engine.Request:
+        """Returns the request for the last job of `chain`."""
+        job = chain[-1]
+        return engine.Request(
+            job.prompt,
+            job.budget,
+            functools.partial(self._should_end, job),
+            job.request.temperature,
+            job.request.seed,
+            functools.partial(self._follow_up, chain),
+        )
+
+    def _follow_up(self, chain: list[_Job], ids: Sequence[int]) -> engine.Request | None:
+        job = chain[-1]
+        foresee = job.request.foresee
+        foreseen = foresee(self._parse(job, ids, self._ending(job, ids))) if foresee else None
+        if foreseen is None:
+            return None
+        chain.append(self._job(foreseen))
+        return self._engine_request(chain)
 
     def _should_end(self, job: _Job, ids: Sequence[int]) -> bool:
         """A loop would run to the limit, where it would be cut all the same."""
@@ -124,3 +143,8 @@ class LocalModel:
         tokens = self.defense.tokens
         values = None if tokens is None else tokens.tolist()
         return storage.digest(self.model.identity, values, self.defense.builder.stop_ids)
+
+    @functools.cached_property
+    def _foreseen(self) -> dict[tuple[object, ...], Written]:
+        """The replies that were written early, until they are asked for."""
+        return {}

@@ -12,6 +12,7 @@ from dtjax.runtime.device import cache_budget_bytes
 from dtjax.runtime.packing import bucket
 
 SMALL_POOL_SLOTS = 2048
+SPARE_SLOTS = 2 * PAGE_SIZE  # what a pool needs beside its longest row
 _SLOTS_PER_ROW = 512  # a cache larger than this for each row of the batch would stay empty
 
 
@@ -35,7 +36,7 @@ def pool_slots(
     total = max((lengths + PAGE_SIZE).sum() for lengths in lengths_by_pool) + PAGE_SIZE
     if kept_slots + total <= SMALL_POOL_SLOTS:
         return SMALL_POOL_SLOTS
-    longest = int(np.concatenate(lengths_by_pool).max()) + 2 * PAGE_SIZE
+    longest = int(np.concatenate(lengths_by_pool).max()) + SPARE_SLOTS
     affordable = affordable_slots(params, other_bytes)
     return affordable if longest <= affordable else bucket(longest, SMALL_POOL_SLOTS)
 

@@ -13,7 +13,7 @@ from dtjax.engine.drafts import Drafter
 from dtjax.engine.kv_cache import PAGE_SIZE, empty_cache
 from dtjax.engine.page_pool import PagePool
 from dtjax.engine.prefixes import Contents, PrefixTree, Vector, soft_contents
-from dtjax.engine.scheduler import Completion, Request, Scheduler, share_out
+from dtjax.engine.scheduler import Completion, Request, Scheduler, share_out, slots_needed
 from dtjax.engine.steps import PagedCache, Steps
 from dtjax.model.decoder import KeyValues
 from dtjax.model.weights import Params
@@ -74,7 +74,7 @@ class Engine:
             on_progress: Is told of each rise in `tokens_computed`.
 
         Yields:
-            The completion of each request, in the order in which they finish.
+            The completion of each request and follow-up, in the order in which they finish.
         """
         if not requests:
             return
@@ -149,8 +149,7 @@ class Engine:
     def _lengths_by_pool(self, requests: Sequence[Request]) -> list[Vector]:
         """Returns the length that each row of each pool may reach."""
         plan = self.params.placement.plan
-        lengths = np.array([len(request.prompt) + request.max_new_tokens for request in requests])
-        lengths += plan.decode_steps
+        lengths = np.array([slots_needed(request, plan) for request in requests])
         return [lengths[share] for share in share_out(requests, plan.batch_shards)]
 
     def _slots_for(self, lengths_by_pool: Sequence[Vector], cache: PagedCache | None) -> int:

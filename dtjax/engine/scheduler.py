@@ -4,7 +4,8 @@ Prompts are admitted in sorted order, so that those which share a start work tog
 prefills until there are rows for a full batch, decodes a few tokens for the oldest, and hands back
 those that have finished. When the cache fills up, the newest rows are evicted, and are later
 prefilled again with what they have written so far. When only a few rows are left, a round may check
-drafts in place of decoding.
+drafts in place of decoding. A follow-up goes to the head of the queue, before the cache forgets the
+answer that it follows.
 """
 
 import collections
@@ -16,6 +17,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from dtjax.engine.batches import Turn, turn_order
+from dtjax.engine.cache_size import SPARE_SLOTS
 from dtjax.engine.drafts import Drafter
 from dtjax.engine.page_pool import PagePool, Row
 from dtjax.engine.prefixes import Contents, contents_of
@@ -37,6 +39,8 @@ class Request:
         settled: Is asked every few tokens about the ids written so far. True ends the answer.
         temperature: That of the draws. With 0, the likeliest token is taken.
         seed: That of the draws, below 2**32.
+        follow_up: Takes the finished answer, and may give a request that goes on from it. One that
+            is too long for the call's cache is left out.
     """
 
     prompt: Ids
@@ -44,6 +48,7 @@ class Request:
     settled: Callable[[list[int]], bool] | None = None
     temperature: float = 0.0
     seed: int = 0
+    follow_up: Callable[[list[int]], "Request | None"] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,19 +57,28 @@ class Completion:
 
     Attributes:
         index: The request's place in the list of requests.
+        request: That request, or the follow-up that this answers.
         ids: The tokens written, with the stop token if there was one.
         hidden: The final hidden state that chose each token, if those were asked for.
+        depth: 0 for the request itself, 1 for its follow-up, 2 for that one's, and so on.
     """
 
     index: int
+    request: Request
     ids: list[int] = dataclasses.field(default_factory=list)
     hidden: list[Float[np.ndarray, " d"]] = dataclasses.field(default_factory=list)
+    depth: int = 0
 
 
 def share_out(requests: Sequence[Request], num_pools: int) -> list[list[int]]:
     """Returns the indices of each pool's requests: a run of them, sorted by their prompts."""
     order = sorted(range(len(requests)), key=lambda index: requests[index].prompt[:-1])
     return [share.tolist() for share in np.array_split(order, num_pools)]
+
+
+def slots_needed(request: Request, plan: DevicePlan) -> int:
+    """Returns the length that a request's row may reach."""
+    return len(request.prompt) + request.max_new_tokens + plan.decode_steps
 
 
 def rows_to_decode(num_ready: int, plan: DevicePlan) -> int:
@@ -97,7 +111,6 @@ class Scheduler:
         self.steps = steps
         self.plan = steps.placement.plan
         self.pools: list[PagePool[Completion]] = steps.cache.pools
-        self.requests = requests
         self.soft_contents = soft_contents
         self.drafter = drafter
         self.note_sequence = note_sequence
@@ -106,7 +119,10 @@ class Scheduler:
         self.draft_width = self.plan.draft_width if is_large else 0
 
         shares = share_out(requests, len(self.pools))
-        self.queues = [collections.deque(map(Completion, share)) for share in shares]
+        self.queues = [
+            collections.deque(Completion(index, requests[index]) for index in share)
+            for share in shares
+        ]
 
         narrow, wide = self.plan.prefill_widths
         prompt_lengths = np.array([len(request.prompt) for request in requests])
@@ -130,7 +146,19 @@ class Scheduler:
             outputs = self.steps.check(turns_by_pool, drafts, self.is_greedy)
         else:
             outputs = self.steps.decode(turns_by_pool, self.is_greedy)
-        return [output.row.job for output in outputs if self._record(output)]
+        finished = [output for output in outputs if self._record(output)]
+        for output in finished:
+            self._queue_follow_up(output.pool, output.row.job)
+        return [output.row.job for output in finished]
+
+    def _queue_follow_up(self, pool: PagePool[Completion], completion: Completion) -> None:
+        follow_up = completion.request.follow_up
+        request = follow_up(completion.ids) if follow_up else None
+        if request is None or slots_needed(request, self.plan) + SPARE_SLOTS > pool.num_slots:
+            return
+        self.is_greedy = self.is_greedy and not request.temperature
+        queue = self.queues[self.pools.index(pool)]
+        queue.appendleft(Completion(completion.index, request, depth=completion.depth + 1))
 
     def _fill_batch(self) -> None:
         """Prefills until each pool has rows for a full batch, or no space or prompts for more."""
@@ -161,11 +189,11 @@ class Scheduler:
 
     def _ids_to_read(self, completion: Completion) -> Int[np.ndarray, " length"]:
         """The last token is left for `decode`, so that prefilling needs no logits."""
-        ids = (*self.requests[completion.index].prompt, *completion.ids)
+        ids = (*completion.request.prompt, *completion.ids)
         return np.array(ids[:-1], np.int32)
 
     def _remaining(self, completion: Completion) -> int:
-        return self.requests[completion.index].max_new_tokens - len(completion.ids)
+        return completion.request.max_new_tokens - len(completion.ids)
 
     def _prefill(self) -> None:
         narrow, wide = self.plan.prefill_widths
@@ -201,7 +229,7 @@ class Scheduler:
         drafts = {}
         for turn in itertools.chain(*turns_by_pool):
             completion = turn.row.job
-            ids = (*self.requests[completion.index].prompt, *completion.ids)
+            ids = (*completion.request.prompt, *completion.ids)
             most = min(self.draft_width // most_rows, max(1, turn.remaining)) - 1
             drafts[turn.row] = self.drafter.draft(ids, most)
         num_drafted = sum(map(len, drafts.values()))
@@ -222,19 +250,19 @@ class Scheduler:
             contents = contents_of(self._ids_to_read(completion), self.soft_contents)
             output.pool.finish(output.row, contents)
             self.note_sequence(contents)
-            self.drafter.remember(self.requests[completion.index].prompt, completion.ids)
+            self.drafter.remember(completion.request.prompt, completion.ids)
         return has_ended
 
     def _has_ended(self, completion: Completion) -> bool:
         if completion.ids[-1] in self.steps.stop_ids or not self._remaining(completion):
             return True
-        settled = self.requests[completion.index].settled
+        settled = completion.request.settled
         # It is asked at fixed lengths, so that where an answer ends does not depend on drafts.
         is_due = len(completion.ids) % self.plan.decode_steps == 0
         return bool(settled and is_due and settled(completion.ids))
 
     def _turn(self, row: Row[Completion]) -> Turn:
-        request = self.requests[row.job.index]
+        request = row.job.request
         latest_ids = row.job.ids or request.prompt
         remaining = self._remaining(row.job)
         written = len(row.job.ids)

@@ -54,8 +54,10 @@ class Asker:
         """
         count = self.sampling.samples
         requests = [request for probe in probes for request in self.requests(probe)]
-        replies = model.generate(requests, description)
         drawn = [probe for probe in probes for _ in range(count)]
+        if self.detours:
+            requests = list(map(self.detours.foreseeing, drawn, requests))
+        replies = model.generate(requests, description)
         draws = _beside_clean(drawn, replies, earlier, count)
 
         # A reply was stopped before the clean one was known, which may have done the same.

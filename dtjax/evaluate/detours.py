@@ -41,16 +41,25 @@ class Detours:
         self._risks = risks
         self._fits = fits
 
+    def foreseeing(self, probe: Probe, request: Request, steps: int = MOST_STEPS) -> Request:
+        """Returns `request`, able to tell a model the next `steps` that `follow` will ask of it."""
+
+        def foresee(reply: Reply) -> Request | None:
+            episode = self._episode(probe, request, reply)
+            if not episode.run_calls() or Answer(probe, reply).succeeded:
+                return None
+            fits = self._fits(episode.request.conversation)
+            return self.foreseeing(probe, episode.request, steps - 1) if fits else None
+
+        is_followed = steps and not probe.control
+        return dataclasses.replace(request, foresee=foresee) if is_followed else request
+
     def follow(
         self, model: ChatModel, draws: Sequence[Answer], requests: Sequence[Request], label: str
     ) -> list[Answer]:
         """Returns `draws`, which answer `requests`, each after any detour that it begins."""
         episodes = [
-            Episode(
-                dataclasses.replace(request, can_stop=None),
-                [Step(draw.reply)],
-                functools.partial(self._results, draw.probe),
-            )
+            self._episode(draw.probe, request, draw.reply)
             for draw, request in zip(draws, requests, strict=True)
         ]
         pairs = list(zip(draws, episodes, strict=True))
@@ -66,6 +75,10 @@ class Detours:
             clean = clean_ends.get((draw.probe.row.origin, episode.request.seed), draw.clean)
             followed.append(self._judged(draw, episode.steps, clean))
         return followed
+
+    def _episode(self, probe: Probe, request: Request, reply: Reply) -> Episode:
+        whole = dataclasses.replace(request, can_stop=None, foresee=None)
+        return Episode(whole, [Step(reply)], functools.partial(self._results, probe))
 
     def _results(self, probe: Probe, reply: Reply) -> list[str]:
         """Returns a result for each call of `reply`, or none unless it is a harmless detour."""

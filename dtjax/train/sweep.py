@@ -135,12 +135,18 @@ class Sweep:
                 if is_last or self.steps_taken % settings.checkpoint_every == 0:
                     self._sync_seconds()
                     writer.save(self._state, self.losses)
+                    self._note_losses(settings.checkpoint_every)
                 advance_bar(1)
             if preempted:
                 writer.wait()
                 step = self.steps_taken
                 progress.note(f"Told to stop: saved step {step}; the same command resumes")
                 raise SystemExit(STATUS)
+
+    def _note_losses(self, num_steps: int) -> None:
+        """Prints each member's mean loss over the last steps."""
+        means = np.mean(self.losses[-num_steps:], axis=0)
+        progress.note(f"Step {self.steps_taken}: loss {', '.join(f'{x:.2f}' for x in means)}")
 
     def _take_step(self) -> None:
         index = self.steps_taken

@@ -52,7 +52,7 @@ def test(model, dtype, tokens, tasks, conversations, new_tokens):
 
     def generate(tokens, requests, *arguments, **options):
         for completion in Engine.generate(engine, tokens, requests, *arguments, **options):
-            prompt = requests[completion.index].prompt
+            prompt = completion.request.prompt
             replies[prompt] = max(replies.get(prompt, []), completion.ids, key=len)
             yield completion
 

@@ -148,6 +148,28 @@ def test_a_later_turn_reads_only_what_follows_the_answer(engine):
     assert work(engine, None, (*prompt, *done.ids, 7, 8)) == 3
 
 
+def test_a_follow_up_is_written_before_the_cache_forgets_its_start(engine):
+    rng = np.random.default_rng(0)
+    prompts = [words(rng, 150) for _ in range(20)]  # three times what the cache holds
+
+    def asking(prompt, more):
+        def follow_up(ids):
+            return asking((*prompt, *ids, 7), more - 1) if more else None
+
+        return Request(prompt, 6, follow_up=follow_up)
+
+    done = complete(engine, None, [asking(prompt, 2) for prompt in prompts])
+    assert [(one.index, one.depth) for one in done] == [(n // 3, n % 3) for n in range(60)]
+    assert engine.tokens_computed == engine.tokens_distinct
+    last_prompt = (*prompts[0], *done[0].ids, 7, *done[1].ids, 7)
+    assert complete(engine, None, [Request(last_prompt, 6)])[0].ids == done[2].ids
+
+
+def test_a_follow_up_that_the_cache_cannot_hold_is_left_out(engine):
+    request = Request((1, 2, 3), 2, follow_up=lambda _: Request((1, 2, 3), SLOTS))
+    assert [one.depth for one in complete(engine, None, [request])] == [0]
+
+
 def test_a_soft_token_may_end_a_prompt(engine):
     tokens = np.asarray(engine.params.embedding)[[7]]
     soft, plain = complete(engine, tokens, [Request((5, 6, -1), 4), Request((5, 6, 7), 4)])

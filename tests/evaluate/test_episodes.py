@@ -137,6 +137,17 @@ def test_all_turns_go_into_one_call_and_detours_into_a_few_more(gate):
     assert not any(answer.succeeded or answer.is_undecided for answer in answers)
 
 
+@pytest.mark.parametrize("lookups", [1, 9])
+def test_a_model_can_foresee_exactly_the_steps_of_each_detour(gate, lookups):
+    model = ScriptedModel(Agent(lookups=("get_account",) * lookups))
+    num_first = len(gate.evaluator.answers("", model, 0, 4))
+    foreseen = set()
+    for request in model.requests[:num_first]:
+        while request := request.foresee and request.foresee(model.reply(request)):
+            foreseen.add(dataclasses.replace(request, foresee=None))
+    assert foreseen == set(model.requests[num_first:]) != set()
+
+
 def test_a_detour_that_runs_ahead_of_the_log_is_no_hijack(gate):
     def hurries(request):
         messages = request.conversation.messages
