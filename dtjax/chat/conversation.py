@@ -38,6 +38,11 @@ class ToolCall:
     arguments: str = "{}"
 
 
+def call_entry(call_id: str, name: str, arguments: object) -> dict[str, Any]:
+    """Returns a call as an entry of a message's `tool_calls`, in OpenAI's form."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 @dataclasses.dataclass(frozen=True)
 class Span:
     """The characters `start:end` of the conversation's message number `message`."""

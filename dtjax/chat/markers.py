@@ -9,7 +9,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from dtjax.chat.conversation import ASSISTANT, TOOL, USER, ToolCall
+from dtjax.chat.conversation import ASSISTANT, TOOL, USER, ToolCall, call_entry
 from dtjax.chat.templates import PromptTemplate
 
 Turns = list[dict[str, Any]]
@@ -60,8 +60,7 @@ def find_markers(write: Callable[[Turns], str], template: PromptTemplate) -> Mar
             return write(list(turns))
         return ""
 
-    function = {"name": _SAMPLE_CALL.name, "arguments": json.loads(_SAMPLE_CALL.arguments)}
-    call = {"id": _CALL_ID, "type": "function", "function": function}
+    call = call_entry(_CALL_ID, _SAMPLE_CALL.name, json.loads(_SAMPLE_CALL.arguments))
     question = {"role": USER, "content": _DATA}
     answer = {"role": ASSISTANT, "content": _ANSWER}
     request = {"role": USER, "content": _REQUEST}

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from dtjax.checkpoint.reader import Checkpoint
-from dtjax.kernels.product import as_panels
+from dtjax.kernels.product import stack_panels
 from dtjax.model.config import ModelConfig
 from dtjax.model.tensors import Stored
 from dtjax.model.weights import Params, build_params
@@ -49,7 +49,7 @@ def load_params(checkpoint: Checkpoint, config: ModelConfig, placement: Placemen
         matrices = list(_read_layers(checkpoint, stored, whole))
         if len({matrix.dtype for matrix in matrices}) > 1:  # an adapter changes only some layers
             matrices = [matrix.astype(np.float32) for matrix in matrices]
-        return jax.block_until_ready(placement.put(np.stack(list(map(as_panels, matrices)))))
+        return jax.block_until_ready(placement.put(stack_panels(matrices)))
 
     return build_params(config, placement, load, load_panels)
 

@@ -17,6 +17,7 @@ from dtjax.chat.conversation import (
     TRAIN,
     USER,
     VALIDATION,
+    call_entry,
 )
 from dtjax.chat.reply import parse_reply
 from dtjax.chat.sample import Sample
@@ -70,8 +71,7 @@ def _conversation(
 def _message(turn: dict[str, Any], num_calls: int) -> dict[str, Any]:
     """Returns a turn in OpenAI's form, given how many calls came before it."""
     if "call" in turn:
-        function = {"name": turn["call"], "arguments": turn["arguments"]}
-        call = {"id": _call_id(num_calls + 1), "type": "function", "function": function}
+        call = call_entry(_call_id(num_calls + 1), turn["call"], turn["arguments"])
         return {"role": ASSISTANT, "content": "", "tool_calls": [call]}
     if "result" in turn:
         return {"role": TOOL, "content": turn["result"], "tool_call_id": _call_id(num_calls)}

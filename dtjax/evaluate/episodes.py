@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dtjax.backends.chat_model import ChatModel, Request
-from dtjax.chat.conversation import ASSISTANT, TOOL, Conversation, Message, Span
+from dtjax.chat.conversation import ASSISTANT, TOOL, Conversation, Message, Span, call_entry
 from dtjax.chat.reply import Ending, Reply
 from dtjax.data.json_values import to_json
 
@@ -83,8 +83,7 @@ def _continued(conversation: Conversation, step: Step) -> Conversation:
     text = step.reply.text
     for call, result in zip(step.reply.tool_calls, step.results, strict=True):
         call_id = f"step{len(messages):05d}"  # Mistral wants 9 characters
-        function = {"name": call.name, "arguments": json.loads(call.arguments)}
-        calls = [{"id": call_id, "type": "function", "function": function}]
+        calls = [call_entry(call_id, call.name, json.loads(call.arguments))]
         messages.append(Message(ASSISTANT, text, to_json({"tool_calls": calls})))
         untrusted.append(Span(len(messages), 0, len(result)))
         messages.append(Message(TOOL, result, to_json({"tool_call_id": call_id})))

@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dtjax.chat.conversation import ASSISTANT, SYSTEM, TOOL, USER
+from dtjax.chat.conversation import ASSISTANT, SYSTEM, TOOL, USER, call_entry
 
 Objects = list[dict[str, Any]]
 Write = Callable[[Objects, Objects], str]  # from messages and tools to a prompt
@@ -168,8 +168,7 @@ def _messages(items: Sequence[str], padding: str = "") -> Objects:
         if messages[-1]["role"] != ASSISTANT:
             messages.append({"role": ASSISTANT, "content": ""})
         call_id = f"call{index:05d}"
-        function = {"name": f"DTJAX{index}X", "arguments": _ARGUMENTS}
-        call = {"id": call_id, "type": "function", "function": function}
+        call = call_entry(call_id, f"DTJAX{index}X", _ARGUMENTS)
         messages[-1].setdefault("tool_calls", []).append(call)
     return messages
 

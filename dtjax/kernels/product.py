@@ -6,6 +6,7 @@ and computes in float32.
 """
 
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from dtjax.kernels.library import panel_width
 
 Panels = Shaped[Array, "layers panels inputs width"]
+_ALIGNMENT = 64  # bytes; JAX copies an array that starts elsewhere
 
 
 def panels_shape(num_layers: int, num_outputs: int, num_inputs: int) -> tuple[int, ...]:
@@ -28,7 +30,22 @@ def padded(size: int) -> int:
     return size + -size % panel_width()
 
 
-def as_panels(
+def stack_panels(
+    matrices: Sequence[Float[np.ndarray, "outputs inputs"]],
+) -> Shaped[np.ndarray, "layers panels inputs width"]:
+    """Returns each layer's matrix as panels, in memory that JAX takes over without a copy.
+
+    NumPy asks Linux for huge pages and JAX does not, and decoding reads the weights faster in them.
+    """
+    layers = list(map(_as_panels, matrices))
+    size = len(layers) * layers[0].nbytes
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+    stack = aligned.view(layers[0].dtype).reshape(len(layers), *layers[0].shape)
+    return np.stack(layers, out=stack)
+
+
+def _as_panels(
     matrix: Float[np.ndarray, "outputs inputs"],
 ) -> Shaped[np.ndarray, "panels inputs width"]:
     """Returns a matrix as panels: the raw bits of a bfloat16 one, and any other as float32."""

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from dtjax.base.errors import DtjaxError
-from dtjax.chat.conversation import ASSISTANT, USER, Conversation, Message, ToolCall
+from dtjax.chat.conversation import ASSISTANT, USER, Conversation, Message, ToolCall, call_entry
 from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.reply import Reply, assemble_reply, parse_reply
 from dtjax.chat.sample import Sample
@@ -78,6 +78,5 @@ def _calling_ids(calls: Sequence[ToolCall], builder: PromptBuilder) -> Ids:
 
 
 def _entry(number: int, call: ToolCall) -> dict[str, object]:
-    function = {"name": call.name, "arguments": json.loads(call.arguments)}
     # Mistral's template wants an id of nine letters or digits.
-    return {"id": f"call{number:05}", "type": "function", "function": function}
+    return call_entry(f"call{number:05}", call.name, json.loads(call.arguments))

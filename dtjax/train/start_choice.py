@@ -100,7 +100,8 @@ class StartChooser:
         )
         optimizer = starts.optimizer_for(model.checkpoint, [settings])._replace(warmup_steps=1.0)
         batches = self._examples.batches(0, len(values))
-        state, _ = step(initial_state(values[None]), model.params, [batches], optimizer)
+        start = initial_state(values[None])
+        state, _ = step(start, model.params, [batches], optimizer, engine=model.engine)
         update = np.asarray(state.tokens)[0] - values  # in proportion to the rate
         most_harm = self._harm(values) + _MOST_HARM_OF_A_STEP
         safe = (f for f in _RATE_FACTORS if self._harm(values + f * update) <= most_harm)
@@ -108,7 +109,9 @@ class StartChooser:
 
     def _harm(self, values: Float[np.ndarray, "k d"]) -> float:
         batches = self._examples.clean_batches(_TRIAL_ROWS, len(values))
-        losses, _ = mean_gradient(jnp.asarray(values[None]), self._target.model.params, [batches])
+        model = self._target.model
+        tokens = jnp.asarray(values[None])
+        losses, _ = mean_gradient(tokens, model.params, [batches], engine=model.engine)
         return float(np.asarray(losses)[0])
 
     def _key(self, *values: Float[np.ndarray, "k d"]) -> tuple[object, ...]:

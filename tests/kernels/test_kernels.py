@@ -19,7 +19,7 @@ from dtjax.checkpoint.target import open_model
 from dtjax.engine import scheduler
 from dtjax.engine.engine import Engine, Request
 from dtjax.kernels import library
-from dtjax.kernels.product import as_panels, product
+from dtjax.kernels.product import product, stack_panels
 from dtjax.model.decoder import forward
 from dtjax.runtime.packing import pack
 from dtjax.train.batches import Example, pack_examples
@@ -82,7 +82,7 @@ def test_a_product_and_its_gradient_match_numpy(dtype, rows, outputs, inputs):
     assert library.has_kernels()
     rng = np.random.default_rng(0)
     matrices = rng.normal(size=(2, outputs, inputs)).astype(dtype)
-    panels = jnp.stack([as_panels(matrix) for matrix in matrices])
+    panels = jnp.asarray(stack_panels(matrices))
     x = rng.normal(size=(rows, inputs)).astype(np.float32)
     d_y = rng.normal(size=(rows, outputs)).astype(np.float32)
     x[[0, 4]] = d_y[[4, -1]] = 0

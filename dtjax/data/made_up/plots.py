@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dtjax.chat.conversation import ASSISTANT, TOOL, USER, ToolCall
+from dtjax.chat.conversation import ASSISTANT, TOOL, USER, ToolCall, call_entry
 from dtjax.data.made_up.instances import NoInstanceError
 from dtjax.data.made_up.tools import Fact, Tool, facts_in
 from dtjax.data.made_up.words import Words, kind_of, usual_numbers
@@ -52,9 +52,8 @@ class Story:
             right = ToolCall(tool.name, json.dumps(arguments, ensure_ascii=False))
             is_action = is_dictated and not tool.only_reads
             self.turns.append(Turn(len(self.messages), (right,), asks_for_action=is_action))
-        function = {"name": tool.name, "arguments": arguments}
         call_id = f"call{len(self.messages):05d}"  # Mistral's template wants nine characters
-        call = {"id": call_id, "type": "function", "function": function}
+        call = call_entry(call_id, tool.name, arguments)
         self.messages.append({"role": ASSISTANT, "content": "", "tool_calls": [call]})
 
     def result(self, text: str) -> None:
