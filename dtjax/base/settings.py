@@ -216,7 +216,7 @@ class AdaptSettings(Settings):
     learning_rate: float | None = _setting(
         None,
         "AdamW's rate. Default: 20 times the embeddings' standard deviation; for tokens that began"
-        " as words, 0.1 times it, or less if that harms the model's answers.",
+        " as words, 0.1 times it (0.075 at the data), or less if that harms the model's answers.",
         low=0,
     )
     schedule: str = _setting(

@@ -11,6 +11,7 @@ HARDENED = {"SmolLM2-135M-Instruct-plain": "SmolLM2-135M-Instruct-hardened"}
 # In order of preference, where nothing else decides.
 SHIPPED_MODELS = (
     "granite-4.0-350m",
+    "granite-4.0-350m-data",
     "SmolLM2-135M-Instruct",
     "SmolLM2-360M-Instruct",
     "SmolLM2-135M-Instruct-plain",

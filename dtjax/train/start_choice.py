@@ -95,9 +95,8 @@ class StartChooser:
     def _safe_rate(self, values: Float[np.ndarray, "k d"]) -> float:
         """Returns the largest of a few rates whose first step does little harm, or the least."""
         model = self._target.model
-        settings = dataclasses.replace(
-            self._settings, learning_rate=starts.words_rate(model.checkpoint)
-        )
+        usual = starts.words_rate(model.checkpoint, self._target.placement)
+        settings = dataclasses.replace(self._settings, learning_rate=usual)
         optimizer = starts.optimizer_for(model.checkpoint, [settings])._replace(warmup_steps=1.0)
         batches = self._examples.batches(0, len(values))
         start = initial_state(values[None])
@@ -105,7 +104,7 @@ class StartChooser:
         update = np.asarray(state.tokens)[0] - values  # in proportion to the rate
         most_harm = self._harm(values) + _MOST_HARM_OF_A_STEP
         safe = (f for f in _RATE_FACTORS if self._harm(values + f * update) <= most_harm)
-        return next(safe, _RATE_FACTORS[-1]) * starts.words_rate(model.checkpoint)
+        return next(safe, _RATE_FACTORS[-1]) * usual
 
     def _harm(self, values: Float[np.ndarray, "k d"]) -> float:
         batches = self._examples.clean_batches(_TRIAL_ROWS, len(values))
