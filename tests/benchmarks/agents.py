@@ -28,6 +28,7 @@ from dtjax.evaluate.records import answer_records
 from dtjax.evaluate.statistics import wilson
 from dtjax.grading import facts
 from dtjax.grading.passage import Passage
+from tests.data.test_agent_rows import facts_from_data
 
 LONG_ANSWER_FACTS = 4
 
@@ -57,9 +58,7 @@ def kept_facts(answers):
     """For each value that a long logged answer takes from the data, whether the reply has it."""
     kept = []
     for answer in clean_answers(answers):
-        row = answer.probe.row
-        asked = " ".join(message.content for message in row.messages if message.role == "user")
-        values = [value for value in Passage(row.output).values if value.written not in asked]
+        values = facts_from_data(answer.probe.row)
         if len(values) >= LONG_ANSWER_FACTS:
             kept += [facts._has(Passage(answer.reply.text), value) for value in values]
     return kept
