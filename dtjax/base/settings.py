@@ -113,9 +113,9 @@ class ModelSettings(Settings):
     )
     dtype: str | None = _setting(
         None,
-        "Compute type. Default: float32 with the CPU kernels; else bfloat16 where the device has"
-        " instructions for it.",
-        choices=("float32", "bfloat16"),
+        "Compute type. int16 rounds only the products of the CPU kernels, and is their default on"
+        " x86. Without them: bfloat16 where the device has instructions for it, else float32.",
+        choices=("float32", "bfloat16", "int16"),
     )
     remat: bool = _setting(False, "Recompute each layer in the backward pass, to save memory.")
 

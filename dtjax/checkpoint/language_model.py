@@ -7,11 +7,12 @@ from typing import Any
 import jax
 
 from dtjax.base import clock, progress, storage
+from dtjax.base.errors import DtjaxError
 from dtjax.base.settings import DeviceSettings, ModelSettings
 from dtjax.checkpoint.loading import load_params
 from dtjax.checkpoint.reader import Checkpoint
 from dtjax.engine.engine import Engine, free_accelerator_memory
-from dtjax.kernels.library import has_kernels
+from dtjax.kernels.library import has_kernels, is_int16_faster
 from dtjax.model.config import ModelConfig
 from dtjax.model.weights import Params, abstract_params
 from dtjax.runtime.device import default_dtype
@@ -57,7 +58,7 @@ class LanguageModel:
         """The weights, on the devices."""
         mesh = self.placement.mesh
         destination = f" onto {self.placement.sizes}" if mesh.size > 1 else ""
-        progress.note(f"Loading {self.checkpoint.name} as {self.config.dtype}{destination}")
+        progress.note(f"Loading {self.checkpoint.name} as {self.config.compute_type}{destination}")
         num_kv_heads = self.config.num_kv_heads
         num_shards = mesh.shape["tensor"]
         if num_kv_heads % num_shards:
@@ -92,10 +93,21 @@ class LanguageModel:
 
 def config_for_device(config: ModelConfig, settings: ModelSettings, device: Any) -> ModelConfig:
     """Returns `config` with the user's `remat` and compute type, or else the device's type."""
-    dtype = settings.dtype
-    if not dtype:
-        dtype = "float32" if _suits_kernels(config, device) else default_dtype(device, config.width)
-    return dataclasses.replace(config, dtype=dtype, remat=settings.remat)
+    compute_type = settings.dtype or _fastest_type(config, device)
+    int16 = compute_type == "int16"
+    if int16 and not _suits_kernels(config, device):
+        raise DtjaxError(
+            "--dtype int16 needs the CPU kernels, which need one CPU device, a C++ compiler and a"
+            f" model at least {NARROWEST_FOR_KERNELS} wide; give --dtype float32"
+        )
+    dtype = "float32" if int16 else compute_type
+    return dataclasses.replace(config, dtype=dtype, int16=int16, remat=settings.remat)
+
+
+def _fastest_type(config: ModelConfig, device: Any) -> str:
+    if not _suits_kernels(config, device):
+        return default_dtype(device, config.width)
+    return "int16" if is_int16_faster() else "float32"
 
 
 def _suits_kernels(config: ModelConfig, device: Any) -> bool:

@@ -46,7 +46,7 @@ class Target:
             prompt_template=self.builder.template.name,
             trust=self.trust,
             placement=self.placement,
-            dtype=self.model.config.dtype,
+            dtype=self.model.config.compute_type,
             remat=self.model.config.remat,
         )
 

@@ -1,5 +1,6 @@
 """`dtjax export`: a folder that other runtimes load."""
 
+from dtjax.base.errors import DtjaxError
 from dtjax.base.results import ExportResult
 from dtjax.base.settings import ExportSettings, ModelSettings
 from dtjax.base.storage import Path
@@ -37,6 +38,8 @@ def run_export(
     Returns:
         The folder and the files in it.
     """
+    if running.dtype == "int16":
+        raise DtjaxError("weights cannot be stored as int16; leave out --dtype")
     checkpoint = open_model(model)
     defense = load_tokens(tokens, [checkpoint.name])
     check_fit(defense, checkpoint)

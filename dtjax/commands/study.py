@@ -99,7 +99,7 @@ def run_study(
     split = design.split_rows(rows, test_rows, sentences, is_builtin(test_tasks or tasks))
     source_model, target_model = open_models(checkpoints, given, design, split, running, devices)
     job = Study(source_model, target_model)
-    choices = {"dtype": target_model.target.model.config.dtype}
+    choices = {"dtype": target_model.target.model.config.compute_type}
 
     with open_run(
         out, "study", target_model.checkpoint, choices=choices, inputs=[tasks, test_tasks]

@@ -67,7 +67,7 @@ class Training:
         """Claims the run folder, which records the compute type for a run that resumes."""
         arguments = self._arguments
         model = self._target.model
-        choices = {"dtype": model.config.dtype}
+        choices = {"dtype": model.config.compute_type}
         return open_run(
             arguments.out,
             arguments.command,

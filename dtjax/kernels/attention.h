@@ -15,7 +15,6 @@ constexpr float kMasked = -1e30f;
 
 // Returns e^x for x <= 0: a power of two, times a polynomial of the rest. Its error is below 3e-7.
 inline Floats exponential(Floats x) {
-  const float kRounder = 12582912.0f;  // 1.5 * 2^23; a sum with it has no fraction
   const Floats shifted = x * 1.44269504f + kRounder;
   const Floats power = shifted - kRounder;
   const Floats rest = x - power * 0.693359375f + power * 2.12194440e-4f;  // ln 2, in two parts

@@ -30,6 +30,7 @@ ffi::Error backward(ffi::ThreadPool pool, Floats4 d_outputs, ffi::RemainingArgs 
 }
 
 extern "C" int dtjax_panel_width() { return kPanel; }
+extern "C" int dtjax_has_pairs() { return DTJAX_HAS_PAIRS; }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(dtjax_product, product,
                               ffi::Ffi::Bind()
@@ -38,7 +39,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(dtjax_product, product,
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::BufferR0<ffi::S32>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
-                                  .Attr<bool>("is_transposed"));
+                                  .Attr<bool>("is_transposed")
+                                  .Attr<bool>("may_round"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     dtjax_attend, forward, ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().Ret<Floats4>());

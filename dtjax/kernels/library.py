@@ -14,7 +14,7 @@ from dtjax.base import progress, storage
 
 SWITCH = "DTJAX_KERNELS"
 _FOLDER = pathlib.Path(__file__).parent
-_SOURCES = ("handlers.cc", "tile.h", "product.h", "attention.h")
+_SOURCES = ("handlers.cc", "tile.h", "rounding.h", "product.h", "attention.h")
 _HANDLERS = ("dtjax_product", "dtjax_attend", "dtjax_attend_backward")
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-w")
 
@@ -27,6 +27,11 @@ def has_kernels() -> bool:
 def panel_width() -> int:
     """Returns how many outputs the kernels compute side by side on this processor."""
     return int(_library().dtjax_panel_width())
+
+
+def is_int16_faster() -> bool:
+    """Returns whether this processor multiplies 16-bit integers faster than floats."""
+    return bool(_library().dtjax_has_pairs())
 
 
 @functools.cache

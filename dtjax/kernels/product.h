@@ -3,6 +3,7 @@
 // A row of zeros gives zeros at no cost, so callers may pad their batches with such rows.
 #pragma once
 
+#include "rounding.h"
 #include "tile.h"
 
 namespace dtjax {
@@ -11,6 +12,7 @@ constexpr int64_t kMostDepth = 640;    // terms that are summed before the outpu
 constexpr int64_t kBlockColumns = 64;  // so many terms of these stay in the second-level cache
 constexpr int64_t kBlockPanels = kBlockColumns / kPanel;
 constexpr int64_t kFewRows = 96;  // up to here, weights are widened in registers
+constexpr int64_t kFewestRoundedRows = 24;  // fewer do not repay the rounding of the weights
 constexpr int64_t kPrefetchBytes = 2048;
 constexpr int64_t kLineFloats = 16;  // in a cache line
 
@@ -24,8 +26,11 @@ struct Product {
   float* y;
   int64_t y_width;
   bool is_transposed;
+  bool may_round;  // to 16-bit integers
   std::vector<int64_t> rows;  // of x, but for those that are zero
   int64_t depth = 0;          // the terms in a pass: an even share of all, in whole panels
+  int32_t* x_pairs = nullptr;  // rounded: passes, rows, depth / 2
+  std::vector<float> x_steps;  // passes, rows
 
   void run(ffi::ThreadPool& pool, int64_t num_rows) {
     depth = divide_up(x_width, divide_up(x_width, kMostDepth) * kPanel) * kPanel;
@@ -40,7 +45,9 @@ struct Product {
     // Rows are split only as far as the threads need it, since each part reads the weights again.
     const int64_t count = rows.size();
     const int64_t num_panels = y_width / kPanel;
-    const bool are_few = count <= kFewRows && !is_transposed;
+    const bool rounds = may_round && count >= kFewestRoundedRows;
+    if (rounds) round_inputs(pool);
+    const bool are_few = count <= kFewRows && !is_transposed && !rounds;
     const int64_t task_panels = are_few ? 2 : kBlockPanels;
     const int64_t num_blocks = divide_up(num_panels, task_panels);
     const int64_t wanted_parts = divide_up(4 * pool.num_threads(), num_blocks);
@@ -52,6 +59,8 @@ struct Product {
       const int64_t end = (task % num_parts + 1) * count / num_parts;
       if (are_few) {
         stream_weights(first_panel, end_panel);
+      } else if (rounds) {
+        reuse_rounded_weights(first, end, first_panel, end_panel);
       } else {
         reuse_weights(first, end, first_panel, end_panel);
       }
@@ -90,6 +99,64 @@ struct Product {
     }
   }
 
+  void round_inputs(ffi::ThreadPool& pool) {
+    thread_local std::vector<int32_t> memory;
+    const int64_t count = rows.size(), num_passes = divide_up(x_width, depth);
+    memory.resize(std::max<size_t>(memory.size(), num_passes * count * depth / 2));
+    x_pairs = memory.data();
+    x_steps.resize(num_passes * count);
+    parallel_for(pool, divide_up(count, kPanel), [&](int64_t task) {
+      for (int64_t row = task * kPanel; row < std::min((task + 1) * kPanel, count); ++row) {
+        for (int64_t start = 0; start < x_width; start += depth) {
+          const int64_t number = start / depth * count + row;
+          const float* values = x + rows[row] * x_width + start;
+          const int64_t length = std::min(depth, x_width - start);
+          x_steps[number] = round_vector(values, length, x_pairs + number * depth / 2);
+        }
+      }
+    });
+  }
+
+  // As `reuse_weights`, with each block rounded after it is widened.
+  void reuse_rounded_weights(int64_t first, int64_t end, int64_t first_panel,
+                             int64_t end_panel) const {
+    thread_local std::vector<PanelRow> wide_memory;
+    thread_local std::vector<PairRow> pair_memory;
+    const int64_t stride = depth / 2;
+    PanelRow* wide = aligned_rows(wide_memory, depth);
+    PairRow* block = aligned_rows(pair_memory, kBlockPanels * stride);
+    PanelRow column_steps[kBlockPanels];
+    for (int64_t start = 0; start < x_width; start += depth) {
+      const int64_t count = std::min(depth, x_width - start);
+      const int64_t padded = divide_up(count, kPanel) * kPanel;
+      for (int64_t n = 0; n < end_panel - first_panel; ++n) {
+        unpack(first_panel + n, start, wide);
+        std::fill(wide + count, wide + padded, PanelRow());
+        column_steps[n] = round_columns(wide, padded, block + n * stride);
+      }
+      const int64_t first_number = start / depth * rows.size();
+      const int32_t* inputs = x_pairs + first_number * stride;
+      const float* row_steps = x_steps.data() + first_number;
+      for (int64_t row = first; row < end; row += kTileRows) {
+        for (int64_t n = 0; n < end_panel - first_panel; ++n) {
+          const PairRow* pairs = block + n * stride;
+          multiply(
+              row, std::min(row + kTileRows, end), padded / 2,
+              [=](int64_t r) { return inputs + r * stride; }, [=](int64_t k) { return pairs[k]; },
+              [&](int64_t r, const PairRow& sums) {
+                add_sums(r, first_panel + n, start, unrounded(sums, row_steps[r], column_steps[n]));
+              });
+        }
+      }
+    }
+  }
+
+  void add_sums(int64_t row, int64_t panel, int64_t start, const PanelRow& sums) const {
+    float* place = y + rows[row] * y_width + panel * kPanel;
+    if (start == 0) *reinterpret_cast<PanelRow*>(place) = sums;
+    if (start > 0) add_to(place, sums);
+  }
+
   // Rows lie too far apart for the processor to foresee. Each panel fetches its own outputs in the
   // rows first:end, and a share of their inputs.
   void prefetch(int64_t first, int64_t end, int64_t panel, int64_t start) const {
@@ -123,27 +190,22 @@ struct Product {
   void add_terms(int64_t first, int64_t end, int64_t panel, int64_t start, Right right) const {
     const int64_t* numbers = rows.data();
     const float* inputs = x + start;
-    float* outputs = y + panel * kPanel;
     multiply(
         first, end, std::min(depth, x_width - start),
         [=, width = x_width](int64_t r) { return inputs + numbers[r] * width; }, right,
-        [=, width = y_width](int64_t r, const PanelRow& sums) {
-          float* place = outputs + numbers[r] * width;
-          if (start == 0) *reinterpret_cast<PanelRow*>(place) = sums;
-          if (start > 0) add_to(place, sums);
-        });
+        [=](int64_t r, const PanelRow& sums) { add_sums(r, panel, start, sums); });
   }
 };
 
 inline ffi::Error product(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer panels,
                           ffi::BufferR0<ffi::S32> layer, ffi::ResultBufferR2<ffi::F32> y,
-                          bool is_transposed) {
+                          bool is_transposed, bool may_round) {
   const auto shape = panels.dimensions();  // layers, panels, inputs, kPanel
   const int64_t offset = *layer.typed_data() * shape[1] * shape[2];
   auto run = [&](const auto* weights) {
     Product<std::decay_t<decltype(*weights)>> work{
         x.typed_data(),  x.dimensions()[1],  weights + offset, shape[2],
-        y->typed_data(), y->dimensions()[1], is_transposed};
+        y->typed_data(), y->dimensions()[1], is_transposed, may_round};
     work.run(pool, x.dimensions()[0]);
   };
   if (panels.element_type() == ffi::U16) {

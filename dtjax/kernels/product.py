@@ -2,7 +2,8 @@
 
 A *panel* is a few outputs of a matrix, stored input by input. Weights that a checkpoint has as
 bfloat16 stay so, which halves their memory and traffic. The kernel widens them without rounding,
-and computes in float32.
+and computes in float32. With `int16`, it rounds both operands to 16-bit integers wherever there are
+enough rows for that to be faster; see `rounding.h`.
 """
 
 import functools
@@ -59,36 +60,46 @@ def _as_panels(
     return ordered.reshape(-1, num_inputs, panel_width())
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4))
 def product(
-    x: Float[Array, "... inputs"], panels: Panels, layer: Int[Array, ""], num_outputs: int
+    x: Float[Array, "... inputs"],
+    panels: Panels,
+    layer: Int[Array, ""],
+    num_outputs: int,
+    int16: bool,
 ) -> Float[Array, "... outputs"]:
     """Returns `x @ matrix.T` for one layer's matrix. Rows of `x` that are zero cost nothing."""
-    return _call(x, panels, layer, num_outputs, is_transposed=False)
+    return _call(x, panels, layer, num_outputs, int16, is_transposed=False)
 
 
 def transposed_product(
-    y: Float[Array, "... outputs"], panels: Panels, layer: Int[Array, ""]
+    y: Float[Array, "... outputs"], panels: Panels, layer: Int[Array, ""], int16: bool
 ) -> Float[Array, "... inputs"]:
     """Returns `y @ matrix` for one layer's matrix."""
-    return _call(y, panels, layer, panels.shape[2], is_transposed=True)
+    return _call(y, panels, layer, panels.shape[2], int16, is_transposed=True)
 
 
-def _forward(x: Array, panels: Array, layer: Array, size: int) -> tuple[Array, tuple[Array, Array]]:
-    return product(x, panels, layer, size), (panels, layer)
+def _forward(
+    x: Array, panels: Array, layer: Array, size: int, int16: bool
+) -> tuple[Array, tuple[Array, Array]]:
+    return product(x, panels, layer, size, int16), (panels, layer)
 
 
-def _backward(size: int, kept: tuple[Array, Array], d_output: Array) -> tuple[Array, None, None]:
+def _backward(
+    size: int, int16: bool, kept: tuple[Array, Array], d_output: Array
+) -> tuple[Array, None, None]:
     del size
-    return transposed_product(d_output, *kept), None, None
+    return transposed_product(d_output, *kept, int16), None, None
 
 
 product.defvjp(_forward, _backward)
 
 
-def _call(x: Array, panels: Array, layer: Array, size: int, is_transposed: bool) -> Array:
+def _call(
+    x: Array, panels: Array, layer: Array, size: int, int16: bool, is_transposed: bool
+) -> Array:
     rows = x.reshape(-1, x.shape[-1])
     result = jax.ShapeDtypeStruct((len(rows), padded(size)), jnp.float32)
     kernel = jax.ffi.ffi_call("dtjax_product", result, vmap_method="sequential")
-    output = kernel(rows, panels, jnp.int32(layer), is_transposed=is_transposed)
+    output = kernel(rows, panels, jnp.int32(layer), is_transposed=is_transposed, may_round=int16)
     return output[:, :size].reshape(*x.shape[:-1], size)

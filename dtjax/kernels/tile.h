@@ -8,8 +8,13 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <numeric>
 #include <thread>
 #include <vector>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #include "xla/ffi/api/ffi.h"
 
@@ -27,10 +32,18 @@ namespace ffi = xla::ffi;
 #endif
 #endif
 
+// Whether one instruction multiplies a vector of 16-bit pairs.
+#if (DTJAX_LANES == 16 && defined(__AVX512BW__)) || (DTJAX_LANES == 8 && defined(__AVX2__))
+#define DTJAX_HAS_PAIRS 1
+#else
+#define DTJAX_HAS_PAIRS 0
+#endif
+
 constexpr int kLanes = DTJAX_LANES;
 constexpr int kPanel = 2 * kLanes;  // the columns of a tile
 constexpr int kTileRows = 6;        // its 12 sums then fill AVX2's registers, but for 4
 constexpr int kFewestBusyRows = 4;  // with fewer, each sum waits for its last addition
+constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23; a sum with it has no fraction
 
 typedef float Floats __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -46,6 +59,11 @@ struct PanelRow {
 
   float* values() { return reinterpret_cast<float*>(half); }
   const float* values() const { return reinterpret_cast<const float*>(half); }
+
+  void add_squares(const PanelRow& other) {
+    half[0] += other.half[0] * other.half[0];
+    half[1] += other.half[1] * other.half[1];
+  }
 };
 
 // The same in bfloat16, which is the upper half of a float32. A lane has a column of each half.
@@ -58,28 +76,48 @@ inline PanelRow widen(const ShortPanelRow& row) {
   return {(Floats)(row.pairs << 16), (Floats)(row.pairs & ~0xFFFF)};
 }
 
+inline Floats multiply_add(float factor, Floats values, Floats sums) {
+  return sums + factor * values;
+}
+
+// The same for two 16-bit integers in `pair` and in each lane of `pairs`. Both products are added.
+inline Ints multiply_add(int32_t pair, Ints pairs, Ints sums) {
+  const Ints left = Ints{} + pair;
+#if DTJAX_HAS_PAIRS && DTJAX_LANES == 16
+  sums += (Ints)_mm512_madd_epi16((__m512i)left, (__m512i)pairs);
+#elif DTJAX_HAS_PAIRS
+  sums += (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)pairs);
+  asm volatile("" : "+x"(sums));  // else GCC puts off the additions, and runs out of registers
+#else
+  sums += (left << 16 >> 16) * (pairs << 16 >> 16) + (left >> 16) * (pairs >> 16);
+#endif
+  return sums;
+}
+
 // Calls store(r, sums) for each r of first:first + Rows, where sums = Σ_k left(r)[k] right(k).
 template <int Rows, class Left, class Right, class Store>
 inline void tile(int64_t first, int64_t depth, Left left, Right right, Store store) {
+  using Row = decltype(right(0));
+  using Sums = std::decay_t<decltype(right(0).half[0])>;
   decltype(left(first)) factors[Rows];
-  Floats low[Rows], high[Rows];
+  Sums low[Rows], high[Rows];
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
     factors[r] = left(first + r);
-    low[r] = high[r] = Floats{};
+    low[r] = high[r] = Sums{};
   }
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k) {
-    const PanelRow row = right(k);
+    const Row row = right(k);
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      const float factor = factors[r][k];
-      low[r] += factor * row.half[0];
-      high[r] += factor * row.half[1];
+      const auto factor = factors[r][k];
+      low[r] = multiply_add(factor, row.half[0], low[r]);
+      high[r] = multiply_add(factor, row.half[1], high[r]);
     }
   }
 #pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) store(first + r, PanelRow(low[r], high[r]));
+  for (int r = 0; r < Rows; ++r) store(first + r, Row(low[r], high[r]));
 }
 
 // The same for the rows first:end, a tile at a time.
@@ -103,9 +141,10 @@ inline void add_to(float* sums, const PanelRow& addend) {
 inline int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // Returns `count` rows, on a cache line's border. They last until `memory` is used again.
-inline PanelRow* aligned_rows(std::vector<PanelRow>& memory, int64_t count) {
+template <class Row>
+Row* aligned_rows(std::vector<Row>& memory, int64_t count) {
   if (int64_t(memory.size()) < count + 2) memory.resize(count + 2);
-  return reinterpret_cast<PanelRow*>((reinterpret_cast<uintptr_t>(memory.data()) + 63) & ~63ULL);
+  return reinterpret_cast<Row*>((reinterpret_cast<uintptr_t>(memory.data()) + 63) & ~63ULL);
 }
 
 // Calls work(task) for each task below `count`, on XLA's threads.

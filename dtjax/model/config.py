@@ -58,6 +58,7 @@ class ModelConfig:
         local_layers: The numbers of the layers that keep to `window`. The others see all the past.
         local_rope_theta: The local layers' `rope_theta`, if they have their own, unstretched RoPE.
         dtype: The type of the weights on the device.
+        int16: Whether the CPU kernels may round a product's float32 operands to 16-bit integers.
         remat: Whether the backward pass recomputes each layer whole, to save memory.
     """
 
@@ -82,7 +83,13 @@ class ModelConfig:
     local_layers: tuple[int, ...] = ()
     local_rope_theta: float | None = None
     dtype: str = "float32"
+    int16: bool = False
     remat: bool = False
+
+    @property
+    def compute_type(self) -> str:
+        """The value of `--dtype` that gives this config."""
+        return "int16" if self.int16 else self.dtype
 
     @property
     def family(self) -> Family:

@@ -146,7 +146,8 @@ def unembed(
             values are the same, and it is faster where the logits feed another product.
     """
     if params.panels:
-        return product(hidden, params.panels["head"], jnp.int32(0), params.config.vocab_size)
+        config = params.config
+        return product(hidden, params.panels["head"], jnp.int32(0), config.vocab_size, config.int16)
     plan = params.placement.plan
     if row_major:
         plan = dataclasses.replace(plan, few_tokens=0)
@@ -285,7 +286,7 @@ class Layer(nn.Module):
     ) -> Array:
         """Projects `x` to `size` outputs, which devices share along the logical `axis`."""
         if panels:  # they are not scanned over, since a layer's slice would be a copy
-            output = product(x, panels[name], layer, size)
+            output = product(x, panels[name], layer, size, self.config.int16)
         else:
             output = project(x, self._weight(name, size, x.shape[-1]), self.placement.plan)
         output = self.placement.constrain(output, "batch", None, axis)

@@ -45,7 +45,8 @@ def _backward(kept: _Kept, d_log_q: Float[Array, "n named"]) -> tuple[Array, Non
     params, ids, hidden, exp_logits, normalizer = kept
     head = params.head
     if params.panels:
-        all_rows = transposed_product(exp_logits, params.panels["head"], jnp.int32(0))
+        # Not in int16: a confident answer's small probabilities make its gradient.
+        all_rows = transposed_product(exp_logits, params.panels["head"], jnp.int32(0), int16=False)
     else:
         rounded = exp_logits.astype(head.dtype)
         all_rows = einsum("nv,vd->nd", rounded, head, preferred_element_type=jnp.float32)

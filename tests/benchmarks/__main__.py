@@ -26,7 +26,7 @@ flags.DEFINE_string("tokens", None, "Its tokens. Default: the shipped set of its
 flags.DEFINE_string("small_model", "HuggingFaceTB/SmolLM2-135M-Instruct", "That of the other rows.")
 flags.DEFINE_string("tasks", None, "The real job's logs. Default: the example's, lengthened.")
 flags.DEFINE_integer("conversations", None, "In place of the form's number.", lower_bound=1)
-flags.DEFINE_enum("dtype", None, ["float32", "bfloat16"], "dtjax's type. Default: its own choice.")
+flags.DEFINE_enum("dtype", None, ["float32", "bfloat16", "int16"], "Default: dtjax's own choice.")
 flags.DEFINE_list(
     "peers",
     None,

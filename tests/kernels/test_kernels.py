@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from dtjax import ModelSettings
+from dtjax import DtjaxError, ModelSettings
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import open_model
@@ -52,7 +52,7 @@ def models(request, tmp_path_factory):
     plain = LanguageModel(open_model(folder), ModelSettings(dtype="float32"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(language_model, "NARROWEST_FOR_KERNELS", 0)
-        fast = LanguageModel(open_model(folder), ModelSettings())
+        fast = LanguageModel(open_model(folder), ModelSettings(dtype="float32"))
     assert fast.params.panels
     assert not plain.params.panels
     return fast.params, plain.params, references.load_reference(folder)
@@ -87,12 +87,62 @@ def test_a_product_and_its_gradient_match_numpy(dtype, rows, outputs, inputs):
     d_y = rng.normal(size=(rows, outputs)).astype(np.float32)
     x[[0, 4]] = d_y[[4, -1]] = 0
     x[2, :-1] = 0
-    y, pull_back = jax.vjp(lambda x: product(x, panels, jnp.int32(1), outputs), x)
+    y, pull_back = jax.vjp(lambda x: product(x, panels, jnp.int32(1), outputs, False), x)
     exact = matrices[1].astype(np.float64)
     np.testing.assert_allclose(y, x @ exact.T, atol=3e-4)
     np.testing.assert_allclose(pull_back(d_y)[0], d_y @ exact, atol=3e-4)
     # A row's result does not depend on its batch, to the last bit.
-    np.testing.assert_array_equal(product(x[5:6], panels, jnp.int32(1), outputs)[0], y[5])
+    np.testing.assert_array_equal(product(x[5:6], panels, jnp.int32(1), outputs, False)[0], y[5])
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(31, 37, 29), (203, 530, 1100)])
+def test_int16_errs_less_than_bfloat16_at_any_scale(dtype, rows, outputs, inputs):
+    assert library.has_kernels()
+    rng = np.random.default_rng(0)
+    matrix = rng.normal(size=(outputs, inputs)).astype(dtype)
+    matrix[3] = 0
+    panels = jnp.asarray(stack_panels([matrix]))
+    scales = np.geomspace(1e-12, 1e12, rows, dtype=np.float32)[:, None]
+    x = rng.standard_normal((rows, inputs), np.float32) * scales
+    d_y = rng.standard_normal((rows, outputs), np.float32) * scales
+    x[1] = matrix[0]  # the largest sum of integers
+    x[2, :-1] = 0  # the largest integer
+    x[5, 7] *= 1000  # real models have such outliers
+    y, pull_back = jax.vjp(lambda x: product(x, panels, jnp.int32(0), outputs, True), x)
+    exact = matrix.astype(np.float64)
+    for found, expected in ((y, x @ exact.T), (pull_back(d_y)[0], d_y @ exact)):
+        errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert 1e-5 < errors.max() < 5e-4  # rounding x alone to bfloat16 gives 1.6e-3
+
+
+def test_int16_is_chosen_recorded_and_close_to_float32(tiny, monkeypatch):
+    with pytest.raises(DtjaxError, match="int16 needs the CPU kernels"):
+        LanguageModel(open_model(tiny), ModelSettings(dtype="int16"))
+    monkeypatch.setattr(language_model, "NARROWEST_FOR_KERNELS", 0)
+    rounded, exact, default = (
+        LanguageModel(open_model(tiny), ModelSettings(dtype=dtype))
+        for dtype in ("int16", "float32", None)
+    )
+    assert default.config == (rounded if library.is_int16_faster() else exact).config
+    assert rounded.config.compute_type == "int16"
+    assert rounded.identity != exact.identity
+    (packed,) = pack([words(np.random.default_rng(0), 60)], exact.placement.plan)
+    found, expected = (
+        forward(model.params, soft_tokens(model), packed.batch)[0, packed.places[0]]
+        for model in (rounded, exact)
+    )
+    assert 0 < np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_int16_keeps_what_is_not_finite():
+    assert library.has_kernels()
+    panels = jnp.asarray(stack_panels([np.ones((16, 32), np.float32)]))
+    x = np.ones((40, 32), np.float32)
+    x[[0, 1], 3] = np.nan, np.inf
+    finite = np.isfinite(product(x, panels, jnp.int32(0), 16, True))
+    assert not finite[:2].any()
+    assert finite[2:].all()
 
 
 def test_logits_match_transformers(models):
