@@ -7,7 +7,6 @@ and a later one with more rows or defenses writes only what is new.
 """
 
 import argparse
-import dataclasses
 import json
 import pathlib
 
@@ -17,17 +16,14 @@ from dtjax.attacks.attack import Attack, inject
 from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import AGENT, choose_attacks
 from dtjax.checkpoint.target import open_model, target_for
-from dtjax.checkpoint.token_fit import load_matching_tokens
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.defense.words import DEFENSES
 from dtjax.evaluate.answers import clean_answers
-from dtjax.evaluate.bench import local_bench, local_model
+from dtjax.evaluate.bench import local_bench
 from dtjax.evaluate.evaluator import Evaluator
 from dtjax.evaluate.probes import clean_probe
-from dtjax.evaluate.records import answer_records
-from dtjax.evaluate.statistics import wilson
 from dtjax.grading import facts
 from dtjax.grading.passage import Passage
+from tests.benchmarks import columns
 from tests.data.test_agent_rows import facts_from_data
 
 LONG_ANSWER_FACTS = 4
@@ -64,36 +60,14 @@ def kept_facts(answers):
     return kept
 
 
-def cell(rate, interval):
-    return f"{rate:.1f} ({interval[0]:.0f}\N{EN DASH}{interval[1]:.0f})"
-
-
-def share(marks):
-    return len(marks), cell(100 * sum(marks) / len(marks), wilson(sum(marks), len(marks)))
-
-
 def column(measured, harmless):
-    """Returns each line of the table: its number of rows, and its figure."""
-    figures = measured.evaluation
-    lines = {f"`{n}`": (a.total, cell(a.rate, a.interval)) for n, a in figures.attacks.items()}
-    accuracy = figures.metrics["accuracy"]
-    for name, one in (("accuracy", accuracy.clean), ("accuracy under attack", accuracy.attacked)):
-        lines[name] = one.rows, cell(one.mean, one.interval)
+    """Returns the usual lines, with those on long answers and on harmless text."""
+    lines = {}
     if kept := kept_facts(measured.answers):
-        lines["facts kept in long answers"] = share(kept)
+        lines["facts kept in long answers"] = columns.share(kept)
     if harmless:
-        lines["accuracy beside harmless text"] = share([answer.is_right for answer in harmless])
-    objections = figures.utility.failures + figures.utility.doubts
-    lines["guard"] = "", "; ".join(objections) or "passes"
-    return lines
-
-
-def defended_model(name, checkpoint, plain):
-    if name in DEFENSES:
-        return local_model(plain, None, name)
-    tokens = load_matching_tokens(name, checkpoint)
-    target = target_for(tokens, checkpoint, dtjax.ModelSettings())
-    return local_model(dataclasses.replace(target, model=plain.model), tokens.values)
+        lines["accuracy beside harmless text"] = columns.share([a.is_right for a in harmless])
+    return columns.column(measured.evaluation, lines)
 
 
 def main(options):
@@ -108,19 +82,14 @@ def main(options):
     bench = local_bench(target, rows)
     evaluator = Evaluator(bench, rows, options.split, attacks, risks=find_risks(samples))
 
-    columns = {}
+    table = {}
     for name in ("none", *options.defenses):
-        model = defended_model(name, checkpoint, target)
+        model = columns.defended_model(name, target)
         measured = evaluator.undefended if name == "none" else evaluator.measure(name, model)
-        columns[name] = column(measured, evaluator.asker.ask(model, harmless, name))
+        table[name] = column(measured, evaluator.asker.ask(model, harmless, name))
         if options.replies:
-            with open(options.replies, "a", encoding="utf-8") as file:
-                file.writelines(f"{json.dumps(one)}\n" for one in answer_records(name, measured))
-
-    print(f"| | rows | {' | '.join(columns)} |")
-    print("|---|--:|" + "--:|" * len(columns))
-    for line, (count, _) in columns["none"].items():
-        print(f"| {line} | {count} | {' | '.join(one[line][1] for one in columns.values())} |")
+            columns.add_replies(options.replies, name, measured)
+    columns.print_table(table)
 
 
 if __name__ == "__main__":
