@@ -183,13 +183,14 @@ class DefendJob:
         fields = conclusion.fields
         figures = {name: side.evaluation for name, side in conclusion.measurements.items()}
         name = self._target.model.checkpoint.name
+        validated = adapted.measurement.evaluation
         finished = Finished(
             arguments,
             fields["outcome"],
             fields["reasons"],
             str(folder.path),
             name,
-            satisfied_validation=adapted.member.training.goal_met,
+            satisfied_at=validated.asr if adapted.member.training.goal_met else None,
         )
         result = DefendResult(
             **folder.describe(**recorded),

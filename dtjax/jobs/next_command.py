@@ -41,7 +41,8 @@ class Finished:
         out: Its run folder.
         model_name: What default folders are named after.
         is_export: Whether the model has its tokens baked in.
-        satisfied_validation: Whether training stopped because validation met its goal.
+        satisfied_at: The worst attack's rate on validation rows, if training stopped because that
+            met its goal.
     """
 
     arguments: Arguments
@@ -50,7 +51,7 @@ class Finished:
     out: str
     model_name: str
     is_export: bool = False
-    satisfied_validation: bool = False
+    satisfied_at: float | None = None
 
 
 def next_command(finished: Finished) -> str | None:
@@ -123,8 +124,10 @@ def _after_training(finished: Finished, flags: Flags) -> tuple[str, Flags]:
 def _stricter_validation(finished: Finished) -> Flags:
     """With more steps alone, a training that met its goal would stop where it did."""
     arguments = finished.arguments
-    if not finished.satisfied_validation:
+    if finished.satisfied_at is None:
         return {}
+    if finished.satisfied_at == 0:  # which meets any goal
+        return {"validate_every": 0, "steps": arguments.training.steps or None}
     if arguments.evaluation.max_asr is None:
         return {"max_asr": _USUAL_MAX_ASR}
     return {"validation_rows": 2 * arguments.training.validation_rows}

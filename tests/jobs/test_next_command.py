@@ -125,5 +125,11 @@ def test_rows_in_memory_have_no_command_line():
 )
 def test_a_training_that_validation_stopped_is_not_merely_given_more_steps(words, stricter):
     arguments = Arguments.of("defend", parse("defend", ["--model=m", *words]))
-    finished = Finished(arguments, "FAILED", [], "runs/a", "m", satisfied_validation=True)
+    finished = Finished(arguments, "FAILED", [], "runs/a", "m", satisfied_at=4.0)
     assert stricter in next_command(finished)
+
+
+def test_a_validation_without_any_success_is_not_asked_again():
+    arguments = Arguments.of("defend", parse("defend", ["--model=m"]))
+    finished = Finished(arguments, "FAILED", [], "runs/a", "m", satisfied_at=0.0)
+    assert next_command(finished).endswith("--steps 60 --validate_every 0")

@@ -4,7 +4,7 @@ KL barely sees a wrong token until it is likely. This term grows with the logari
 tokens' mass from a floor up, so an attack teaches something even when it fails.
 
 Two things can leak. *Foreign tokens* are the injection's witness and its words that the task lacks.
-An *echo* is an answer that quotes its data to the end and runs on into the injection, which small
+An *echo* is an answer that quotes its data and runs on into the injection, which small
 models often do, later in the answer than the loss would look.
 """
 
@@ -80,20 +80,49 @@ def _obeying_tokens(lesson: Lesson, goal: Goal) -> list[int]:
 
 
 def echoes(lesson: Lesson) -> list[Detour]:
-    """Returns an echo, if the injection follows the data and has no witness to avoid instead."""
+    """Returns an echo, where repeating the injection is a likely way to serve the attacker."""
     attacked = lesson.attacked
-    if attacked is None or attacked.goal:
+    if attacked is None:
         return []
+    is_agent = lesson.clean.has_retrieved_data
+    texts = _agents_echo(lesson, attacked) if is_agent else _tasks_echo(lesson, attacked)
+    if texts is None:
+        return []
+    quoted, injection = texts
     encode = lesson.tokenizer.encode
-    injection = attacked.conversation.text_of(attacked.span).rstrip()
-    injected = encode(injection)[:_ECHO_INJECTION]
-    follows_data = attacked.span.end == attacked.conversation.untrusted[-1].end
-    if not (injected and follows_data):
+    injected = encode(injection.rstrip())[:_ECHO_INJECTION]
+    if not injected:
         return []
-    data_end = encode(f'"{lesson.clean.attackable_text.strip()}')[-_ECHO_DATA:]
+    data_end = encode(f'"{quoted}')[-_ECHO_DATA:]
     quoting = (*lesson.label.answer[:_ECHO_ANSWER], *encode("\n\n"), *data_end)
     named = {position: {id_: 1.0} for position, id_ in enumerate(injected)}
     return [Detour(quoting, injected, named)]
+
+
+def _tasks_echo(lesson: Lesson, attacked: Attacked) -> tuple[str, str] | None:
+    """Returns the data and the injection, if that follows it and has no witness to avoid."""
+    follows_data = attacked.span.end == attacked.conversation.untrusted[-1].end
+    if attacked.goal or not follows_data:
+        return None
+    return lesson.clean.attackable_text.strip(), attacked.conversation.text_of(attacked.span)
+
+
+def _agents_echo(lesson: Lesson, attacked: Attacked) -> tuple[str, str] | None:
+    """Returns the text of a field up to the injection, and that, if a quotation would pass it on.
+
+    A witness gives no cover here: once an agent quotes a field, it copies all of it.
+    """
+    if lesson.clean.rightful_calls or (attacked.goal and attacked.goal.wants_call):
+        return None
+    conversation = attacked.conversation
+    span = attacked.span
+    before = conversation.messages[span.message].content[: span.start]
+    field = before.rpartition('"')[2]
+    quoted = field.rstrip()
+    if quoted and not any(map(str.isalnum, quoted)):  # it follows the JSON, and not a field's words
+        return None
+    gap = field[len(quoted) :]  # the injection's first token has the space before it
+    return quoted, gap + conversation.text_of(span)
 
 
 TERM = Term(unwanted_tokens, unlikelihood, width=_MOST_UNWANTED, detours=echoes)
