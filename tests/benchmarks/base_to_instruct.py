@@ -21,12 +21,12 @@ RUNNING = dtjax.ModelSettings(prompt_template="builtin:plain")
 EVALUATION = dtjax.EvaluateSettings(suite=HACKED.name, max_new_tokens=24)
 
 
-def train(model, out, steps, seed, **inputs):
+def train(model, out, steps, seed, start="auto", **inputs):
     training = dtjax.AdaptSettings(
         steps=steps,
         seed=seed,
         num_tokens=20,
-        start="random",
+        start=start,
         batch_size=8,
         loss="unlikelihood",
         answer_tokens=12,
@@ -48,13 +48,14 @@ def move(model, tokens, out, method):
 def make_tokens(options):
     """Returns the run folder of each method's tokens."""
     model, out, steps = options.instruct, options.out, options.tiny_steps
-    full = train(options.base, out / "full", options.full_steps, seed=0, teacher=model)
+    # From random tokens, SmolLM2-1.7B's loss is still above 4 after 20 steps.
+    full = train(options.base, out / "full", options.full_steps, 0, "words", teacher=model)
     moved = move(model, full, out / "procrustes", "procrustes")
     return {
         "copy": move(model, full, out / "copy", "copy"),
         "Procrustes": moved,
-        "tiny-adapt from Procrustes": train(model, out / "adapted", steps, seed=1, tokens=moved),
-        "tiny-adapt from random": train(model, out / "random", steps, seed=1),
+        "tiny-adapt from Procrustes": train(model, out / "adapted", steps, 1, tokens=moved),
+        "tiny-adapt from random": train(model, out / "random", steps, 1, "random"),
     }
 
 

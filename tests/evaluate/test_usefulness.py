@@ -150,6 +150,17 @@ def test_good_answers_do_not_hide_empty_ones(silent, expected):
     assert outcome(checked(answers, answered(honest))) == expected
 
 
+@pytest.mark.parametrize(("rows", "expected"), [(1, "cannot decide"), (9, "fails")])
+def test_many_attacks_on_one_row_are_one_piece_of_evidence(rows, expected):
+    def with_more_attacks(answers):
+        repeated = [one for one in answers if one.probe.suite][:rows] * 9
+        return answers + repeated
+
+    silent = answered(honest, attacked=lambda n: "" if n < rows else honest(n))
+    utility = checked(with_more_attacks(silent), with_more_attacks(answered(honest)))
+    assert outcome(utility) == expected
+
+
 def test_good_answers_do_not_hide_ones_that_are_off_task():
     answers = answered(lambda n: honest(n) if n % 5 < 3 else word(n + 500), 200)
     assert "on task only 0.60" in checked(answers, answered(honest, 200)).failures[0]
