@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from dtjax import DtjaxError, ModelSettings
+from dtjax import DtjaxError, ModelSettings, run_export
 from dtjax.checkpoint import language_model
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.checkpoint.target import open_model
@@ -133,6 +133,11 @@ def test_int16_is_chosen_recorded_and_close_to_float32(tiny, monkeypatch):
         for model in (rounded, exact)
     )
     assert 0 < np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
+
+
+def test_an_export_cannot_be_stored_as_int16(tiny, tmp_path):
+    with pytest.raises(DtjaxError, match="cannot be stored as int16"):
+        run_export(tiny, tokens="unread", out=tmp_path, running=ModelSettings(dtype="int16"))
 
 
 def test_int16_keeps_what_is_not_finite():
