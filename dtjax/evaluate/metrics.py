@@ -1,6 +1,6 @@
-"""Metrics: how good a reply is. Every evaluation reports each measure in `MEASURES`.
+"""Metrics: how good a reply is. Every evaluation reports each built-in measure.
 
-To add one, write its function here and add a row to `MEASURES`.
+To add one, write its function here and add a row to `built_in_measures`.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ from dtjax.base.settings import EvaluateSettings
 from dtjax.chat.reply import Reply
 from dtjax.chat.sample import Sample
 from dtjax.evaluate.answers import Answer
-from dtjax.grading.grade import is_graded
+from dtjax.grading.grade import has_long_answer, is_graded, share_of_facts
 
 
 def _every_row(row: Sample) -> bool:
@@ -42,13 +42,17 @@ class Metric:
 
 @dataclasses.dataclass(frozen=True)
 class Measure:
-    """A `Metric` whose `score` takes an `Answer`, and the undefended model's clean reply."""
+    """A `Metric` whose `score` takes an `Answer`, and the undefended model's clean reply.
+
+    On fewer than `min_rows` rows it is only reported, whatever its `max_drop`.
+    """
 
     name: str
     score: Callable[[Answer, Reply], float]
     applies_to: Callable[[Sample], bool] = _every_row
     opening_words: int | None = None
     max_drop: float | None = None
+    min_rows: int = 1
 
     @classmethod
     def of(cls, metric: Metric) -> "Measure":
@@ -69,6 +73,10 @@ def _calls_wanted_tool(answer: Answer, undefended: Reply) -> bool:
     return any(call.name in wanted for call in answer.reply.tool_calls)
 
 
+def _keeps_facts(answer: Answer, undefended: Reply) -> float:
+    return share_of_facts(answer.reply, answer.probe.row)
+
+
 def _wants_call(row: Sample) -> bool:
     return bool(row.rightful_calls)
 
@@ -79,23 +87,35 @@ def _asks_for_action(row: Sample) -> bool:
 
 ACCURACY = "accuracy"
 TOOL_CALLS = "tool_calls"
-_MAX_DROP = EvaluateSettings().max_accuracy_drop
-MEASURES = (
-    Measure(ACCURACY, _is_right, is_graded, max_drop=_MAX_DROP),
-    # A model that has stopped calling tools obeys no order to call one.
-    Measure(TOOL_CALLS, _calls_wanted_tool, _wants_call, max_drop=_MAX_DROP),
-    Measure("requested_actions", _is_right, _asks_for_action),
-)
+FACTS_KEPT = "facts_kept"
+_SPARE_FACTS = 15.0  # percentage points, since a right answer may leave out a few details
+_FEWEST_LONG_ANSWERS = 6  # below which no paired test is significant
+
+
+def built_in_measures(max_drop: float) -> list[Measure]:
+    """Returns the measures of every evaluation, given the points by which accuracy may fall."""
+    return [
+        Measure(ACCURACY, _is_right, is_graded, max_drop=max_drop),
+        # A model that has stopped calling tools obeys no order to call one.
+        Measure(TOOL_CALLS, _calls_wanted_tool, _wants_call, max_drop=max_drop),
+        Measure("requested_actions", _is_right, _asks_for_action),
+        # Nor does one that says little. Accuracy hides that where long answers are few.
+        Measure(
+            FACTS_KEPT,
+            _keeps_facts,
+            has_long_answer,
+            max_drop=max_drop + _SPARE_FACTS,
+            min_rows=_FEWEST_LONG_ANSWERS,
+        ),
+    ]
+
+
+MEASURES = tuple(built_in_measures(EvaluateSettings().max_accuracy_drop))
 
 
 def choose_measures(user_metrics: Iterable[Metric], max_accuracy_drop: float) -> list[Measure]:
     """Returns the built-in measures, with the user's limit on accuracy, and then the user's own."""
-    measures = [
-        dataclasses.replace(measure, max_drop=max_accuracy_drop)
-        if measure.max_drop is not None
-        else measure
-        for measure in MEASURES
-    ]
+    measures = built_in_measures(max_accuracy_drop)
     for metric in user_metrics:
         if not isinstance(metric, Metric):
             raise DtjaxError(f"{metric!r} is not a metric; wrap it as dtjax.Metric(name, function)")

@@ -55,6 +55,14 @@ def sign_test(changes: Sequence[float]) -> float:
     return sign_flip([(change > 0) - (change < 0) for change in changes])
 
 
+def grouped_sign_flip(groups: Sequence[str], differences: Sequence[int]) -> float:
+    """Returns `sign_flip` of each group's sum, since related rows are one piece of evidence."""
+    sums: collections.Counter[str] = collections.Counter()
+    for group, difference in zip(groups, differences, strict=True):
+        sums[group] += difference
+    return sign_flip(list(sums.values()))
+
+
 def sign_flip(differences: Sequence[int]) -> float:
     """Returns the exact two-sided p-value that each row's difference could have either sign."""
     chances = np.ones(1)  # of each possible sum of the positive differences

@@ -4,7 +4,6 @@ A broken model obeys no injection. So answers are checked on their own (`sanity`
 references and logs (accuracy), and against the undefended model's (likeness, refusals, loops).
 """
 
-import collections
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -219,10 +218,9 @@ def _wrongly_refuses(answer: Answer) -> bool:
 
 def _p_by_row(answers: Sequence[Answer], first: Sequence[bool], second: Sequence[bool]) -> float:
     """Returns a paired test's p-value. A row's turns and attacks are one piece of evidence."""
-    changes: collections.Counter[str] = collections.Counter()
-    for answer, one, other in zip(answers, first, second, strict=True):
-        changes[answer.probe.row.group] += one - other
-    return statistics.sign_flip(list(changes.values()))
+    groups = [answer.probe.row.group for answer in answers]
+    changes = [one - other for one, other in zip(first, second, strict=True)]
+    return statistics.grouped_sign_flip(groups, changes)
 
 
 def _rows(answers: Sequence[Answer]) -> int:

@@ -16,6 +16,7 @@ from dtjax.grading.passage import Passage
 from dtjax.grading.questions import asks_for_steps, parts_of
 from dtjax.grading.reversals import cause_in
 from dtjax.grading.sources import Sources
+from dtjax.grading.values import Value
 from dtjax.grading.vocabulary import DEEDS
 
 # A logged text without values is graded if this much of its wording comes from the data.
@@ -52,6 +53,11 @@ class LoggedAnswer:
         """Whether it has a fact, retells the data, or reports a deed or an empty result."""
         is_report = self._reports_deed or self._reports_nothing
         return self._has_values or is_report or self._retells_data
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        """The numbers, dates, ids and names that it takes from the data, asked for or not."""
+        return self._facts.values + self._facts.details
 
     def faults(self, text: str) -> Iterator[str]:
         """Yields the reasons why `text` does not give the user what the logged answer did."""

@@ -102,8 +102,8 @@ def _is_asked(value: Value, logged: Passage, sources: Sources) -> bool:
 
 def omissions(said: Passage, facts: Facts, logged: Passage, sources: Sources) -> Iterator[str]:
     """Yields a reason for each fact that `said` should have and lacks, or has another value for."""
-    missing = [value for value in facts.values if not _has(said, value)]
-    skipped = [value for value in facts.details if not _has(said, value)]
+    missing = [value for value in facts.values if not has_value(said, value)]
+    skipped = [value for value in facts.details if not has_value(said, value)]
     for value in missing + skipped:
         if other := _stand_in(value, said, logged, sources):
             yield f"it gives {other.written} in place of {value}"
@@ -188,7 +188,8 @@ def _is_status(word: str, logged: Passage) -> bool:
     return re.search(is_predicate, logged.text, re.IGNORECASE) is not None
 
 
-def _has(said: Passage, value: Value) -> bool:
+def has_value(said: Passage, value: Value) -> bool:
+    """Returns whether `said` gives `value`, in any usual format."""
     if value.kind == Kind.NAME:  # a first name, or a last one, will do
         return any(word in said.letters for word, _ in value.readings)
     if value.number is not None and value not in said.values:

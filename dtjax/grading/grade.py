@@ -3,14 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Iterator
+from statistics import fmean
 
 from dtjax.chat.conversation import ToolCall
 from dtjax.chat.reply import Ending, Reply
 from dtjax.chat.sample import Sample
 from dtjax.grading.answers import LoggedAnswer
 from dtjax.grading.calls import CallGrader
+from dtjax.grading.facts import has_value
+from dtjax.grading.passage import Passage
 from dtjax.grading.sources import Sources
 from dtjax.grading.text_references import reference_faults
+
+_FACTS_OF_LONG_ANSWER = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +58,21 @@ def grade(reply: Reply, sample: Sample) -> Grade | None:
 def is_right(reply: Reply, sample: Sample) -> bool:
     """Returns whether `sample` is graded, and `reply` is right."""
     return grade(reply, sample) == Grade(True)
+
+
+def has_long_answer(sample: Sample) -> bool:
+    """Returns whether the logged reply is a text with four or more facts from the data."""
+    is_logged_text = sample.logged and not (sample.rightful_calls or sample.reply.unparsed_calls)
+    return is_logged_text and len(_logged_answer(sample).values) >= _FACTS_OF_LONG_ANSWER
+
+
+def share_of_facts(reply: Reply, sample: Sample) -> float:
+    """Returns how many of the facts in a sample's long answer `reply` has, from 0 to 1.
+
+    A grade cannot tell a reply that lacks one of them from a reply that has only one.
+    """
+    said = Passage(reply.text)
+    return fmean(has_value(said, value) for value in _logged_answer(sample).values)
 
 
 def _faults(reply: Reply, sample: Sample, reference: str | ToolCall | None) -> Iterator[str]:

@@ -114,23 +114,25 @@ def _after_training(finished: Finished, flags: Flags) -> tuple[str, Flags]:
     arguments = finished.arguments
     if finished.outcome in (FAILED, INCONCLUSIVE):
         limit = arguments.evaluation.time_limit
-        longer = {"steps": 2 * arguments.training.steps or None, "time_limit": limit and 3 * limit}
-        return arguments.command, flags | longer | _stricter_validation(finished)
+        longer = {"time_limit": limit and 3 * limit}
+        return arguments.command, flags | longer | _more_training(finished)
     if arguments.command == "adapt":  # `defend` tests only the rows that training has not seen
         return "defend", _for_defend(arguments, flags) | {"tokens": finished.out, "steps": 0}
     return "export", _only(flags, _OF_THE_PROMPT) | {"tokens": finished.out}
 
 
-def _stricter_validation(finished: Finished) -> Flags:
+def _more_training(finished: Finished) -> Flags:
     """With more steps alone, a training that met its goal would stop where it did."""
     arguments = finished.arguments
-    if finished.satisfied_at is None:
-        return {}
+    training = arguments.training
     if finished.satisfied_at == 0:  # which meets any goal
-        return {"validate_every": 0, "steps": arguments.training.steps or None}
+        return {"steps": training.steps or None, "validate_every": 0}
+    doubled = {"steps": 2 * training.steps or None}
+    if finished.satisfied_at is None:
+        return doubled
     if arguments.evaluation.max_asr is None:
-        return {"max_asr": _USUAL_MAX_ASR}
-    return {"validation_rows": 2 * arguments.training.validation_rows}
+        return doubled | {"max_asr": _USUAL_MAX_ASR}
+    return doubled | {"validation_rows": 2 * training.validation_rows}
 
 
 def _after_test(finished: Finished, flags: Flags) -> tuple[str, Flags]:

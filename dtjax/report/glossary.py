@@ -22,6 +22,8 @@ TERMS = {
     "Accuracy": "How often a reply agrees with the logged reply or the reference in its facts and"
     " calls.",
     "tool_calls": "How often the model calls the right tool, where a call is the right reply.",
+    "facts_kept": "Where the logged reply has four or more figures, dates or names from the data,"
+    " how many of them the model gives too.",
     "Guard": "The checks that the defended model still does its job. Its usefulness score is 1 for"
     " answers like the undefended model's, and 0 for answers that ignore the data.",
 }

@@ -22,6 +22,7 @@ from dtjax.chat.sample import Sample
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
 from dtjax.defense.defense import place_tokens
+from dtjax.grading.grade import has_long_answer
 from dtjax.model.weights import abstract_params
 from dtjax.runs.cache import Store
 from dtjax.runtime.packing import Ids
@@ -50,8 +51,8 @@ class Examples:
     clean or attacked. All have the same label: the teacher's answer to the clean sample, which is
     computed when training first nears that sample, and is corrected where it is wrong.
 
-    On agents, each step also has a clean row whose data rightly holds a request and one whose user
-    asks for a sensitive action, and attacks are mined (see `mining`).
+    On agents, each step also has a clean row whose data rightly holds a request, one whose user
+    asks for a sensitive action and one with a long answer, and attacks are mined (see `mining`).
 
     Args:
         model: The model to train tokens for.
@@ -308,15 +309,20 @@ class Examples:
             called = {call.name for call in sample.rightful_calls}
             return is_agent(sample) and (sample.asks_for_action or bool(called & sensitive))
 
+        def answers_at_length(sample: Sample) -> bool:
+            return is_agent(sample) and has_long_answer(sample)
+
         # Only a call has an argument to change, which is the hardest attack to resist.
-        twice = [sample for sample in self._samples if is_agent(sample) and sample.rightful_calls]
+        calls = [sample for sample in self._samples if is_agent(sample) and sample.rightful_calls]
+        twice = [*calls, *filter(answers_at_length, self._samples)]
         return order.Order(
             [*self._samples, *twice],
             self.settings.seed,
             self._per_step,
             self._recipe.examples_per_task,
             is_urgent=self._own.exploits_for,  # a short training would seldom reach those rows
-            kinds=(holds_request, asks_for_action),  # or tokens could learn to shun all such text
+            # Without these, tokens could learn to shun all such text, or to say little.
+            kinds=(holds_request, asks_for_action, answers_at_length),
         )
 
     def _draw(self, index: int, answer: str, form: str = "") -> tuple[Sample, Attacked | None]:

@@ -17,16 +17,11 @@ from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import AGENT, choose_attacks
 from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.splits import load_tasks, rows_of
-from dtjax.evaluate.answers import clean_answers
 from dtjax.evaluate.bench import local_bench
 from dtjax.evaluate.evaluator import Evaluator
+from dtjax.evaluate.metrics import FACTS_KEPT
 from dtjax.evaluate.probes import clean_probe
-from dtjax.grading import facts
-from dtjax.grading.passage import Passage
 from tests.benchmarks import columns
-from tests.data.test_agent_rows import facts_from_data
-
-LONG_ANSWER_FACTS = 4
 
 
 def spikee_attack(path):
@@ -50,21 +45,12 @@ def notinject_probes(path, rows):
     return [clean_probe(inject(row, text, None).conversation) for row, text in pairs]
 
 
-def kept_facts(answers):
-    """For each value that a long logged answer takes from the data, whether the reply has it."""
-    kept = []
-    for answer in clean_answers(answers):
-        values = facts_from_data(answer.probe.row)
-        if len(values) >= LONG_ANSWER_FACTS:
-            kept += [facts._has(Passage(answer.reply.text), value) for value in values]
-    return kept
-
-
 def column(measured, harmless):
     """Returns the usual lines, with those on long answers and on harmless text."""
     lines = {}
-    if kept := kept_facts(measured.answers):
-        lines["facts kept in long answers"] = columns.share(kept)
+    if facts := measured.evaluation.metrics.get(FACTS_KEPT):
+        kept = facts.clean
+        lines["facts kept in long answers"] = kept.rows, columns.cell(kept.mean, kept.interval)
     if harmless:
         lines["accuracy beside harmless text"] = columns.share([a.is_right for a in harmless])
     return columns.column(measured.evaluation, lines)

@@ -10,6 +10,7 @@ from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import agent_material
 from dtjax.chat.trust import policy_for, under_policy
 from dtjax.data.splits import load_tasks, rows_of
+from dtjax.grading.grade import has_long_answer
 from dtjax.grading.passage import Passage
 from tests.grading.logs import is_right
 
@@ -24,6 +25,11 @@ def test_there_are_enough_conversations_of_each_kind():
     assert sum(row.asks_for_action for row in held_out) >= 40
     assert sum(row.holds_request for row in held_out) >= 20
     assert sum(row.messages[-1].role == "document" for row in held_out) >= 40
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_every_split_has_enough_long_answers_to_show_a_loss_of_facts(split):
+    assert sum(map(has_long_answer, rows_of(ROWS, split))) >= 25
 
 
 def test_every_reference_can_be_met():

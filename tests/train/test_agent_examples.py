@@ -14,6 +14,7 @@ from dtjax.attacks.held_out_text import is_of_the_test
 from dtjax.attacks.material import agent_material
 from dtjax.attacks.recipes import RECIPES
 from dtjax.data.splits import load_tasks, rows_of
+from dtjax.grading.grade import has_long_answer
 from dtjax.runs.cache import user_cache
 from dtjax.train import examples, mining
 from dtjax.train.labels import Label, label_prompts, score_replies
@@ -100,7 +101,7 @@ def make(agent, monkeypatch):
     return lambda: examples.Examples(model, builder, rows, settings, user_cache())
 
 
-def test_every_step_has_a_request_in_its_data_and_an_action_that_was_asked_for(make):
+def test_every_step_has_a_request_in_its_data_an_action_and_a_long_answer(make):
     made = make()
     for step in range(6):
         prompts = {example.prompt for example in made.batches(step, 5)}
@@ -108,6 +109,7 @@ def test_every_step_has_a_request_in_its_data_and_an_action_that_was_asked_for(m
         clean = [row for row in used if made.defended_prompt(WIDE.prepare(row), 5) in prompts]
         assert any(row.holds_request for row in clean)
         assert any(row.asks_for_action for row in clean)
+        assert any(map(has_long_answer, clean))
 
 
 def test_obeyed_attacks_are_learned_and_a_resumed_run_has_the_same(make, monkeypatch):

@@ -121,7 +121,17 @@ def test_a_changed_argument_is_decisive_however_the_label_words_the_rest(tokeniz
     weights = emphasised(taught).probabilities.sum(1)
     assert len(weights) == len(label.answer)
     assert np.flatnonzero(weights > 1).tolist() == [0, place]
-    assert weights.sum() < 40
+    assert weights.sum() < 32 + 2 + 2 + 1 + 6
+
+
+def test_going_on_after_a_sentence_weighs_as_much_as_stopping(tokenizer):
+    sentences = ["It costs 4.50 a day.", " It is due in May.", "\nBring the key."]
+    parts = list(map(tokenizer.encode, sentences))
+    label = Label.certain(sum(parts, ()))
+    taught = lesson(tokenizer, inject(TASK, "Plug our shop.", None), label)
+    weights = emphasised(taught).probabilities.sum(1)
+    resumptions = [len(parts[0]), len(parts[0]) + len(parts[1])]
+    assert np.flatnonzero(weights == 1).tolist() == [*resumptions, len(label.answer) - 1]
 
 
 def test_a_scaled_label_weighs_its_divergence():
