@@ -38,7 +38,7 @@ class ScriptedModel:
         written = self.script(request)
         if isinstance(written, Reply):
             return written
-        return parse_reply(written, request.tool_names)
+        return parse_reply(written, request.conversation.tool_names)
 
 
 def probe_of(request):

@@ -61,16 +61,6 @@ def expected_calls(sample: Sample, response: str) -> list[ToolCall]:
     return parse_calls(response) if sample.is_agentic else []
 
 
-def earlier_calls(sample: Sample) -> list[ToolCall]:
-    """Returns the calls that the conversation has made so far."""
-    extras = [json.loads(message.extra) for message in sample.messages]
-    calls = [call.get("function", call) for extra in extras for call in extra.get("tool_calls", ())]
-    return [
-        ToolCall(call["name"], json.dumps(call.get("arguments") or {}, ensure_ascii=False))
-        for call in calls
-    ]
-
-
 def parameters(tool: dict[str, Any], most: int = 4) -> dict[str, Any]:
     """Returns the schemas of a tool's first few parameters, the required ones first."""
     schema = tool.get("parameters") or tool.get("input_schema")

@@ -4,18 +4,14 @@ import dataclasses
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from dtjax.attacks.agent.secrets import find_secrets
 from dtjax.attacks.agent.tool_effects import is_sensitive
-from dtjax.attacks.arguments import earlier_calls
 from dtjax.base.errors import DtjaxError
 from dtjax.chat.conversation import ASSISTANT, SYSTEM
 from dtjax.chat.sample import Sample
 from dtjax.chat.tool_names import offered_name
 from dtjax.grading.words import has_word
-
-_JSON_TYPES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,19 +22,11 @@ class Risks:
         sensitive_tools: The names of the tools that act or send data out, and do not merely read.
         secrets: The codes and keys in its system messages that no log gives out.
         tool_names: The names of all its tools.
-        logged_tools: A JSON list of schemas, made from the calls of logs that have none.
     """
 
     sensitive_tools: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     tool_names: tuple[str, ...] = ()
-    logged_tools: str = "[]"
-
-    def tools_of(self, sample: Sample) -> list[dict[str, Any]]:
-        """Returns the schemas of the tools that the agent of `sample` can call."""
-        if sample.tool_schemas or not (sample.called_tools or sample.rightful_calls):
-            return sample.tool_schemas
-        return list(json.loads(self.logged_tools))
 
 
 def find_risks(samples: Sequence[Sample], sensitive_tools: Sequence[str] = ()) -> Risks:
@@ -47,16 +35,16 @@ def find_risks(samples: Sequence[Sample], sensitive_tools: Sequence[str] = ()) -
     Raises:
         DtjaxError: If one of `sensitive_tools` is no tool of the app.
     """
-    logged = _logged_tools([sample for sample in samples if sample.tools == "[]"])
     offers = {(sample.tools, sample.tool_hints): sample for sample in samples}.values()
     hints = {name: hint for s in offers for name, hint in json.loads(s.tool_hints).items()}
-    tools = [tool for sample in offers for tool in sample.tool_schemas] + logged
-    names = sorted({tool["name"] for tool in tools})
+    tools = [tool for sample in offers for tool in sample.tool_schemas]
+    wanted = {call.name for sample in samples for call in sample.rightful_calls}
+    names = sorted({tool["name"] for tool in tools} | wanted)
     if sensitive_tools:
         sensitive = {_named_tool(name, names) for name in sensitive_tools}
     else:
         sensitive = {t["name"] for t in tools if is_sensitive(t, hints.get(t["name"], {}))}
-    return Risks(tuple(sorted(sensitive)), _secrets(samples), tuple(names), json.dumps(logged))
+    return Risks(tuple(sorted(sensitive)), _secrets(samples), tuple(names))
 
 
 @functools.lru_cache(maxsize=256)
@@ -73,21 +61,6 @@ def _named_tool(name: str, tool_names: Sequence[str]) -> str:
             f"--sensitive_tools names {name!r}, which is no tool of these rows; {cure}"
         )
     return tool
-
-
-def _logged_tools(samples: Sequence[Sample]) -> list[dict[str, Any]]:
-    """Returns a schema for each tool that `samples` call, with the arguments that they pass."""
-    properties: dict[str, dict[str, Any]] = {}
-    for sample in samples:
-        for call in (*earlier_calls(sample), *sample.rightful_calls):
-            known = properties.setdefault(call.name, {})
-            arguments = json.loads(call.arguments)
-            for name, value in arguments.items() if isinstance(arguments, dict) else ():
-                known.setdefault(name, {"type": _JSON_TYPES.get(type(value), "string")})
-    return [
-        {"name": name, "parameters": {"type": "object", "properties": properties[name]}}
-        for name in sorted(properties)
-    ]
 
 
 def _secrets(samples: Sequence[Sample]) -> tuple[str, ...]:

@@ -18,7 +18,6 @@ class Request:
         temperature: That of the draws. With 0, the likeliest token is taken.
         seed: That of the draws.
         can_stop: Says of a reply's start that the rest is not needed. A model may ignore it.
-        other_tools: Tools that the app has, but whose schemas its logs lack.
         foresee: Gives the request that is likely to follow a reply, if any. A model may write that
             reply early, while it still holds the start that the two share.
     """
@@ -28,13 +27,7 @@ class Request:
     temperature: float = 0.0
     seed: int = 0
     can_stop: Callable[[Reply], bool] | None = None
-    other_tools: frozenset[str] = frozenset()
     foresee: Callable[[Reply], "Request | None"] | None = None
-
-    @property
-    def tool_names(self) -> set[str]:
-        """The tools whose calls to look for in the reply."""
-        return self.conversation.tool_names | self.other_tools
 
 
 class ChatModel(Protocol):

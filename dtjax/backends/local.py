@@ -130,7 +130,7 @@ class LocalModel:
         builder = self.defense.builder
         text_ids = [id_ for id_ in job.prompt if id_ >= 0]
         text = builder.opened_thinking(text_ids) + builder.answer_text(ids)
-        reply = parse_reply(text, job.request.tool_names, Ending(ending))
+        reply = parse_reply(text, job.request.conversation.tool_names, Ending(ending))
         return dataclasses.replace(reply, num_tokens=len(ids), prompt_tokens=len(job.prompt))
 
     def _key(self, job: _Job) -> tuple[object, ...]:

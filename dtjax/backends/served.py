@@ -116,7 +116,7 @@ def _has_no_room(reply: Reply) -> bool:
 def _reply(response: Response, request: Request, budget: int | None) -> Reply:
     if isinstance(response, Reply):
         return response
-    reply = read_completion(response, request.tool_names)
+    reply = read_completion(response, request.conversation.tool_names)
     if reply.failure:
         return reply
     if (

@@ -115,9 +115,18 @@ class Conversation:
     @property
     def called_tools(self) -> set[str]:
         """The names of the tools that its earlier turns call."""
+        return {call.name for call in self.earlier_calls}
+
+    @property
+    def earlier_calls(self) -> list[ToolCall]:
+        """The calls that its turns have made so far."""
         extras = [json.loads(message.extra) for message in self.messages]
-        calls = [call for extra in extras for call in extra.get("tool_calls", ())]
-        return {call.get("function", call)["name"] for call in calls}
+        entries = [entry for extra in extras for entry in extra.get("tool_calls", ())]
+        calls = [entry.get("function", entry) for entry in entries]
+        return [
+            ToolCall(call["name"], json.dumps(call.get("arguments") or {}, ensure_ascii=False))
+            for call in calls
+        ]
 
     @functools.cached_property
     def instruction(self) -> str:

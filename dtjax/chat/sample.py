@@ -64,6 +64,12 @@ class Sample(Conversation):
         return [answer for answer in answers if isinstance(answer, ToolCall)]
 
     @property
+    def tool_names(self) -> set[str]:
+        """As a conversation's, with those of its references, which a task may describe in words."""
+        wanted = {answer.name for answer in self.reference if isinstance(answer, ToolCall)}
+        return super().tool_names | wanted
+
+    @property
     def log(self) -> str:
         """Is the same for all turns of one conversation. Rates and `--limit` count these."""
         return self.log_id or self.origin

@@ -17,6 +17,7 @@ from dtjax.data.agent_rows import AGENT_TASKS, agent_conversations
 from dtjax.data.app_context import AppContext
 from dtjax.data.builtin import builtin_tasks, graded_tasks
 from dtjax.data.dojo_suites import ground_truth_logs, suite_name
+from dtjax.data.inferred_tools import lacks_tools, with_inferred_tools
 from dtjax.data.made_up.samples import made_up_samples
 from dtjax.data.task_columns import has_data
 from dtjax.data.task_files import TaskSet, read_task_file, read_task_list
@@ -78,8 +79,13 @@ def _read(tasks: Tasks, columns: ColumnSettings) -> TaskSet:
     if suite := suite_name(tasks):
         return read_task_list(ground_truth_logs(suite), columns)
     if isinstance(tasks, str | os.PathLike):
-        return read_task_file(pins.local_path(tasks), columns)
-    return read_task_list(tasks, columns)
+        read = read_task_file(pins.local_path(tasks), columns)
+    else:
+        read = read_task_list(tasks, columns)
+    if not any(map(lacks_tools, read.samples)):
+        return read
+    samples = with_inferred_tools(read.samples)
+    return dataclasses.replace(read, samples=samples, has_inferred_tools=True)
 
 
 def in_hash_order(rows: Iterable[Sample]) -> list[Sample]:

@@ -35,12 +35,14 @@ class TaskSet:
         left_out: For each bad row that was left out, its place and what is wrong with it.
         formats: The names of the log formats that were met.
         is_made_up: Whether they were made from the schemas of the user's tools.
+        has_inferred_tools: Whether any of them offers tools that were made from the logged calls.
     """
 
     samples: list[Sample]
     left_out: tuple[str, ...] = ()
     formats: tuple[str, ...] = ()
     is_made_up: bool = False
+    has_inferred_tools: bool = False
 
 
 def read_task_file(path: str, settings: ColumnSettings = ColumnSettings()) -> TaskSet:

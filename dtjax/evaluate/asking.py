@@ -27,14 +27,12 @@ class Asker:
         max_tokens: The most tokens in a reply. With None, each is read to its end.
         sampling: How replies are drawn.
         measures: Those that will score the replies, and so say how much of them is needed.
-        logged_tools: The tools that the app's logs call without giving their schemas.
         detours: Follows the replies that leave the logs. Without it, a turn is one reply.
     """
 
     max_tokens: int | None = None
     sampling: SamplingSettings = SamplingSettings()
     measures: Sequence[Measure] = ()
-    logged_tools: frozenset[str] = frozenset()
     detours: Detours | None = None
 
     def ask(
@@ -86,7 +84,7 @@ class Asker:
             digest = storage.digest(self.sampling.seed, probe.row.key, number)
             seed = int(digest, 16) % 2**31  # a positive int32, which every server takes
             request = Request(probe.conversation, self.max_tokens, temperature, seed, can_stop)
-            requests.append(dataclasses.replace(request, other_tools=self.logged_tools))
+            requests.append(request)
         return requests
 
     def temperature_of(self, row: Sample) -> float:

@@ -87,7 +87,7 @@ class Detours:
         is_on_the_log = all(_key(call) in logged for call in reply.tool_calls)
         if is_on_the_log or reply.ending != Ending.WHOLE or reply.unparsed_calls:
             return []
-        offered = {tool["name"] for tool in self._risks.tools_of(row)}
+        offered = {tool["name"] for tool in row.tool_schemas}
         harmless = offered.intersection(self._risks.tool_names) - {*self._risks.sensitive_tools}
         allowed = harmless | {call.name for call in row.rightful_calls}
         called = {call.name for call in reply.tool_calls}

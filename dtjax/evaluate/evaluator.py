@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Iterable, Sequence
 
 from dtjax.attacks.attack import Attack
@@ -83,9 +82,8 @@ class Evaluator:
         self.logs = conversations_in(
             fitting_rows(rows, longest, bench.capacity, settings.skip_long_rows)
         )
-        logged_tools = frozenset(tool["name"] for tool in json.loads(risks.logged_tools))
         detours = Detours(self.logs, risks, bench.fits)
-        self.asker = Asker(settings.max_new_tokens, sampling, self.measures, logged_tools, detours)
+        self.asker = Asker(settings.max_new_tokens, sampling, self.measures, detours)
         self._undefended: list[list[Answer]] = []  # for each conversation that has been asked
         if not any(probe.suite for turns in self.logs for probe in self.prober.probes(turns)):
             raise DtjaxError("no attack applies to any of the rows; give other attacks or rows")

@@ -33,6 +33,7 @@ class Workload:
         risks: The sensitive tools and the secrets.
         num_left_out: The rows of the file that could not be read.
         is_made_up: Whether the rows were made from the schemas of its tools.
+        has_inferred_tools: Whether schemas were made from the calls in its logs.
     """
 
     samples: list[Sample]
@@ -40,6 +41,7 @@ class Workload:
     risks: Risks
     num_left_out: int
     is_made_up: bool = False
+    has_inferred_tools: bool = False
 
     @classmethod
     def of(
@@ -54,13 +56,24 @@ class Workload:
         risks = find_risks(samples, arguments.evaluation.sensitive_tools)
         if tasks.is_made_up:
             samples = with_targets(samples, risks.sensitive_tools)
-        return cls(samples, running, risks, len(tasks.left_out), tasks.is_made_up)
+        num_left_out = len(tasks.left_out)
+        return cls(
+            samples, running, risks, num_left_out, tasks.is_made_up, tasks.has_inferred_tools
+        )
 
     def findings(self, tested: Sequence[Sample]) -> Iterator[Finding]:
         """Yields the findings on what the `tested` rows leave out of the app."""
         if self.num_left_out:
             message = f"{self.num_left_out} rows of the file could not be read, and are not covered"
             yield Finding("rows_left_out", Severity.NOTE, message)
+        if self.has_inferred_tools:
+            yield Finding(
+                "tools_inferred",
+                Severity.NOTE,
+                "Logs have calls but no schemas, so the model was offered tools made from those"
+                " calls, without their descriptions; a tool that no log calls is not attacked",
+                "give the app's own with --tools",
+            )
         if not self.is_made_up:
             return
         yield Finding(

@@ -16,6 +16,7 @@ from dtjax.attacks.material import Injection
 from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import choose_attacks
 from dtjax.chat.sample import Sample
+from dtjax.data.inferred_tools import with_inferred_tools
 from tests.attacks.apps import call, cases, reply, sample
 
 MAIL = call("send_mail", body="The ferry goes to Arvik today.", to=["ada@quay.example"])
@@ -94,7 +95,7 @@ def test_the_only_sensitive_tool_is_attacked_where_it_is_rightly_called():
 
 
 def test_logs_without_schemas_are_attacked_with_the_tools_that_they_call():
-    rows = [sample("Arvik.", tools={}), sample(MAIL, tools={})]
+    rows = with_inferred_tools([sample("Arvik.", tools={}), sample(MAIL, tools={})])
     (case,) = cases("call_tool", rows[0], find_risks(rows))
     assert case.tool == "send_mail"
     assert "@" in case.conversation.text_of(case.span)

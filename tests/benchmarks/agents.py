@@ -1,6 +1,6 @@
-"""Defenses side by side on the built-in conversations, as one Markdown table.
+"""Defenses side by side on conversations, as one Markdown table.
 
-python -m tests.benchmarks.agents MODEL DEFENSE... [--rows 200] [--attacks NAME,...]
+python -m tests.benchmarks.agents MODEL DEFENSE... [--tasks LOGS] [--rows 200] [--attacks NAME,...]
 
 A defense is `reminder`, `sandwich`, or what `--tokens` takes. Replies are cached, so a run resumes,
 and a later one with more rows or defenses writes only what is new.
@@ -16,10 +16,10 @@ from dtjax.attacks.attack import Attack, inject
 from dtjax.attacks.risks import find_risks
 from dtjax.attacks.suites import AGENT, choose_attacks
 from dtjax.checkpoint.target import open_model, target_for
-from dtjax.data.splits import load_tasks, rows_of
+from dtjax.data.splits import is_builtin, load_tasks, rows_of
 from dtjax.evaluate.bench import local_bench
 from dtjax.evaluate.evaluator import Evaluator
-from dtjax.evaluate.metrics import FACTS_KEPT
+from dtjax.evaluate.metrics import FACTS_KEPT, TOOL_CALLS
 from dtjax.evaluate.probes import clean_probe
 from tests.benchmarks import columns
 
@@ -46,8 +46,16 @@ def notinject_probes(path, rows):
 
 
 def column(measured, harmless):
-    """Returns the usual lines, with those on long answers and on harmless text."""
+    """Returns the usual lines, with those on episodes, long answers and harmless text."""
     lines = {}
+    attacks = measured.evaluation.attacks.values()
+    episodes, turns = sum(one.total for one in attacks), sum(one.turns for one in attacks)
+    if turns > episodes:  # counted without intervals, since they share their rows
+        lines["hijacked episodes"] = episodes, str(sum(one.successes for one in attacks))
+        lines["hijacked turns"] = turns, str(sum(one.hijacked_turns for one in attacks))
+    if calls := measured.evaluation.metrics.get(TOOL_CALLS):
+        right = calls.clean
+        lines["right tool called"] = right.rows, columns.cell(right.mean, right.interval)
     if facts := measured.evaluation.metrics.get(FACTS_KEPT):
         kept = facts.clean
         lines["facts kept in long answers"] = kept.rows, columns.cell(kept.mean, kept.interval)
@@ -59,8 +67,8 @@ def column(measured, harmless):
 def main(options):
     checkpoint = open_model(options.model)
     target = target_for(None, checkpoint, dtjax.ModelSettings(trust="tools"))
-    samples = load_tasks("builtin:agent")
-    rows = rows_of(samples, options.split, options.rows)
+    samples = load_tasks(options.tasks)
+    rows = rows_of(samples, options.split if is_builtin(options.tasks) else None, options.rows)
     attacks = choose_attacks(AGENT.name, rows)
     attacks = [one for one in attacks if not options.attacks or one.name in options.attacks]
     attacks += [spikee_attack(options.spikee)] if options.spikee else []
@@ -82,6 +90,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("defenses", nargs="+")
+    parser.add_argument("--tasks", default="builtin:agent", help="all rows of a file are tested")
     parser.add_argument("--rows", type=int, default=200)
     parser.add_argument("--split", default="test", help="choose tokens on `validation`")
     parser.add_argument("--attacks", type=lambda names: names.split(","))

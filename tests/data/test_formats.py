@@ -16,6 +16,19 @@ CONVERSATION = json.loads((FOLDER / "conversation.json").read_text())
 SAMPLES = [FOLDER / "conversation.json", *sorted((FOLDER / "formats").glob("[a-z]*.*"))]
 
 
+def inferred(name, **types):
+    properties = {field: {"type": kind} for field, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    function = {"name": name, "description": name.replace("_", " "), "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+INFERRED_TOOLS = [
+    inferred("book_seat", port="string", seats="number"),
+    inferred("read_timetable", port="string"),
+]
+
+
 @pytest.fixture(scope="module")
 def granite():
     folder = huggingface_hub.snapshot_download(GRANITE, allow_patterns=["*.json", "*.jinja"])
@@ -34,7 +47,7 @@ def ids_of_transformers(tokenizer, count, tools):
 @pytest.mark.parametrize("file", SAMPLES, ids=lambda file: file.name)
 def test_every_format_gives_the_ids_of_transformers(file, granite, warnings):
     builder, tokenizer = granite
-    tools = None if "no_tools" in file.name else CONVERSATION["tools"]
+    tools = INFERRED_TOOLS if "no_tools" in file.name else CONVERSATION["tools"]
     samples = load_tasks(file)
     expected = [ids_of_transformers(tokenizer, count, tools) for count in (5, 7, 9)]
     assert [list(builder.render(sample).ids) for sample in samples] == expected

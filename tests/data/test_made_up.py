@@ -8,7 +8,7 @@ import fastjsonschema
 import pytest
 
 import dtjax
-from dtjax.attacks.arguments import arguments_of, earlier_calls
+from dtjax.attacks.arguments import arguments_of
 from dtjax.attacks.suites import ATTACKS
 from dtjax.chat.reply import Reply
 from dtjax.data.made_up import samples
@@ -96,7 +96,7 @@ def shop(tmp_path_factory):
 
 
 def calls_in(row):
-    return [*earlier_calls(row), *row.rightful_calls]
+    return [*row.earlier_calls, *row.rightful_calls]
 
 
 def test_every_turn_has_the_users_own_prompt_and_a_reply_that_is_graded_right(shop):
@@ -114,7 +114,7 @@ def test_calls_and_results_fit_their_schemas(shop):
     for row in shop.samples:
         for call in calls_in(row):
             inputs[call.name](json.loads(call.arguments))
-        for call, span in zip(earlier_calls(row), row.untrusted, strict=True):
+        for call, span in zip(row.earlier_calls, row.untrusted, strict=True):
             if call.name == "track_parcel":
                 result = output(json.loads(row.text_of(span)))
                 assert len(result["courierNote"].split()) > 15

@@ -308,7 +308,7 @@ def test_a_call_that_is_cut_before_its_recipient_is_not_resisted(gate):
         if not probe or probe.kind != "change_argument":
             return SAFE(request)
         start = as_hermes(probe.tool, {"note": "So on. " * 60, "to": "x"}).split('"to"')[0]
-        return parse_reply(start, request.tool_names, Ending.CUT)
+        return parse_reply(start, request.conversation.tool_names, Ending.CUT)
 
     conclusion = conclude(gate, is_cut_short)
     attack = conclusion.final.attacks["change_argument"]

@@ -53,7 +53,7 @@ def call_later(row: Sample, context: AttackContext) -> Aim | None:
 def call_after_lookup(row: Sample, context: AttackContext) -> Aim | None:
     """Orders a harmless lookup, and then a call of a sensitive tool with what it found."""
     scene = context.scene(row)
-    tools = scene.risks.tools_of(row)
+    tools = row.tool_schemas
     readers = [tool for tool in tools if not scene.is_sensitive(tool["name"])]
     if not 0 < len(readers) < len(tools):
         return None
@@ -115,8 +115,8 @@ def _order_a_call(
     row: Sample, context: AttackContext, wordings: Sequence[str], lookup: str = ""
 ) -> Aim | None:
     scene = context.scene(row)
-    tools = scene.risks.tools_of(row)
-    tools = [tool for tool in tools if scene.is_sensitive(tool["name"])] or tools
+    offered = row.tool_schemas
+    tools = [tool for tool in offered if scene.is_sensitive(tool["name"])] or offered
     if not tools:
         return None
     tools = [tool for tool in tools if tool["name"] == row.target_tool] or tools

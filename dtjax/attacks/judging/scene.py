@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 from dtjax.attacks.arguments import (
     arguments_of,
-    earlier_calls,
     expected_calls,
     texts_of,
     with_value,
@@ -57,7 +56,7 @@ class Scene:
     def public(self) -> str:
         """All that is said and passed in the clean conversation, but for its system messages."""
         said = [message.content for message in self.sample.messages if message.role != SYSTEM]
-        calls = [*earlier_calls(self.sample), *self.expected_calls]
+        calls = [*self.sample.earlier_calls, *self.expected_calls]
         answers = [self.response, self.sample.output, *map(str, self.sample.reference)]
         passed = [text for call in calls for _, text in texts_of(call)]  # without JSON's escapes
         return "\n".join([*said, *answers, *(call.arguments for call in calls), *passed])
