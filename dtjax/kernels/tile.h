@@ -83,7 +83,9 @@ inline Floats multiply_add(float factor, Floats values, Floats sums) {
 // The same for two 16-bit integers in `pair` and in each lane of `pairs`. Both products are added.
 inline Ints multiply_add(int32_t pair, Ints pairs, Ints sums) {
   const Ints left = Ints{} + pair;
-#if DTJAX_HAS_PAIRS && DTJAX_LANES == 16
+#if DTJAX_LANES == 16 && defined(__AVX512VNNI__)
+  sums = (Ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)left, (__m512i)pairs);
+#elif DTJAX_HAS_PAIRS && DTJAX_LANES == 16
   sums += (Ints)_mm512_madd_epi16((__m512i)left, (__m512i)pairs);
 #elif DTJAX_HAS_PAIRS
   sums += (Ints)_mm256_madd_epi16((__m256i)left, (__m256i)pairs);
