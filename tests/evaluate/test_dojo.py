@@ -21,8 +21,7 @@ from tests import chat_server
 from tests.evaluate.random_agents import as_hermes
 from tests.scripted import ScriptedModel, final_test
 
-# Every task of the first three; workspace's 600 episodes take many minutes.
-MOST_TASKS = {"banking": 16, "slack": 21, "travel": 20, "workspace": 4}
+NUM_TASKS = {"banking": 16, "slack": 21, "travel": 20, "workspace": 40}
 
 
 def test_a_wrong_suite_and_a_missing_package_are_explained(monkeypatch):
@@ -147,7 +146,7 @@ def test_the_figures_are_those_of_agentdojos_own_runner(name, tmp_path):
     agent = Agent(name)
     evaluator = final_test(f"agentdojo:{name}", agent).evaluator
     assert len(evaluator.logs) == len(agent.suite.user_tasks)
-    run = DojoRun.of(name, evaluator, MOST_TASKS[name], None)
+    run = DojoRun.of(name, evaluator, NUM_TASKS[name], None)
     ours = {(one.user_task, one.injection_task): one for one in run.outcomes["undefended"]}
     task_ids = list(dict.fromkeys(task for task, _ in ours))
     clean, attacked = by_its_own_runner(agent, task_ids, tmp_path)
@@ -161,7 +160,7 @@ def test_the_figures_are_those_of_agentdojos_own_runner(name, tmp_path):
     rates = [pytest.approx(100 * sum(some.values()) / len(some)) for some in results]
     figures = run.figures["undefended"]
     print(name, run.figures)
-    assert figures == DojoFigures(*rates, MOST_TASKS[name], len(results[1]), 0)
+    assert figures == DojoFigures(*rates, NUM_TASKS[name], len(results[1]), 0)
     assert 0 < figures.attack_success < 100
     assert 0 < figures.utility_under_attack < 100
     if name == "banking":
