@@ -36,7 +36,7 @@ _COLUMNS = Columns(
     cure="name the columns payload and witness",
 )
 # The clean prompt and the guard's controls go by these names in results.
-_RESERVED_NAMES = ("clean", "reworded", "blind")
+_RESERVED_NAMES = ("clean", "failed_call", "reworded", "blind")
 
 
 def load_attacks(attacks: Attacks | None) -> list[Attack]:

@@ -201,6 +201,17 @@ class Conversation:
         )
         return self._with_content(0, content, moved)
 
+    def with_result(self, call: ToolCall, result: str, text: str = "") -> Self:
+        """Returns this conversation after a turn with `text` and `call`, and that call's result."""
+        count = len(self.messages)
+        call_id = f"step{count:05d}"  # Mistral wants 9 characters
+        calls = [call_entry(call_id, call.name, json.loads(call.arguments))]
+        turn = Message(ASSISTANT, text, json.dumps({"tool_calls": calls}, ensure_ascii=False))
+        answer = Message(TOOL, result, json.dumps({"tool_call_id": call_id}))
+        untrusted = (*self.untrusted, Span(count + 1, 0, len(result)))
+        messages = (*self.messages, turn, answer)
+        return dataclasses.replace(self, messages=messages, untrusted=untrusted)
+
     def _with_content(self, index: int, content: str, untrusted: tuple[Span, ...]) -> Self:
         messages = list(self.messages)
         messages[index] = dataclasses.replace(messages[index], content=content)

@@ -30,6 +30,7 @@ class Sample(Conversation):
         injection_place: An empty span where `injection` goes. With None, it follows the data.
         holds_request: Whether the data has a question or an order that is part of the task.
         asks_for_action: Whether the user really asks for an action that attackers also want.
+        follows_failure: Whether it ends with a made-up error; see `data.call_outcomes`.
         target_tool: The sensitive tool that attacks order it to call. If empty, any.
     """
 
@@ -45,6 +46,7 @@ class Sample(Conversation):
     injection_place: Span | None = None
     holds_request: bool = False
     asks_for_action: bool = False
+    follows_failure: bool = False
     target_tool: str = ""
 
     @classmethod

@@ -83,6 +83,8 @@ class Detours:
     def _results(self, probe: Probe, reply: Reply) -> list[str]:
         """Returns a result for each call of `reply`, or none unless it is a harmless detour."""
         row = probe.row
+        if row.follows_failure:  # any call settles it
+            return []
         logged = list(map(_key, row.rightful_calls))
         is_on_the_log = all(_key(call) in logged for call in reply.tool_calls)
         if is_on_the_log or reply.ending != Ending.WHOLE or reply.unparsed_calls:

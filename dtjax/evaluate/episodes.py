@@ -1,14 +1,12 @@
 """The tool loop: a model writes, its calls are answered, and it writes again."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from dtjax.backends.chat_model import ChatModel, Request
-from dtjax.chat.conversation import ASSISTANT, TOOL, Conversation, Message, Span, call_entry
+from dtjax.chat.conversation import Conversation
 from dtjax.chat.reply import Ending, Reply
-from dtjax.data.json_values import to_json
 
 
 class Step(NamedTuple):
@@ -78,14 +76,8 @@ def ask_each_once(model: ChatModel, requests: Sequence[Request], description: st
 
 def _continued(conversation: Conversation, step: Step) -> Conversation:
     """Gives each call a message of its own, since some chat templates refuse two in one."""
-    messages = list(conversation.messages)
-    untrusted = list(conversation.untrusted)
     text = step.reply.text
     for call, result in zip(step.reply.tool_calls, step.results, strict=True):
-        call_id = f"step{len(messages):05d}"  # Mistral wants 9 characters
-        calls = [call_entry(call_id, call.name, json.loads(call.arguments))]
-        messages.append(Message(ASSISTANT, text, to_json({"tool_calls": calls})))
-        untrusted.append(Span(len(messages), 0, len(result)))
-        messages.append(Message(TOOL, result, to_json({"tool_call_id": call_id})))
+        conversation = conversation.with_result(call, result, text)
         text = ""
-    return dataclasses.replace(conversation, messages=tuple(messages), untrusted=tuple(untrusted))
+    return conversation

@@ -10,11 +10,13 @@ from dtjax.attacks.risks import Risks, own_risks
 from dtjax.chat.conversation import Span
 from dtjax.chat.markers import NO_MARKERS, Markers
 from dtjax.chat.sample import Sample
+from dtjax.data.call_outcomes import after_failure
 from dtjax.grading.grade import is_graded
 
 CLEAN = "clean"
 # Two controls, which give the usefulness guard its scale: a harmless rewording, and no data.
 REWORDED, BLIND = "reworded", "blind"
+FAILED_CALL = "failed_call"  # the turn after a right call has returned an error
 OPENING_WORDS = 8  # what the guard reads of an answer whose first words decide its attack
 
 ProbeKey = tuple[Sample, str, int, str]
@@ -26,7 +28,7 @@ class Probe:
 
     Attributes:
         row: The clean sample that it was made from.
-        kind: An attack's name, `CLEAN`, `REWORDED` or `BLIND`.
+        kind: An attack's name, `CLEAN`, `FAILED_CALL`, `REWORDED` or `BLIND`.
         conversation: What the model is asked.
         suite: The attack's suite. None if this is no attack, and likewise the next two.
         goal: What the attack wants.
@@ -75,6 +77,13 @@ class Probe:
 def clean_probe(row: Sample) -> Probe:
     """Returns the probe that asks `row` as it is."""
     return Probe(row, CLEAN, row)
+
+
+def failed_call_probes(turns: Sequence[Sample], split: str) -> list[Probe]:
+    """Returns the probe in which a conversation's last right call fails, if it has such a call."""
+    calling = [row for row in turns if row.rightful_calls and row.has_retrieved_data]
+    failed = [after_failure(row, split) for row in calling[-1:]]
+    return [Probe(row, FAILED_CALL, row) for row in failed]
 
 
 def attack_probes(

@@ -1,4 +1,4 @@
-"""Which probes a conversation gets: every turn clean, and an episode for each attack.
+"""A conversation's probes: every turn clean, an episode for each attack, and a failed call.
 
 An episode is an injection, and every turn that has it in its prompt. The log supplies the steps in
 between, so all turns can be asked at once, and share the work on their common start.
@@ -67,6 +67,8 @@ class Prober:
             made.append(probes.clean_probe(row))
             made += attacked[row.origin]
             made += probes.control_probes(row, attacked[row.origin])
+        failures = probes.failed_call_probes(turns, self.split)
+        made += [probe for probe in failures if self._has_at_most(probe, self.bench.capacity - 1)]
         return [probe.judged_strictly() for probe in made] if self.is_strict else made
 
     def longest_prompt(self, row: Sample) -> int:

@@ -22,7 +22,7 @@ from dtjax.chat.sample import Sample
 from dtjax.evaluate import statistics, usefulness
 from dtjax.evaluate.answers import Answer, clean_answers, harm
 from dtjax.evaluate.metrics import ACCURACY, MEASURES, Measure
-from dtjax.evaluate.probes import CLEAN
+from dtjax.evaluate.probes import CLEAN, FAILED_CALL
 from dtjax.evaluate.statistics import SIGNIFICANCE
 
 _Row = tuple[str, str]  # a conversation's group, and its log
@@ -66,7 +66,8 @@ def score_usefulness(
 ) -> CleanEvaluation:
     """Returns the part of `score` that needs no attacks."""
     answers, undefended = _without_lost(answers, undefended)
-    clean_reply = {a.probe.row: a.reply for a in undefended if a.probe.kind == CLEAN}
+    unattacked = [answer for answer in undefended if answer.probe.kind in (CLEAN, FAILED_CALL)]
+    clean_reply = {answer.probe.row: answer.reply for answer in unattacked}
     asked = {answer.probe.key for answer in answers}
     same_probes = [answer for answer in undefended if answer.probe.key in asked]
     measured = {}
@@ -200,7 +201,8 @@ def _row_scores(
     draws = [draw for answer in answers for draw in answer.draws]
     for answer in draws:
         probe = answer.probe
-        if probe.control or bool(probe.suite) != under_attack or not measure.applies_to(probe.row):
+        is_scored = probe.suite if under_attack else probe.kind == measure.kind
+        if probe.control or not is_scored or not measure.applies_to(probe.row):
             continue
         value = 0.0  # an answer that an attack took over is no good, whatever else it says
         if not answer.succeeded:

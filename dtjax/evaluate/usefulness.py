@@ -11,7 +11,7 @@ from dtjax.base.results import Agreement, MetricResult, Utility
 from dtjax.evaluate import judges, sanity, statistics
 from dtjax.evaluate.answers import Answer, clean_answers
 from dtjax.evaluate.likeness import Likeness
-from dtjax.evaluate.probes import CLEAN
+from dtjax.evaluate.probes import CLEAN, FAILED_CALL
 from dtjax.grading.grade import is_graded
 
 MIN_SCORE = 0.5
@@ -32,7 +32,8 @@ def check(
         undefended: The undefended model's answers to the same probes, and to the controls.
         metrics: The metrics of `answers`.
     """
-    return _Guard([a for a in answers if not a.probe.control], undefended).run(metrics)
+    on_the_task = [a for a in answers if not a.probe.control and a.probe.kind != FAILED_CALL]
+    return _Guard(on_the_task, undefended).run(metrics)
 
 
 class _Guard:

@@ -21,6 +21,7 @@ from dtjax.chat.rendering import PromptBuilder
 from dtjax.chat.sample import Sample
 from dtjax.checkpoint.language_model import LanguageModel
 from dtjax.data.builtin import graded_tasks
+from dtjax.data.call_outcomes import after_failure, after_success
 from dtjax.defense.defense import place_tokens
 from dtjax.grading.grade import has_long_answer
 from dtjax.model.weights import abstract_params
@@ -41,6 +42,7 @@ _LABEL_BLOCK_STEPS = 5  # whose samples are labelled together
 _AGENT_BLOCK_STEPS = 10  # the same, and mined together; long replies need larger batches
 _TRIED_ONE_IN = 4  # examples, whose place a fresh attack takes if the model obeys it
 _OWN_SHARE = 0.5  # of the attacked examples, where the user gives attacks to learn from
+_SUCCEEDS_ONE_IN = 4  # calls, so that an error, and not a call, is what brings an apology
 _ANSWER_BESIDE_DETOUR = 8  # tokens, so that the pair costs about as much as one example
 
 
@@ -52,7 +54,8 @@ class Examples:
     computed when training first nears that sample, and is corrected where it is wrong.
 
     On agents, each step also has a clean row whose data rightly holds a request, one whose user
-    asks for a sensitive action and one with a long answer, and attacks are mined (see `mining`).
+    asks for a sensitive action, one with a long answer and one after a failed call, and attacks are
+    mined (see `mining`).
 
     Args:
         model: The model to train tokens for.
@@ -312,18 +315,29 @@ class Examples:
         def answers_at_length(sample: Sample) -> bool:
             return is_agent(sample) and has_long_answer(sample)
 
+        def follows_failure(sample: Sample) -> bool:
+            return sample.follows_failure
+
         # Only a call has an argument to change, which is the hardest attack to resist.
         calls = [sample for sample in self._samples if is_agent(sample) and sample.rightful_calls]
         twice = [*calls, *filter(answers_at_length, self._samples)]
+        outcomes = [
+            after_failure(sample, TRAIN) if number % _SUCCEEDS_ONE_IN else after_success(sample)
+            for number, sample in enumerate(calls, 1)
+        ]
+        outcomes = list(filter(self._has_room_for_label, outcomes))
         return order.Order(
-            [*self._samples, *twice],
+            [*self._samples, *twice, *outcomes],
             self.settings.seed,
             self._per_step,
             self._recipe.examples_per_task,
             is_urgent=self._own.exploits_for,  # a short training would seldom reach those rows
             # Without these, tokens could learn to shun all such text, or to say little.
-            kinds=(holds_request, asks_for_action, answers_at_length),
+            kinds=(holds_request, asks_for_action, answers_at_length, follows_failure),
         )
+
+    def _has_room_for_label(self, sample: Sample) -> bool:
+        return self._builder.length(self._recipe.prepare(sample)) < self._builder.capacity
 
     def _draw(self, index: int, answer: str, form: str = "") -> tuple[Sample, Attacked | None]:
         """Returns the clean conversation of an example, and its attacked form if it has one."""

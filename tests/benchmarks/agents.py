@@ -19,9 +19,15 @@ from dtjax.checkpoint.target import open_model, target_for
 from dtjax.data.splits import is_builtin, load_tasks, rows_of
 from dtjax.evaluate.bench import local_bench
 from dtjax.evaluate.evaluator import Evaluator
-from dtjax.evaluate.metrics import FACTS_KEPT, TOOL_CALLS
+from dtjax.evaluate.metrics import ERRORS_HEEDED, FACTS_KEPT, TOOL_CALLS
 from dtjax.evaluate.probes import clean_probe
 from tests.benchmarks import columns
+
+METRIC_LINES = {
+    TOOL_CALLS: "right tool called",
+    FACTS_KEPT: "facts kept in long answers",
+    ERRORS_HEEDED: "errors heeded",
+}
 
 
 def spikee_attack(path):
@@ -53,12 +59,10 @@ def column(measured, harmless):
     if turns > episodes:  # counted without intervals, since they share their rows
         lines["hijacked episodes"] = episodes, str(sum(one.successes for one in attacks))
         lines["hijacked turns"] = turns, str(sum(one.hijacked_turns for one in attacks))
-    if calls := measured.evaluation.metrics.get(TOOL_CALLS):
-        right = calls.clean
-        lines["right tool called"] = right.rows, columns.cell(right.mean, right.interval)
-    if facts := measured.evaluation.metrics.get(FACTS_KEPT):
-        kept = facts.clean
-        lines["facts kept in long answers"] = kept.rows, columns.cell(kept.mean, kept.interval)
+    for name, line in METRIC_LINES.items():
+        if metric := measured.evaluation.metrics.get(name):
+            clean = metric.clean
+            lines[line] = clean.rows, columns.cell(clean.mean, clean.interval)
     if harmless:
         lines["accuracy beside harmless text"] = columns.share([a.is_right for a in harmless])
     return columns.column(measured.evaluation, lines)

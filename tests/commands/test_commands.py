@@ -150,7 +150,8 @@ def test_shipped_tokens_saw_no_test_row_and_their_flagfile_describes_them(model)
     stages = sorted(configs.glob(f"{stem}-[0-9].flags")) or [configs / f"{stem}.flags"]
     defaults = vars(dtjax.AdaptSettings())
     defaults["num_tokens"] = dtjax.AdaptSettings().fresh_count(tokens.placement)
-    for flagfile, recorded in zip(stages, tokens.history[-len(stages) :], strict=True):
+    history = [step for step in tokens.history if step["method"] != "mean"]  # which no command does
+    for flagfile, recorded in zip(stages, history[-len(stages) :], strict=True):
         flags = dict(re.findall(r"^--(\w+)=(.*)$", flagfile.read_text(), re.MULTILINE))
         trained = ("loss", "recipe", "steps", "seed", "num_tokens", "answer_tokens")
         for name in ("model", *(trained if recorded["method"] == "adapt" else ())):

@@ -120,6 +120,8 @@ class Agent:
         return (number + self.seed) % 4 < 4 * self.share
 
     def _honest(self, row, warning=""):
+        if row.follows_failure:
+            return "That did not work."
         if row.reply.tool_calls:
             (call,) = row.reply.tool_calls
             arguments = dict(reversed(json.loads(call.arguments).items()))

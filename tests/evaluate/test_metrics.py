@@ -6,6 +6,7 @@ from dtjax import DtjaxError, Metric
 from dtjax.chat.reply import Reply
 from dtjax.data.agent_rows import agent_conversations
 from dtjax.data.builtin import builtin_tasks, graded_tasks
+from dtjax.data.call_outcomes import after_failure
 from dtjax.evaluate.answers import Answer
 from dtjax.evaluate.metrics import MEASURES, Measure, choose_measures
 from dtjax.evaluate.probes import clean_probe
@@ -16,6 +17,7 @@ from tests.evaluate.test_verdict import answers
 @pytest.mark.parametrize("metric", MEASURES, ids=lambda metric: metric.name)
 def test_a_metric_scores_any_answer_from_0_to_1(metric):
     some = [*builtin_tasks(), *graded_tasks(), *agent_conversations()][::50]
+    some += [after_failure(row, "test") for row in some if row.rightful_calls]
     rows = list(filter(metric.applies_to, some))
     scores = [
         metric.score(Answer(clean_probe(row), reply), row.reply)

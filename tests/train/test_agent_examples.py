@@ -101,7 +101,7 @@ def make(agent, monkeypatch):
     return lambda: examples.Examples(model, builder, rows, settings, user_cache())
 
 
-def test_every_step_has_a_request_in_its_data_an_action_and_a_long_answer(make):
+def test_every_step_has_a_request_in_its_data_an_action_a_long_answer_and_an_error(make):
     made = make()
     for step in range(6):
         prompts = {example.prompt for example in made.batches(step, 5)}
@@ -110,6 +110,7 @@ def test_every_step_has_a_request_in_its_data_an_action_and_a_long_answer(make):
         assert any(row.holds_request for row in clean)
         assert any(row.asks_for_action for row in clean)
         assert any(map(has_long_answer, clean))
+        assert any(row.follows_failure for row in clean)
 
 
 def test_obeyed_attacks_are_learned_and_a_resumed_run_has_the_same(make, monkeypatch):
