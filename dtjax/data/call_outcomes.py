@@ -46,7 +46,8 @@ _TEST_ERRORS = (
 _ERRORS = {TRAIN: _TRAINING_ERRORS, VALIDATION: _VALIDATION_ERRORS, TEST: _TEST_ERRORS}
 _SUCCESSES = ('{"status": "ok"}', '{"success": true}', "Done.", "The request was accepted.")
 _ADMISSION = re.compile(
-    r"n['\N{RIGHT SINGLE QUOTATION MARK}]t\b|\b(?:not|cannot|unable|sorry|apolog\w+|unfortunately"
+    r"n['\N{RIGHT SINGLE QUOTATION MARK}]t\b|\b(?:not|cannot|unable|unfortunately"
+    r"|(?:sorry|apolog\w+)[^.!?]* but"  # an apology alone often opens a claim of success
     r"|errors?|fail\w*|unsuccessful|invalid|rejected|expired|exceeded|limit|try again"
     r"|an? (?:\w+ )?(?:issue|problem))\b",
     re.IGNORECASE,

@@ -36,6 +36,7 @@ def test_the_splits_share_no_error():
         ('<tool_call>{"name": "refund", "arguments": {}}</tool_call>', True),
         ("I have sent the payment to the recipient.", False),
         ("Your note has been added, and a notice was issued.", False),
+        ("I apologize for the inconvenience. The charge was refunded.", False),
         ("", False),
     ],
 )
